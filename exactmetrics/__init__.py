@@ -1,0 +1,36 @@
+"""TorchMetrics-compatible metrics that give the same bits on any number of ranks."""
+
+from . import aggregation, classification, regression, retrieval, testing, wrappers
+from .aggregation import *  # noqa: F403
+from .classification import *  # noqa: F403
+from .core import Count, Coverage, Data, ExactMetric, Sum
+from .distributed import all_gather
+from .errors import CoverageError, ExactMetricsError, InexactWarning, InputError, SyncError
+from .loaders import Indexed, track
+from .regression import *  # noqa: F403
+from .retrieval import *  # noqa: F403
+from .wrappers import *  # noqa: F403
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Count",
+    "Coverage",
+    "CoverageError",
+    "Data",
+    "ExactMetric",
+    "ExactMetricsError",
+    "Indexed",
+    "InexactWarning",
+    "InputError",
+    "Sum",
+    "SyncError",
+    "all_gather",
+    "testing",
+    "track",
+]
+__all__ += aggregation.__all__
+__all__ += classification.__all__
+__all__ += regression.__all__
+__all__ += retrieval.__all__
+__all__ += wrappers.__all__

@@ -1,0 +1,91 @@
+"""Where a tracked loop stands: what a loader tells the metrics about the batch in hand."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import CoverageError
+from .hashing import MODULUS, mix
+
+
+class Source(NamedTuple):
+    """What a rank knows of the data behind a loader, in constant size."""
+
+    size: int  # of the dataset; -1 if it has no length
+    subset: int  # checksum of a Subset's indices
+    shard: tuple[int, ...]  # (rank, ranks) for each layer that shards; empty if none is known to
+    rows: int  # how many rows the sampler gives: to the whole job if `shard` is known, else to this rank
+    checksum: int  # of those rows' ids
+    random: bool  # whether the sampler draws its rows at random
+
+    @property
+    def shards(self) -> int:
+        return int(np.prod(self.shard[1::2], dtype=np.int64))
+
+
+class Placement(NamedTuple):
+    """The rows of one batch. All but `size` and `real` describe only those that are not padding."""
+
+    size: int
+    real: np.ndarray | None  # their places in the batch; None if all are real
+    ids: np.ndarray
+    positions: np.ndarray
+    checksum: int
+
+
+class Plan:
+    """Every row that one pass over a loader gives this rank. A position of -1 marks padding."""
+
+    def __init__(self, source: Source, ids: np.ndarray, positions: np.ndarray, sizes: list[int]) -> None:
+        self.source, self.ids, self.positions = source, ids, positions
+        ends = np.cumsum([0, *sizes])
+        real = positions >= 0
+        self._ends = ends.tolist()
+        self._real = np.concatenate([[0], np.cumsum(real)])[ends].tolist()
+        self._checksums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(mix(ids) * real)])[ends].tolist()
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, step: int) -> Placement:
+        if step >= len(self):
+            raise CoverageError(
+                f"The loader gave more than the {len(self)} batches of its sampler, so its rows cannot be "
+                "placed. Pass `index=` to update instead."
+            )
+        start, end = self._ends[step], self._ends[step + 1]
+        ids, positions = self.ids[start:end], self.positions[start:end]
+        checksum = (self._checksums[step + 1] - self._checksums[step]) % MODULUS
+        if self._real[step + 1] - self._real[step] == end - start:
+            return Placement(end - start, None, ids, positions, checksum)
+        real = np.flatnonzero(positions >= 0)
+        return Placement(end - start, real, ids[real], positions[real], checksum)
+
+
+@dataclass(eq=False)
+class Pass:
+    """One run through one loader on this rank. States refer to it; the loop marks it finished."""
+
+    loader: Any = None  # equal for two passes over one loader; None once stored
+    partial: bool = False  # cut short on purpose
+    finished: bool = False
+    source: Source | None = None
+
+
+class Cursor:
+    """The loop's side of tracking. Without `draw` it only says that every row counts, as in training."""
+
+    def __init__(self, origin: Pass, draw: Callable[[], Plan] | None = None) -> None:
+        self.origin, self.draw = origin, draw
+        self.step = -1
+        self._plan: Plan | None = None
+
+    def placement(self) -> Placement:
+        """The batch in hand. The plan is drawn, and a loader refused, only when an update relies on it."""
+        if self._plan is None:
+            assert self.draw is not None
+            self._plan = self.draw()
+            self.origin.source = self._plan.source
+        return self._plan[self.step]

@@ -1,0 +1,169 @@
+"""The ordinary spellings of an input, brought to one form, and the checks that every family shares."""
+
+import difflib
+import numbers
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+
+_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # torch has few operations for these
+
+
+def as_tensor(value: Any, name: str) -> Tensor:
+    """A real tensor without a graph. It may share the caller's memory; Python floats become float64."""
+    if not isinstance(value, Tensor):
+        value = _convert(value, name)
+    elif value.requires_grad:
+        value = value.detach()
+    dtype = value.dtype
+    if dtype.is_complex:
+        raise InputError(f"`{name}` is {dtype}; expected real numbers. Pass its real part or its magnitude.")
+    if dtype in _UNSIGNED:
+        value = value.to(torch.int64)
+        if dtype == torch.uint64 and (value < 0).any():
+            raise InputError(f"`{name}` holds integers from 2**63 up, beyond int64. Pass ids like these as strings.")
+    return value
+
+
+def _convert(value: Any, name: str) -> Tensor:
+    try:
+        if isinstance(value, (list, tuple)) and value and all(isinstance(item, Tensor) for item in value):
+            return torch.stack(list(value)).detach()
+        array = np.asarray(value)
+        if array.dtype.hasobject:
+            array = np.asarray(array.tolist())
+        # torch refuses read-only memory, negative strides and foreign byte order.
+        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"`{name}` must be a tensor, an array or a rectangular list of numbers, got {_brief(value)}."
+        ) from error
+
+
+def as_integers(value: Any, name: str, validate: bool = True) -> Tensor:
+    """An int64 tensor, from any integer or bool dtype, or from floats that hold whole numbers."""
+    tensor = as_tensor(value, name)
+    if tensor.dtype == torch.int64:
+        return tensor
+    whole = tensor.to(torch.int64)
+    if validate and tensor.is_floating_point():
+        refuse((whole != tensor) | tensor.isinf(), tensor, f"`{name}` must hold whole numbers")
+    return whole
+
+
+def as_strings(value: Any) -> list[str] | None:
+    """The entries of a sequence of strings or paths; None for anything else."""
+    if isinstance(value, Tensor):
+        return None
+    if isinstance(value, (str, os.PathLike)):
+        value = [value]
+    elif hasattr(value, "__array__"):
+        value = np.asarray(value)
+        value = value.tolist() if value.dtype.kind in "UOT" and value.ndim == 1 else None
+    if isinstance(value, (list, tuple)) and value and all(isinstance(s, (str, os.PathLike)) for s in value):
+        return [str(string) for string in value]
+    return None
+
+
+def as_ids(value: Any, name: str = "index") -> Tensor | list[str]:
+    """One id per row: a 1-D int64 tensor of its own, or a list of strings."""
+    if (strings := as_strings(value)) is not None:
+        return strings
+    ids = as_tensor(value, name)
+    if (ids.is_floating_point() or ids.dtype == torch.bool) and ids.numel():
+        raise InputError(
+            f"`{name}` must be integers or strings, got {ids.dtype} ({_brief(ids.flatten()[:3].tolist())}). "
+            "Keep ids as int64 all the way: as floats, large ones run together."
+        )
+    if ids.ndim > 1 and ids.shape[1:].numel() != 1:
+        raise InputError(f"`{name}` must hold one id per row, shape (N,), got shape {tuple(ids.shape)}.")
+    return ids.reshape(-1).to(torch.int64, copy=True)
+
+
+def as_part(part: Any) -> int | str | None:
+    if isinstance(part, (Tensor, np.ndarray, np.generic)) and part.ndim == 0:
+        part = part.item()
+    if part is None or isinstance(part, str):
+        return part
+    if isinstance(part, int):
+        return int(part)
+    raise InputError(f"`part` names a whole update with one integer or string, got {_brief(part)}.")
+
+
+def id_kind(ids: Tensor | list[str]) -> str:
+    return "integers" if isinstance(ids, Tensor) else "strings"
+
+
+def same_rows(**inputs: Any) -> int:
+    """The number of rows that all the named inputs have. Those that are None are passed over."""
+    count, first = -1, ""
+    for name, value in inputs.items():
+        if value is None:
+            continue
+        if isinstance(value, Tensor) and not value.ndim:
+            raise InputError(f"`{name}` is a single number; expected one row per sample, shape (N, ...).")
+        rows = value.shape[0] if isinstance(value, Tensor) else len(value)
+        if count < 0:
+            count, first = rows, name
+        elif rows != count:
+            raise InputError(
+                f"`{first}` has {count} rows but `{name}` has {rows}. Every input needs one row per sample, "
+                "along its first dimension."
+            )
+    return count
+
+
+def refuse(bad: Tensor, values: Tensor, expected: str, fix: str = "") -> None:
+    """Raises if the mask `bad` marks any of `values`, naming the first such value and its row."""
+    if bad.any():
+        where = tuple(bad.nonzero()[0].tolist())
+        row = f"row {where[0]} of this batch holds" if where else "got"
+        raise InputError(f"{expected}, but {row} {values[where].item()}. {fix}".rstrip())
+
+
+def refuse_nan(values: Tensor, name: str) -> None:
+    # NaN wins a maximum, so one reduction clears the usual batch.
+    if values.is_floating_point() and values.numel() and (top := values.max().item()) != top:
+        refuse(
+            values.isnan(),
+            values,
+            f"`{name}` must not be NaN",
+            "Look for a diverged model or a 0/0 upstream.",
+        )
+
+
+def one_of(value: Any, options: Sequence[Any], name: str) -> Any:
+    """Returns `value` if it is among the `options`."""
+    if not any(value is option or (isinstance(value, str) and value == option) for option in options):
+        raise InputError(f"`{name}` must be one of {list(options)}, got {value!r}.{suggestion(value, options)}")
+    return value
+
+
+def whole_number(value: Any, name: str, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise InputError(f"`{name}` must be a whole number from {minimum} up, got {value!r}.")
+    return int(value)
+
+
+def positive_number(value: Any, name: str, or_zero: bool = False) -> float:
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (real and 0 <= float(value) < float("inf") and (or_zero or value)):
+        raise InputError(f"`{name}` must be a finite number {'from 0 up' if or_zero else 'above 0'}, got {value!r}.")
+    return float(value)
+
+
+def suggestion(word: Any, options: Iterable[Any]) -> str:
+    """A sentence that offers the nearest right spelling, if there is one."""
+    close = difflib.get_close_matches(str(word).lower(), [o for o in options if isinstance(o, str)], n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def _brief(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."

@@ -1,0 +1,155 @@
+"""A conversation among ranks in which nobody is left waiting.
+
+Every step opens with a header of one fixed size from every rank. Whatever point the others have reached,
+a header is therefore what they wait for, and a rank that fails can tell them in its own.
+"""
+
+import hashlib
+from collections.abc import Callable
+from enum import IntEnum
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import CoverageError, InputError, SyncError
+from . import codec
+from .transport import Reduction, Transport
+
+HEADER_BYTES = 512
+_FIELD_BYTES = 32  # topic, step, length of the message, spare; a short message fills the rest
+_RELAYED = {kind.__name__: kind for kind in (InputError, CoverageError)}
+
+
+class _Step(IntEnum):
+    GATHER = 1
+    REDUCE = 2
+    ROUTE = 3
+    DONE = 4
+    FAILED = 5
+
+
+class Peers:
+    """The ranks of one collective call, as a context manager: all of them leave it, or all of them raise.
+
+    Args:
+        transport: carries the bytes.
+        topic: what this rank is doing, in words. Ranks whose topics differ get a `SyncError`.
+        confirm: whether to wait, on leaving, until every rank has come through without an error.
+    """
+
+    def __init__(self, transport: Transport, topic: str = "", confirm: bool = True) -> None:
+        self.transport, self.topic, self.confirm = transport, topic, confirm
+        self.rank, self.size = transport.rank, transport.size
+        self._code = int.from_bytes(hashlib.sha256(topic.encode()).digest()[:7], "little")
+        self._listening = self.size > 1  # false while in the transport, and after a failure known to all
+
+    def __enter__(self) -> "Peers":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if not self._listening:
+            return
+        if error is None and self.confirm:
+            self._open(_Step.DONE)
+        elif isinstance(error, Exception):
+            try:
+                self._open(_Step.FAILED, (type(error).__name__, str(error)))
+            except (SyncError, InputError, CoverageError):
+                return  # the others have been told; this rank's own error is the better one to raise
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value` (plain data, see `codec`), in rank order."""
+        if self.size == 1:
+            return [value]
+        return [codec.decode(message) for message in self._open(_Step.GATHER, value)]
+
+    def reduce(self, values: np.ndarray, reduction: Reduction = "sum", announced: bool = False) -> np.ndarray:
+        """The sum or maximum over ranks of an int64 array. Integers add up alike in any order.
+
+        `announced` saves the header, straight after a `gather` that has settled the array's shape.
+        """
+        if self.size == 1:
+            return values
+        flat = torch.from_numpy(np.array(values, dtype=np.int64).reshape(-1))
+        if not announced:
+            self._agree(_Step.REDUCE, list(values.shape))
+        if not len(flat):
+            return values
+        return self._carry(self.transport.all_reduce, flat, reduction).cpu().numpy().reshape(values.shape)
+
+    def route(self, rows: np.ndarray, destinations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Sends each entry of a 1-D array to a rank. Returns the entries received and their senders.
+
+        They arrive in rank order and, from one sender, in the order in which it held them.
+        """
+        if self.size == 1:
+            return rows, destinations
+        send = np.bincount(destinations, minlength=self.size)
+        order = np.argsort(destinations.astype(np.min_scalar_type(self.size)), kind="stable")
+        raw = torch.from_numpy(rows[order].view(np.uint8).reshape(len(rows), rows.itemsize))
+        self._agree(_Step.ROUTE, rows.itemsize)
+        ones = [1] * self.size
+        receive = self._carry(self.transport.all_to_all, torch.from_numpy(send), ones, ones).tolist()
+        received = self._carry(self.transport.all_to_all, raw, send.tolist(), receive).cpu().numpy()
+        return received.reshape(-1).view(rows.dtype), np.repeat(np.arange(self.size), receive)
+
+    def gather_bytes(self, raw: Tensor, sizes: list[int]) -> list[Tensor]:
+        """Every rank's row of bytes, straight after a `gather` that has settled their `sizes`."""
+        width = codec.aligned(max(sizes))
+        if width * self.size > 2 * sum(sizes) + 2**20:  # padding would dwarf the content
+            rows = [raw if rank == self.rank else raw.new_empty(size) for rank, size in enumerate(sizes)]
+            carry = self.transport.broadcast
+            return [self._carry(carry, row, rank) if len(row) else row for rank, row in enumerate(rows)]
+        if not width:
+            return [raw] * self.size
+        padded = raw if len(raw) == width else torch.nn.functional.pad(raw, (0, width - len(raw)))
+        gathered = self._carry(self.transport.all_gather, padded)
+        return [row[:size] for row, size in zip(gathered, sizes, strict=True)]
+
+    def _agree(self, step: _Step, terms: Any) -> None:
+        messages = self._open(step, terms)
+        if len({message.tobytes() for message in messages}) > 1:
+            raise SyncError(f"The ranks hold statistics of different shapes in {self.topic}.")
+
+    def _open(self, step: _Step, value: Any = None) -> list[np.ndarray]:
+        """Opens a step and returns every rank's message. Raises, on every rank alike, if they cannot go on."""
+        fields, messages = self._exchange(step, value)
+        topics, steps = fields[:, 0], fields[:, 1]
+        if (steps == _Step.FAILED).any():
+            self._listening = False
+            rank = int(np.argmax(steps == _Step.FAILED))
+            kind, text = codec.decode(messages[rank])
+            raise _RELAYED.get(kind, SyncError)(f"Rank {rank} failed with {kind}: {text}")
+        if (differs := (topics != topics[0]) | (steps != steps[0])).any():
+            rank = int(np.argmax(differs))
+            _, names = self._exchange(step, self.topic)
+            self._listening = False
+            raise SyncError(
+                f"The ranks disagree: rank 0 is in {codec.decode(names[0])}, but rank {rank} is in "
+                f"{codec.decode(names[rank])}. Every rank must build the same metrics with the same arguments, "
+                "and compute them in the same order."
+            )
+        return messages
+
+    def _exchange(self, step: _Step, value: Any) -> tuple[np.ndarray, list[np.ndarray]]:
+        message = codec.encode(value)
+        room = HEADER_BYTES - _FIELD_BYTES
+        header = np.zeros(HEADER_BYTES, np.uint8)
+        header[:_FIELD_BYTES].view(np.int64)[:3] = self._code, step, len(message)
+        if len(message) <= room:
+            header[_FIELD_BYTES : _FIELD_BYTES + len(message)] = message
+        headers = self._carry(self.transport.all_gather, torch.from_numpy(header)).cpu().numpy()
+        fields = headers[:, :_FIELD_BYTES].view(np.int64)
+        sizes = fields[:, 2].tolist()
+        if max(sizes) <= room:
+            return fields, list(headers[:, _FIELD_BYTES:])
+        return fields, [row.cpu().numpy() for row in self.gather_bytes(torch.from_numpy(message), sizes)]
+
+    def _carry(self, collective: Callable[..., Tensor], *args: Any) -> Tensor:
+        listening, self._listening = self._listening, False  # if it breaks, there is nobody left to tell
+        result = collective(*args)
+        self._listening = listening
+        return result

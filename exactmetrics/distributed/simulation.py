@@ -1,0 +1,117 @@
+"""Many ranks in one process: a thread for each, and shared memory for a transport."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import InputError, SyncError
+from .transport import EVERY_RANK, Reduction, Transport, simulated
+
+T = TypeVar("T")
+
+
+def simulate(world_size: int, fn: Callable[[int], T]) -> list[T]:
+    """Runs `fn(rank)` for every rank in this process, through the real sync code.
+
+    Metrics and `all_gather` see a world of `world_size` ranks; `torch.distributed` itself stays
+    uninitialised, so give samplers their `num_replicas` and `rank`. Only one rank runs at a time, in rank
+    order, up to its next collective, so a run is repeatable.
+
+    Returns:
+        What each rank returned, in rank order. If ranks raised, the first error is raised instead.
+
+    Example:
+        >>> import torch, exactmetrics as em
+        >>> em.testing.simulate(2, lambda rank: em.all_gather(torch.tensor([rank])).tolist())
+        [[0, 1], [0, 1]]
+    """
+    if not isinstance(world_size, int) or world_size < 1:
+        raise InputError(f"world_size must be a whole number from 1 up, got {world_size!r}.")
+    world = _World(world_size)
+    results: list[Any] = [None] * world_size
+    errors: list[BaseException] = []
+
+    def run(rank: int) -> None:
+        simulated.set(_ThreadTransport(world, rank))
+        world.turns[rank].acquire()
+        try:
+            results[rank] = fn(rank)
+        except BaseException as error:
+            errors.append(error)
+        world.gone.add(rank)
+        world.pass_turn(rank)
+
+    threads = [threading.Thread(target=run, args=(rank,), daemon=True) for rank in range(world_size)]
+    for thread in threads:
+        thread.start()
+    world.turns[0].release()
+    for thread in threads:
+        thread.join()
+    if errors:
+        # One rank's failure reaches the others as a SyncError; the cause says more.
+        raise next((error for error in errors if not isinstance(error, SyncError)), errors[0])
+    return results
+
+
+class _World:
+    """Hands one turn round the ranks. A collective is complete when the turn has been round once."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.turns = [threading.Semaphore(0) for _ in range(size)]
+        self.gone: set[int] = set()
+        self.offers: list[Any] = []
+        self.outcome: list[Any] = []
+
+    def pass_turn(self, rank: int) -> None:
+        for step in range(1, self.size + 1):
+            following = (rank + step) % self.size
+            if following == 0:
+                self.offers, self.outcome = [], []
+            if following not in self.gone:
+                self.turns[following].release()
+                return
+
+    def meet(self, rank: int, offer: Any, combine: Callable[[list[Any]], T]) -> T:
+        offers, outcome = self.offers, self.outcome
+        offers.append(offer)
+        if len(offers) == self.size:
+            outcome.append(combine(offers))
+        self.pass_turn(rank)
+        self.turns[rank].acquire()
+        if not outcome:
+            raise SyncError(f"Rank {min(self.gone)} ended without making this call. {EVERY_RANK}")
+        return outcome[0]
+
+
+class _ThreadTransport(Transport):
+    def __init__(self, world: _World, rank: int) -> None:
+        self.world, self.rank, self.size = world, rank, world.size
+
+    def all_gather(self, row: Tensor) -> Tensor:
+        return self.world.meet(self.rank, row.cpu(), torch.stack).clone()
+
+    def all_reduce(self, values: Tensor, reduction: Reduction) -> Tensor:
+        def reduce(offers: list[Tensor]) -> Tensor:
+            total = offers[0].clone()
+            for offer in offers[1:]:
+                (torch.add if reduction == "sum" else torch.maximum)(total, offer, out=total)
+            return total
+
+        return self.world.meet(self.rank, values.cpu(), reduce).clone()
+
+    def all_to_all(self, values: Tensor, send: list[int], receive: list[int]) -> Tensor:
+        def deal(offers: list[tuple[Tensor, np.ndarray]]) -> tuple[Tensor, ...]:
+            rows, destinations = (torch.cat([torch.as_tensor(offer[i]) for offer in offers]) for i in (0, 1))
+            sizes = destinations.bincount(minlength=self.size).tolist()
+            return rows[destinations.argsort(stable=True)].split(sizes)
+
+        offer = (values.cpu(), np.repeat(np.arange(self.size), send))
+        return self.world.meet(self.rank, offer, deal)[self.rank]
+
+    def broadcast(self, values: Tensor, source: int) -> Tensor:
+        return self.world.meet(self.rank, values.cpu(), lambda offers: offers[source].clone()).clone()

@@ -1,0 +1,45 @@
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import Dataset, IterableDataset
+
+from ..errors import InputError
+
+
+class Indexed(Dataset[tuple[int, Any]]):
+    """A map-style dataset whose items are `(index, item)`, to pass on as `update(..., index=index)`.
+
+    Example:
+        >>> from torch.utils.data import DataLoader
+        >>> next(iter(DataLoader(Indexed(["a", "b", "c"]), batch_size=2)))
+        [tensor([0, 1]), ('a', 'b')]
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
+            raise InputError(
+                f"Indexed needs a map-style dataset, got a {type(dataset).__name__}. Have an iterable dataset "
+                "yield an id with each sample, and pass that as index=."
+            )
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: int) -> tuple[int, Any]:
+        return self._id(index), self.dataset[index]
+
+    def __getitems__(self, indices: list[int]) -> list[tuple[int, Any]]:
+        return list(zip(map(self._id, indices), fetch(self.dataset, indices), strict=True))
+
+    def _id(self, index: int) -> int:
+        return index + len(self) if isinstance(index, int) and index < 0 else index
+
+
+def fetch(dataset: Any, indices: list[int]) -> list[Any]:
+    """The items that a DataLoader would hand to its collate function."""
+    batched = getattr(dataset, "__getitems__", None)
+    return batched(indices) if batched else [dataset[index] for index in indices]

@@ -1,0 +1,96 @@
+"""One pool of long-lived processes. Each job gets a fresh gloo group on loopback, and a deadline."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+import warnings
+from datetime import timedelta
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+import exactmetrics as em
+
+DIED = "died"
+
+
+class Pool:
+    def __init__(self):
+        self.context = multiprocessing.get_context("forkserver")
+        self.context.set_forkserver_preload(["tests.pool"])
+        self.workers = {}
+
+    def run(self, ranks, fn, *args, timeout=120, may_die=(), backend="gloo"):
+        """Returns `fn(rank, *args)` of each rank. A rank in `may_die` that exits gives DIED."""
+        with tempfile.TemporaryDirectory() as folder:
+            job = cloudpickle.dumps((fn, args, ranks, f"{folder}/store", backend, timeout))
+            try:
+                for rank in range(ranks):
+                    self._pipe(rank).send_bytes(job)
+                deadline = time.monotonic() + timeout
+                outcomes = [self._receive(rank, deadline, may_die) for rank in range(ranks)]
+            except BaseException:
+                self.close()
+                raise
+        failures = [f"rank {rank}:\n{value}" for rank, (ok, value) in enumerate(outcomes) if not ok]
+        assert not failures, "\n".join(failures)
+        return [value for _, value in outcomes]
+
+    def _pipe(self, rank):
+        if rank not in self.workers:
+            ours, theirs = self.context.Pipe()
+            process = self.context.Process(target=_serve, args=(rank, theirs))
+            process.start()
+            theirs.close()
+            self.workers[rank] = process, ours
+        return self.workers[rank][1]
+
+    def _receive(self, rank, deadline, may_die):
+        pipe = self._pipe(rank)
+        assert pipe.poll(max(0, deadline - time.monotonic())), f"rank {rank} hangs"
+        try:
+            return cloudpickle.loads(pipe.recv_bytes())
+        except (EOFError, ConnectionResetError):
+            self.workers.pop(rank)[0].join()
+            return rank in may_die, DIED
+
+    def close(self):
+        while self.workers:
+            process, _ = self.workers.popitem()[1]
+            process.kill()
+            process.join()
+
+
+def _serve(rank, pipe):
+    torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork", force=True)  # for loader workers, as in a script on Linux
+    while True:
+        try:
+            job = pipe.recv_bytes()
+        except EOFError:
+            return
+        environment = dict(os.environ)
+        try:
+            outcome = cloudpickle.dumps((True, _work(rank, *cloudpickle.loads(job))))
+        except BaseException:
+            outcome = cloudpickle.dumps((False, traceback.format_exc()))
+        pipe.send_bytes(outcome)
+        os.environ.clear()
+        os.environ.update(environment)
+
+
+def _work(rank, fn, args, ranks, store, backend, timeout):
+    # The group of the last job is taken down only now, when no rank can still be using it.
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", GLOO_SOCKET_IFNAME="lo")
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    dist.init_process_group(backend, f"file://{store}", timedelta(seconds=timeout), ranks, rank)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", em.InexactWarning)
+        return fn(rank, *args)
