@@ -1,0 +1,66 @@
+"""Average precision."""
+
+from typing import Any
+
+import numpy as np
+
+from ..core import Data
+from .base import TaskWrapper
+from .curves import Area, BinaryRanked, MulticlassArea, MultilabelArea, ThresholdsArgument
+from .options import Average, Task
+from .ranking import Tally
+
+
+class _AveragePrecision(Area):
+    def finish(self, data: Data) -> np.ndarray:
+        tallies = self._tallies(data, "unused")
+        skips = self.task == "multiclass" and self.thresholds is None
+        outcome = "is NaN there and left out of averages" if skips else "counts as 0"
+        self._warn_of_gaps(data, tallies, "positives", f"the average precision {outcome}")
+        return self._summarised(tallies, lambda tally: _area(tally) if tally.positives else np.nan if skips else 0.0)
+
+
+def _area(tally: Tally) -> float:
+    precision = tally.tp / np.maximum(tally.tp + tally.fp, 1)
+    precision *= tally.gained()
+    return precision.sum() / tally.positives
+
+
+class BinaryAveragePrecision(_AveragePrecision, BinaryRanked):
+    """`AveragePrecision` of scores of shape (N, ...), against targets of that shape."""
+
+
+class MulticlassAveragePrecision(_AveragePrecision, MulticlassArea):
+    """`AveragePrecision` of each class against the rest, from scores of shape (N, C, ...)."""
+
+
+class MultilabelAveragePrecision(_AveragePrecision, MultilabelArea):
+    """`AveragePrecision` of each label, from scores of shape (N, L, ...)."""
+
+
+class AveragePrecision(TaskWrapper):
+    """The sum over thresholds of the precision times the recall gained, without interpolation.
+
+    Equal scores form one threshold, as in scikit-learn's `average_precision_score`. Without a positive the
+    value is 0, with a warning; an exact multiclass metric gives such a class NaN and averages the others.
+
+    Example:
+        >>> metric = AveragePrecision(task="binary")
+        >>> metric([0.9, 0.8, 0.3, 0.7, 0.2], [0, 1, 0, 1, 0])
+        tensor(0.5833, dtype=torch.float64)
+    """
+
+    variants = (BinaryAveragePrecision, MulticlassAveragePrecision, MultilabelAveragePrecision)
+
+    def __new__(
+        cls,
+        task: Task,
+        thresholds: ThresholdsArgument = None,
+        num_classes: int | None = None,
+        num_labels: int | None = None,
+        average: Average = "macro",
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        **kwargs: Any,
+    ) -> Any:
+        return cls._build(locals())

@@ -1,0 +1,186 @@
+"""Metrics over all thresholds. They keep the same statistics, and finish from one `Tally` for each class.
+
+Without `thresholds` the rows keep "scores" and "target". With it, "as_probabilities" and "as_logits" count the
+entries of each class by (thresholds reached, target); a last bin of the first takes scores outside [0, 1].
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core import Count, Data
+from ..core.inputs import one_of
+from ..errors import InputError, warn
+from . import batches, ranking, readings
+from .arrays import tensor
+from .base import ClassificationMetric
+from .held import ClassScores, LabelScores, Pooled
+from .options import Average
+from .ranking import Tally
+
+ThresholdsArgument = int | Sequence[float] | Tensor | None
+
+
+class Ranked(ClassificationMetric):
+    """Keeps the statistics. A subclass finishes from `_tallies`."""
+
+    plot_lower_bound = 0.0
+    plot_upper_bound = 1.0
+    thresholds: readings.Thresholds | None = None
+
+    def _configure(self, **options: Any) -> None:
+        super()._configure(**options)
+        given = self.thresholds if "thresholds" in options and isinstance(self.thresholds, tuple) else (0,)
+        if self.from_logits is not False and not 0 <= min(given) <= max(given) <= 1:
+            raise InputError(
+                f"`thresholds` are probabilities, but these run from {min(given)} to {max(given)}. To compare them "
+                "with raw scores, pass from_logits=False."
+            )
+
+    def _statistics(self) -> tuple[Any, ...]:
+        return *super()._statistics(), self.thresholds, None if self.thresholds is None else self.from_logits
+
+    def contribute(self, preds: Tensor, target: Tensor) -> dict[str, Any]:
+        batch = self._read(preds, target)
+        multiclass = self.task == "multiclass"
+        scores = (batches.class_scores if multiclass else batches.scores)(batch, self.validate_args)
+        target, where = tensor(batch.target), batch.where
+        if self.thresholds is None:
+            target = target.to(torch.int32 if multiclass else torch.int8)
+            return {"scores": scores, "target": target if where is None else target.masked_fill(~where, -1)}
+        if not multiclass:
+            return self._binned(scores, target == 1, where, self.thresholds)
+        classes = torch.arange(self.num_classes, device=target.device).view(-1, *[1] * (target.ndim - 1))
+        where = None if where is None else where.unsqueeze(1)
+        return self._binned(scores, target.unsqueeze(1) == classes, where, self.thresholds)
+
+    def _binned(
+        self, scores: Tensor, positive: Tensor, where: Tensor | None, thresholds: readings.Thresholds
+    ) -> dict[str, Count]:
+        size = 2 * (1 + (thresholds if isinstance(thresholds, int) else len(thresholds)))
+        bins = {}
+        if self.from_logits is not True:
+            bins["as_probabilities"] = readings.levels(scores, thresholds, logits=False).mul_(2).add_(positive)
+        if self.from_logits is None:
+            bins["as_probabilities"].masked_fill_(readings.outside(scores), size)
+        if self.from_logits is not False:
+            multiclass = self.task == "multiclass"
+            levels = readings.levels(readings.softmax(scores) if multiclass else scores, thresholds, not multiclass)
+            bins["as_logits"] = levels.to(positive.device).mul_(2).add_(positive)
+        return {
+            name: Count(each, size + 1, where=where, per_column=self.task != "binary") for name, each in bins.items()
+        }
+
+    def _tallies(self, data: Data, cuts: Literal["unused", "positives", "all"]) -> list[Tally]:
+        """One for each class, or one for all if the average is micro.
+
+        Without a grid, `cuts` says at which scores to count; unless they go unused, they come as probabilities.
+        """
+        if self.thresholds is not None:
+            return self._tallies_on_grid(data, np.sort(readings.grid(self.thresholds)))
+        micro = self.average == "micro"
+        held: ClassScores | LabelScores
+        if self.task == "multiclass":
+            held = ClassScores(data.chunks(), self._columns)
+        else:
+            held = LabelScores(data.chunks(), 1 if micro else self._columns)
+        matters = self.task == "multiclass" or cuts != "unused"
+        logits = matters and self._are_logits(self.from_logits is None and any(data.peers.gather(held.any_outside)))
+        if logits and isinstance(held, ClassScores):
+            held.read_as_logits()
+        tallies = ranking.tally(Pooled(held) if micro and held.columns > 1 else held, data.peers, cuts == "all")
+        if cuts == "unused":
+            return tallies
+        # Adding 0 turns -0 into 0: which of the two stands for both depends on the order of the rows.
+        return [t._replace(cuts=held.probabilities(t.cuts) if logits else t.cuts + 0.0) for t in tallies]
+
+    def _tallies_on_grid(self, data: Data, cuts: np.ndarray) -> list[Tally]:
+        logits = self._are_logits(self.from_logits is None and data["as_probabilities"][..., -1].any())
+        counts = data["as_logits" if logits else "as_probabilities"].numpy()[..., :-1].reshape(self._columns, -1, 2)
+        if self.average == "micro":
+            counts = counts.sum(0, keepdims=True)
+        reached = counts[:, ::-1].cumsum(1)[:, ::-1]
+        return [Tally(cuts, each[1:, 1], each[1:, 0], None, int(each[0, 1]), int(each[0, 0])) for each in reached]
+
+    def _warn_of_gaps(self, data: Data, tallies: list[Tally], side: str, outcome: str) -> None:
+        """Tells of the classes that have no `side`, "positives" or "negatives"."""
+        ignored = self.ignore_index if self.task == "multiclass" and self.average != "micro" else None
+        lacking = [number for number, tally in enumerate(tallies) if not getattr(tally, side) and number != ignored]
+        if lacking and not data.is_batch:
+            kind = "classes" if self.task == "multiclass" else "labels"
+            which = f" for {len(lacking)} of {len(tallies)} {kind}, such as {lacking[0]}" * (len(tallies) > 1)
+            warn(f"{type(self).__name__}: the targets hold no {side}{which}, so {outcome}.", UserWarning)
+
+
+class Area(Ranked):
+    """One number for each class's curve, or their average."""
+
+    higher_is_better = True
+
+    def _summarised(self, tallies: list[Tally], area: Callable[[Tally], float]) -> np.ndarray:
+        areas = np.array([area(tally) for tally in tallies], np.float64)
+        if self.task == "binary" or self.average == "micro":
+            return areas[0]
+        empty = 0.0 if self.average == "weighted" else np.nan
+        return self._averaged(areas, np.array([tally.positives for tally in tallies]), empty=empty)
+
+
+# The constructors that several of these metrics have.
+
+
+class BinaryRanked(Ranked, task="binary"):
+    def __init__(
+        self,
+        thresholds: ThresholdsArgument = None,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        normalization: Literal["sigmoid"] | None = "sigmoid",
+        *,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if normalization is None and from_logits:
+            raise InputError("normalization=None takes the scores as they are, so from_logits cannot be True.")
+        self._configure(normalization=normalization, from_logits=False if normalization is None else from_logits)
+        self._configure(thresholds=thresholds, ignore_index=ignore_index, validate_args=validate_args)
+
+
+class MulticlassArea(Area, task="multiclass"):
+    _averages: ClassVar = ("macro", "weighted", "none", None)
+
+    def __init__(
+        self,
+        num_classes: int,
+        average: Average = "macro",
+        thresholds: ThresholdsArgument = None,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        *,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._configure(num_classes=num_classes, average=one_of(average, self._averages, "average"))
+        self._configure(thresholds=thresholds, from_logits=from_logits)
+        self._configure(ignore_index=ignore_index, validate_args=validate_args)
+
+
+class MultilabelArea(Area, task="multilabel"):
+    def __init__(
+        self,
+        num_labels: int,
+        average: Average = "macro",
+        thresholds: ThresholdsArgument = None,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        *,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._configure(num_labels=num_labels, average=average, thresholds=thresholds, from_logits=from_logits)
+        self._configure(ignore_index=ignore_index, validate_args=validate_args)
