@@ -1,6 +1,6 @@
 """TorchMetrics-compatible metrics that give the same bits on any number of ranks."""
 
-from . import aggregation, classification, regression, retrieval, testing, wrappers
+from . import aggregation, classification, regression, retrieval, testing, text, wrappers
 from .aggregation import *  # noqa: F403
 from .classification import *  # noqa: F403
 from .core import Count, Coverage, Data, ExactMetric, Sum
@@ -9,6 +9,7 @@ from .errors import CoverageError, ExactMetricsError, InexactWarning, InputError
 from .loaders import Indexed, track
 from .regression import *  # noqa: F403
 from .retrieval import *  # noqa: F403
+from .text import *  # noqa: F403
 from .wrappers import *  # noqa: F403
 
 __version__ = "0.1.0"
@@ -33,4 +34,5 @@ __all__ += aggregation.__all__
 __all__ += classification.__all__
 __all__ += regression.__all__
 __all__ += retrieval.__all__
+__all__ += text.__all__
 __all__ += wrappers.__all__

@@ -9,22 +9,30 @@ from torch import Tensor
 
 from ..errors import InputError
 from . import floats
-from .columns import Chunk, take
+from .columns import Chunk, host, take
+from .floats import ONE, X, Y
 
 _LOWEST = -(2**63)
+_PAIRS = {"weighted": ((X, Y), (ONE, Y)), "moments": ((ONE, X), (ONE, Y), (X, X), (X, Y), (Y, Y))}
 
 
 class Spec(NamedTuple):
-    """The form of a total: (columns, size + 1) cells, the last of each row for what is left out."""
+    """The form of a total: (columns, size + 1) cells, the last of each row for what is left out.
 
-    kind: Literal["count", "float", "int", "max"]
+    `Products` leave nothing out, and have no such cell.
+    """
+
+    kind: Literal["count", "float", "int", "max", "weighted", "moments"]
     columns: int | None
     size: int | None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        cells = (1 if self.columns is None else self.columns, (self.size or 1) + 1)
-        return (*cells, floats.WIDTH) if self.kind in ("float", "int") else cells
+        kind, columns, size = self
+        columns, size = 1 if columns is None else columns, size or 1
+        if kind in ("count", "max"):
+            return columns, size + 1
+        return (columns, size, floats.WIDE) if kind in _PAIRS else (columns, size + 1, floats.WIDTH)
 
     def identity(self) -> np.ndarray:
         return np.full(self.shape, _LOWEST if self.kind == "max" else 0, np.int64)
@@ -35,7 +43,7 @@ class Spec(NamedTuple):
             a = a.to(b.device)
         if self.kind == "count":
             return a + b
-        return torch.maximum(a, b) if self.kind == "max" else floats.carry(a + b)
+        return torch.maximum(a, b) if self.kind == "max" else floats.add(a, b)
 
     def visible(self, totals: Any) -> Any:
         """Drops the cell for what was left out, and the axes that the term did not ask for."""
@@ -66,36 +74,49 @@ class Term:
 
     def total(self) -> Tensor:
         """The total over all samples, of shape `spec.shape`."""
-        return self._totals(None)
+        return self._totals(False)
 
     def per_sample(self) -> Tensor:
         """The total of each sample, of shape (samples, *spec.shape)."""
-        return self._totals(len(self))
+        totals = self._totals(True)
+        return totals if self.spec.kind in ("count", "max") else floats.carry(totals)
 
-    def _totals(self, samples: int | None) -> Tensor:
-        kind, shape = self.spec.kind, self.spec.shape
-        columns, slots = shape[:2]
-        cells, elements = self.bins, self.elements
-        if samples is not None or columns > 1:
-            starts = torch.arange(0, (samples or 1) * columns * slots, slots, device=elements.device)
-            starts = starts.view(-1, columns, *[1] * (elements.ndim - 2)) if elements.ndim > 1 else starts
-            cells = starts.expand_as(elements) if cells is None else cells + starts
-        size = (1 if samples is None else samples) * columns * slots
-        if samples is not None:
-            shape = (samples, *shape)
+    def _totals(self, per_sample: bool) -> Tensor:
+        slots = (self.spec.size or 1) + 1
         if self.values is None:
-            assert cells is not None
-            return _histogram(cells, size, shape)
-        values, cells = self.values.reshape(-1), None if cells is None else cells.reshape(-1).long()
-        if kind == "max":
-            return _maxima(values, cells, size).view(shape)
-        if kind == "float" or values.dtype != torch.int64:
-            return floats.accumulate(values, cells, size).view(shape)
-        # An int64 may not fit a float64, but its two halves do.
-        low = values & (2**32 - 1)
-        totals = floats.accumulate(low, cells, size)
-        totals[:, : floats.LIMBS] += floats.accumulate(values - low, cells, size)[:, : floats.LIMBS]
-        return floats.carry(totals).view(shape)
+            return self._counts(per_sample)
+        values = self._lined_up(self.values, per_sample)
+        cells = None if self.bins is None else self._lined_up(self._checked_bins(), per_sample)
+        return (_maxima if self.spec.kind == "max" else floats.accumulate)(values, cells, slots)
+
+    def _lined_up(self, elements: Tensor, per_sample: bool) -> Tensor:
+        """Of shape ([samples,] columns, n): the elements of each total lie along the last axis."""
+        columns = self.spec.columns
+        if columns is None and not per_sample:
+            return elements.reshape(1, -1)
+        samples, rest = elements.shape[0], elements.shape[1 if columns is None else 2 :].numel()
+        columns = 1 if columns is None else columns
+        if per_sample:
+            return elements.reshape(samples, columns, rest)
+        return elements.transpose(0, 1).reshape(columns, samples * rest)
+
+    def _counts(self, per_sample: bool) -> Tensor:
+        columns, slots = shape = self.spec.shape
+        if not per_sample and columns == 1:
+            return _histogram(self.elements, slots, shape)
+        bins, samples = self._checked_bins(), len(self) if per_sample else 1
+        starts = torch.arange(0, samples * columns * slots, slots, device=bins.device)
+        starts = starts.view(samples, columns, *[1] * (bins.ndim - 2)) if bins.ndim > 1 else starts
+        return _histogram(bins + starts, starts.numel() * slots, (samples, *shape) if per_sample else shape)
+
+    def _checked_bins(self) -> Tensor:
+        """A bin out of range would land in another total. Only the host can look without waiting."""
+        assert self.bins is not None
+        if self.bins.is_cpu and self.bins.dtype != torch.bool and self.bins.numel():
+            bins, size = self.bins.numpy(), self.spec.size or 1
+            if bins.item(bins.argmin()) < 0 or bins.item(bins.argmax()) > size:
+                raise _out_of_range(size)
+        return self.bins
 
     def stored(self, name: str) -> Chunk:
         """Columns from which any subset of the samples can be totalled later, in the smaller of two forms."""
@@ -109,13 +130,15 @@ class Term:
         if self.bins is not None:
             size = self.spec.size or 1
             narrow = torch.uint8 if size < 2**8 else torch.int16 if size < 2**15 else torch.int32
-            chunk[f"{name}.bins"] = self.bins.to(narrow if size < 2**31 else torch.int64, copy=True)
+            chunk[f"{name}.bins"] = self._checked_bins().to(narrow if size < 2**31 else torch.int64, copy=True)
         return chunk
 
 
 def stored_total(name: str, spec: Spec, chunk: dict[str, Any]) -> Tensor:
     """The total of the samples in a chunk that `Term.stored` made."""
     totals = chunk.get(f"{name}.totals")
+    if totals is None and spec.kind in _PAIRS:
+        return Products(spec, chunk[f"{name}.values"], chunk.get(f"{name}.factors")).total()
     if totals is None:
         return Term(spec, chunk.get(f"{name}.values"), chunk.get(f"{name}.bins")).total()
     if spec.kind == "max":
@@ -164,8 +187,8 @@ class Sum(Term):
     ) -> None:
         if (bins is None) != (size is None):
             raise InputError("Sum takes `bins` and `size` together, or neither.")
-        spec = Spec("float" if values.is_floating_point() else "int", _columns(values, per_column), size)
-        super().__init__(spec, values.detach(), _bins(values, bins, size, where))
+        spec = Spec("float" if _real(values).is_floating_point() else "int", _columns(values, per_column), size)
+        super().__init__(spec, values.detach() if values.requires_grad else values, _bins(values, bins, size, where))
 
 
 class Max(Term):
@@ -174,8 +197,49 @@ class Max(Term):
     __slots__ = ()
 
     def __init__(self, values: Tensor, *, where: Tensor | None = None, per_column: bool = False) -> None:
-        spec = Spec("max", _columns(values, per_column), None)
-        super().__init__(spec, values.detach(), _bins(values, None, None, where))
+        spec = Spec("max", _columns(_real(values), per_column), None)
+        super().__init__(spec, values.detach() if values.requires_grad else values, _bins(values, None, None, where))
+
+
+class Products(Term):
+    """Exact sums of exact products of `values` and `factors`, which have one shape. Nothing overflows."""
+
+    __slots__ = ("factors",)
+
+    def __init__(self, spec: Spec, values: Tensor, factors: Tensor | None) -> None:
+        super().__init__(spec, values, None)
+        self.factors = factors
+
+    def take(self, rows: np.ndarray) -> "Products":
+        values, factors = (None if part is None else take(part, rows) for part in (self.values, self.factors))
+        return Products(self.spec, values, factors)  # type: ignore[arg-type]
+
+    def _totals(self, per_sample: bool) -> Tensor:
+        factors = None if self.factors is None else self._lined_up(self.factors, per_sample)
+        return floats.products(self._lined_up(self.elements, per_sample), factors, _PAIRS[self.spec.kind])
+
+    def stored(self, name: str) -> Chunk:
+        chunk = super().stored(name)
+        if self.factors is not None and f"{name}.values" in chunk:
+            chunk[f"{name}.factors"] = self.factors.clone(memory_format=torch.contiguous_format)
+        return chunk
+
+
+def weighted(values: Tensor, weights: Tensor | None) -> Products:
+    """Two totals: of value times weight, and of the weights, which are ones by default. Dtypes may vary by batch."""
+    return Products(Spec("weighted", None, 2), values, weights)
+
+
+def moments(x: Tensor, y: Tensor) -> Products:
+    """For each column of two (samples, columns) tensors, five totals: of x, y, x * x, x * y and y * y."""
+    return Products(Spec("moments", x.shape[1], 5), x, y)
+
+
+def _real(values: Any) -> Tensor:
+    if not isinstance(values, Tensor) or values.is_complex():
+        found = values.dtype if isinstance(values, Tensor) else f"a {type(values).__name__}"
+        raise InputError(f"A term takes a tensor of real numbers, with one row per sample, got {found}.")
+    return values
 
 
 def _columns(elements: Tensor, per_column: bool) -> int | None:
@@ -194,6 +258,8 @@ def _bins(elements: Tensor, bins: Tensor | None, size: int | None, where: Tensor
         bins = bins if bins is elements else bins.expand_as(elements)
     if where is None:
         return bins
+    if where.dtype != torch.bool:
+        raise InputError(f"`where` must be a bool mask, got {where.dtype}.")
     if bins is None or size is None:
         return ~where.expand_as(elements)
     return torch.where(where, bins if size <= 127 and bins.dtype != torch.bool else bins.long(), size)
@@ -206,10 +272,14 @@ def _histogram(cells: Tensor, size: int, shape: tuple[int, ...]) -> Tensor:
     try:
         return torch.from_numpy(np.bincount(cells.numpy().ravel(), minlength=size).reshape(shape))
     except (ValueError, MemoryError):
-        raise InputError(
-            f"Bins must lie in 0 to {shape[-1] - 2}, but some lie outside. For a classification metric this is "
-            "a label outside the classes: validate_args=True names it."
-        ) from None
+        raise _out_of_range(shape[-1] - 1) from None
+
+
+def _out_of_range(size: int) -> InputError:
+    return InputError(
+        f"Bins must lie in 0 to {size - 1}, but some lie outside. For a classification metric this is "
+        "a label outside the classes: validate_args=True names it."
+    )
 
 
 def _flip(bits: Any) -> Any:
@@ -218,10 +288,16 @@ def _flip(bits: Any) -> Any:
 
 
 def _maxima(values: Tensor, cells: Tensor | None, size: int) -> Tensor:
-    wide = values.cpu().double() if values.device.type == "mps" else values.double()
+    """The keys of the maxima along the last axis. Adding 0.0 leaves one zero, so that order cannot matter."""
+    shape = (*values.shape[:-1], size)
+    if cells is None and values.is_cpu and values.numel():
+        top, totals = np.add(host(values).max(-1), 0.0, dtype=np.float64), np.full(shape, _LOWEST)
+        totals[..., 0] = np.where(top != top, 2**63 - 1, _flip(top.view(np.int64)))
+        return torch.from_numpy(totals)
+    wide = (values.cpu() if values.is_mps else values).double() + 0.0
     keys = torch.where(wide.isnan(), 2**63 - 1, _flip(wide.view(torch.int64)))
-    cells = torch.zeros_like(keys) if cells is None else cells.to(keys.device)
-    return keys.new_full((size,), _LOWEST).scatter_reduce_(0, cells, keys, "amax")
+    cells = torch.zeros_like(keys) if cells is None else cells.to(keys.device, torch.int64)
+    return keys.new_full(shape, _LOWEST).scatter_reduce_(-1, cells, keys, "amax")
 
 
 def largest(keys: np.ndarray) -> np.ndarray:
