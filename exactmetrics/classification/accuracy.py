@@ -22,7 +22,7 @@ class BinaryAccuracy(_Accuracy, BinaryCounting):
 
 
 class MulticlassAccuracy(_Accuracy, MulticlassCounting):
-    """`Accuracy` of scores (N, C, ...) or labels (N, ...). The default, `"macro"`, is the mean recall of the classes."""
+    """`Accuracy` of scores (N, C, ...) or labels (N, ...). Its default average is the mean recall."""
 
 
 class MultilabelAccuracy(_Accuracy, MultilabelCounting):

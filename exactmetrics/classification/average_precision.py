@@ -6,8 +6,8 @@ import numpy as np
 
 from ..core import Data
 from .base import TaskWrapper
-from .curves import Area, BinaryRanked, MulticlassArea, MultilabelArea, ThresholdsArgument
-from .options import Average, Task
+from .curves import Area, BinaryRanked, MulticlassArea, MultilabelArea
+from .options import Average, Task, ThresholdsArgument
 from .ranking import Tally
 
 

@@ -23,6 +23,7 @@ class ClassificationMetric(ExactMetric):
     average: Average = None
     from_logits: bool | None = None
     validate_args = True
+    _scalar = False  # whether the metric has no value for a single class, and so no average
 
     def __init_subclass__(cls, task: Task | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -51,7 +52,7 @@ class ClassificationMetric(ExactMetric):
 
     @property
     def _per_class(self) -> bool:
-        return self.task != "binary" and self.average in (None, "none")
+        return self.task != "binary" and not self._scalar and self.average in (None, "none")
 
     def _undefined(self) -> Any:
         return np.full(self._columns if self._per_class else (), np.nan)

@@ -60,8 +60,8 @@ def multiclass(preds: Any, target: Any, classes: int | None, ignore: int | None,
         target = target.reshape(shape[0], *shape[2:])
     else:
         raise InputError(
-            f"With num_classes={classes}, `preds` must be scores of shape (N, {classes or 'C'}, ...) or labels of shape "
-            f"(N, ...), for `target` of shape (N, ...); got {_shapes(preds, target)}. The classes go on the "
+            f"With num_classes={classes}, `preds` must be scores of shape (N, {classes or 'C'}, ...) or labels of "
+            f"shape (N, ...), for `target` of shape (N, ...); got {_shapes(preds, target)}. The classes go on the "
             "second axis: for (B, T, C), pass preds.transpose(1, 2)."
         )
     if classes is None and preds.ndim > target.ndim:

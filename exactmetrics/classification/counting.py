@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..core import Count, Data
+from ..core.columns import host
 from ..errors import InputError
 from . import batches, readings
 from .arrays import Array, bits, native, tensor
@@ -43,6 +44,11 @@ class Counting(ClassificationMetric):
     zero_division = 0.0
     _needs_matrix = False
 
+    def _configure(self, **options: Any) -> None:
+        super()._configure(**options)
+        if self.num_classes is not None and self.top_k > self.num_classes:
+            raise InputError(f"`top_k` is {self.top_k}, more than the {self.num_classes} of `num_classes`.")
+
     def contribute(self, preds: Tensor, target: Tensor) -> dict[str, Any]:
         batch = self._read(preds, target)
         terms = self._terms(batch)
@@ -53,7 +59,9 @@ class Counting(ClassificationMetric):
                 'multidim_average="samplewise" needs a further axis, of pixels or tokens, within each sample; '
                 f"got `target` of shape {tuple(target.shape)}."
             )
-        return {name: term.per_sample()[..., :-1] for name, term in terms.items()}
+        return {
+            name: term.spec.visible(term.per_sample().movedim(0, -1)).movedim(-1, 0) for name, term in terms.items()
+        }
 
     def _terms(self, batch: batches.Labelled) -> dict[str, Count]:
         where = batch.where
@@ -107,8 +115,7 @@ class Counting(ClassificationMetric):
         """The total of a term, or those of each sample, in id order, along a first axis."""
         if self.multidim_average == "global":
             return data[name].numpy()
-        rows = np.asarray(data.ordered(name)[name])
-        return rows if self.task == "multilabel" else rows[:, 0]
+        return host(data.ordered(name)[name])
 
     def _decided(self, cells: np.ndarray) -> np.ndarray:
         """From counts by (outside, ..., as a logit, as a probability), in that order of digits, to (..., decision)."""
@@ -145,6 +152,7 @@ class Rate(Counting):
 
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
+    _empty_average = 0.0
 
     def _rate(self, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray) -> np.ndarray:
         raise NotImplementedError
@@ -160,7 +168,7 @@ class Rate(Counting):
         if self.average == "micro":
             return self._rate(*outcomes.pooled())
         present = self.task == "multilabel" or self._present(outcomes)
-        return self._averaged(self._rate(*outcomes), outcomes.tp + outcomes.fn, present)
+        return self._averaged(self._rate(*outcomes), outcomes.tp + outcomes.fn, present, self._empty_average)
 
 
 class TopKRate(Rate):
@@ -211,8 +219,6 @@ class MulticlassCounting(Counting, task="multiclass"):
         self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
         if num_classes is not None or average != "micro" or self._needs_negatives:
             self._configure(num_classes=num_classes)
-            if self.top_k > self.num_classes:
-                raise InputError(f"`top_k` is {top_k}, more than the {num_classes} of `num_classes`.")
 
 
 class MultilabelCounting(Counting, task="multilabel"):

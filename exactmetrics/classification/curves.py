@@ -4,24 +4,28 @@ Without `thresholds` the rows keep "scores" and "target". With it, "as_probabili
 entries of each class by (thresholds reached, target); a last bin of the first takes scores outside [0, 1].
 """
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
+from torchmetrics.utilities.plot import plot_curve
 
 from ..core import Count, Data
+from ..core.columns import moved
 from ..core.inputs import one_of
+from ..core.plotting import require_matplotlib
 from ..errors import InputError, warn
 from . import batches, ranking, readings
 from .arrays import tensor
-from .base import ClassificationMetric
+from .base import ClassificationMetric, TaskWrapper, divide
 from .held import ClassScores, LabelScores, Pooled
-from .options import Average
+from .options import Average, Task, ThresholdsArgument
 from .ranking import Tally
 
-ThresholdsArgument = int | Sequence[float] | Tensor | None
+Points = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class Ranked(ClassificationMetric):
@@ -128,6 +132,90 @@ class Area(Ranked):
         return self._averaged(areas, np.array([tally.positives for tally in tallies]), empty=empty)
 
 
+class Curve(Ranked):
+    """Two coordinates and the thresholds, for each class or averaged. A subclass gives `_curve`."""
+
+    _axes: ClassVar[tuple[str, str]]  # the names of the two coordinates
+    _descends: ClassVar[bool]  # whether the thresholds do; else the second coordinate is the one to plot along x
+
+    def _curve(self, tally: Tally) -> Points:
+        raise NotImplementedError
+
+    def _curves(self, tallies: list[Tally]) -> Any:
+        if isinstance(self.thresholds, tuple):  # back in the order in which they were given
+            given = np.argsort(np.argsort(self.thresholds))
+            tallies = [t._replace(cuts=t.cuts[given], tp=t.tp[given], fp=t.fp[given]) for t in tallies]
+        curves = [[np.ascontiguousarray(each) for each in self._curve(tally)] for tally in tallies]
+        if self.task == "binary" or self.average == "micro":
+            return tuple(curves[0])
+        if self.average == "macro":
+            return self._mean_curve(list(itertools.compress(curves, self._not_ignored())))
+        first, second, cuts = map(list, zip(*curves, strict=True))
+        return (first, second, cuts) if self.thresholds is None else (np.stack(first), np.stack(second), cuts[0])
+
+    def _mean_curve(self, curves: list[list[np.ndarray]]) -> Points:
+        """The mean of the second coordinates, interpolated at every class's first, by TorchMetrics' rule."""
+        first, cuts = (np.sort(np.concatenate([curve[part] for curve in curves])) for part in (0, 2))
+        total = np.zeros(len(first))
+        for x, y, _ in curves:
+            slopes = np.append(divide(np.diff(y), np.diff(x)), 0.0)
+            segment = (np.sort(x).searchsorted(first, "right") - 1).clip(0, max(len(x) - 2, 0))
+            total += y[segment] + slopes[segment] * (first - x[segment])
+        return first, total / len(curves), cuts[::-1].copy() if self._descends else cuts
+
+    def _undefined(self) -> Any:
+        if self.thresholds is None:
+            return tuple([[np.nan] * self._columns] * 3 if self._per_class else [np.nan] * 3)
+        cuts = np.full(len(readings.grid(self.thresholds)), np.nan)
+        points = len(cuts) + (not self._descends)
+        return *np.full((2, self._columns, points) if self._per_class else (2, points), np.nan), cuts
+
+    def plot(self, curve: Any = None, score: Tensor | bool | None = None, ax: Any = None, labels: Any = None) -> Any:
+        """Draws a curve, by default the last result, or one for each class. Returns the figure and the axes.
+
+        Args:
+            curve: a result of this metric.
+            score: the areas to show in the legend; `True` for those under the lines drawn.
+            ax: the axes to draw on.
+            labels: the names of the classes or labels.
+        """
+        require_matplotlib()
+        order = 1 if self._descends else -1
+        x, y = moved((self._to_plot() if curve is None else curve)[:2], "cpu")[::order]
+        single = isinstance(x, Tensor) and x.ndim < 2
+        xs, ys = ([torch.atleast_1d(line) for line in ([lines] if single else lines)] for lines in (x, y))
+        if score is True:
+            areas = [(a.diff() * (b[1:] + b[:-1]) / 2).nansum().abs() for a, b in zip(xs, ys, strict=True)]
+            score = torch.stack(areas)
+        figure, ax = plot_curve(
+            (xs[0], ys[0]) if single else (xs, ys),  # type: ignore[arg-type]
+            score=None if score is None or score is False else torch.as_tensor(score),
+            ax=ax,
+            label_names=self._axes[::order],
+            legend_name=self.plot_legend_name if labels is None else None,
+            name=type(self).__name__,
+            labels=labels,
+        )
+        return figure or ax.get_figure(), ax
+
+
+class OperatingPoint(Ranked):
+    """The best value that a condition allows and the threshold that gives it. A subclass gives `_point`."""
+
+    def _point(self, tally: Tally) -> tuple[float, float]:
+        raise NotImplementedError
+
+    def finish(self, data: Data) -> tuple[np.ndarray, np.ndarray]:
+        values, cuts = np.array([self._point(tally) for tally in self._tallies(data, "positives")], np.float64).T.copy()
+        return values, cuts
+
+    def _undefined(self) -> Any:
+        return super()._undefined(), super()._undefined()
+
+    def _to_plot(self) -> Any:
+        return super()._to_plot()[0]
+
+
 # The constructors that several of these metrics have.
 
 
@@ -150,8 +238,6 @@ class BinaryRanked(Ranked, task="binary"):
 
 
 class MulticlassArea(Area, task="multiclass"):
-    _averages: ClassVar = ("macro", "weighted", "none", None)
-
     def __init__(
         self,
         num_classes: int,
@@ -164,7 +250,9 @@ class MulticlassArea(Area, task="multiclass"):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._configure(num_classes=num_classes, average=one_of(average, self._averages, "average"))
+        self._configure(
+            num_classes=num_classes, average=one_of(average, ("macro", "weighted", "none", None), "average")
+        )
         self._configure(thresholds=thresholds, from_logits=from_logits)
         self._configure(ignore_index=ignore_index, validate_args=validate_args)
 
@@ -184,3 +272,51 @@ class MultilabelArea(Area, task="multilabel"):
         super().__init__(**kwargs)
         self._configure(num_labels=num_labels, average=average, thresholds=thresholds, from_logits=from_logits)
         self._configure(ignore_index=ignore_index, validate_args=validate_args)
+
+
+class MulticlassCurve(Curve, task="multiclass"):
+    def __init__(
+        self,
+        num_classes: int,
+        thresholds: ThresholdsArgument = None,
+        average: Literal["micro", "macro"] | None = None,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        *,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
+        self._configure(num_classes=num_classes, thresholds=thresholds)
+        self._configure(average=one_of(average, (None, "micro", "macro"), "average"))
+
+
+class MultilabelCurve(Curve, task="multilabel"):
+    def __init__(
+        self,
+        num_labels: int,
+        thresholds: ThresholdsArgument = None,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        *,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
+        self._configure(num_labels=num_labels, thresholds=thresholds)
+
+
+class CurveTask(TaskWrapper):
+    def __new__(
+        cls,
+        task: Task,
+        thresholds: ThresholdsArgument = None,
+        num_classes: int | None = None,
+        num_labels: int | None = None,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        **kwargs: Any,
+    ) -> Any:
+        return cls._build(locals())

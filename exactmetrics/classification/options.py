@@ -2,11 +2,12 @@
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
+from torch import Tensor
 
 from ..core.inputs import as_tensor, one_of, positive_number, whole_number
 from ..errors import InputError
@@ -15,6 +16,10 @@ from .readings import Thresholds
 Task = Literal["binary", "multiclass", "multilabel"]
 Average = Literal["micro", "macro", "weighted", "none"] | None
 Multidim = Literal["global", "samplewise"]
+Norm = Literal["l1", "l2", "max"]
+Normalize = Literal["true", "pred", "all", "none"] | None
+ThresholdsArgument = int | Sequence[float] | Tensor | None
+Weights = Literal["linear", "quadratic", "none"] | None
 
 
 def _fraction(value: Any, name: str) -> float:

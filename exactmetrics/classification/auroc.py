@@ -1,0 +1,106 @@
+"""The area under the ROC curve."""
+
+from typing import Any
+
+import numpy as np
+
+from ..core import Data
+from .base import TaskWrapper, divide
+from .curves import Area, MulticlassArea, MultilabelArea
+from .options import Average, Task, ThresholdsArgument
+from .ranking import Tally
+
+
+class _AUROC(Area):
+    max_fpr: float | None = None
+
+    def finish(self, data: Data) -> np.ndarray:
+        tallies = self._tallies(data, "unused")
+        for side in ("positives", "negatives"):
+            self._warn_of_gaps(data, tallies, side, "the area counts as 0")
+        return self._summarised(tallies, self._area)
+
+    def _area(self, tally: Tally) -> float:
+        if not (tally.positives and tally.negatives):
+            return 0.0
+        limit = self.max_fpr or 1.0
+        if limit == 1 and tally.tied is not None:
+            beaten = (2 * (tally.negatives - tally.fp) + tally.tied).astype(np.float64)
+            beaten *= tally.gained()
+            return beaten.sum() / (2 * tally.positives * tally.negatives)
+        fp, tp = _corners(tally)
+        area = _trapezoids(fp / tally.negatives, tp / tally.positives, limit)
+        if limit == 1 or not (fp.any() and tp.any()):
+            return area
+        chance = limit * limit / 2
+        return (1 + (area - chance) / (limit - chance)) / 2
+
+
+def _corners(tally: Tally) -> tuple[np.ndarray, np.ndarray]:
+    """The false and true positives at the corners of the curve, from left to right."""
+    if tally.tied is None:
+        return tally.fp[::-1], tally.tp[::-1]
+    fp = np.column_stack([tally.fp, tally.fp - tally.tied]).ravel()[::-1]
+    tp = np.column_stack([tally.tp, tally.tp - tally.gained()]).ravel()[::-1]
+    return np.append(fp, tally.negatives), np.append(tp, tally.positives)
+
+
+def _trapezoids(x: np.ndarray, y: np.ndarray, limit: float) -> float:
+    """The area under a polyline, left of `limit`."""
+    widths = np.diff(np.minimum(x, limit))
+    rises = np.diff(y) * divide(widths, np.diff(x))
+    return (widths * (y[:-1] + rises / 2)).sum()
+
+
+class BinaryAUROC(_AUROC, task="binary"):
+    """`AUROC` of scores of shape (N, ...), against targets of that shape."""
+
+    def __init__(
+        self,
+        max_fpr: float | None = None,
+        thresholds: ThresholdsArgument = None,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        *,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
+        self._configure(max_fpr=max_fpr, thresholds=thresholds)
+
+
+class MulticlassAUROC(_AUROC, MulticlassArea):
+    """`AUROC` of each class against the rest, from scores of shape (N, C, ...)."""
+
+
+class MultilabelAUROC(_AUROC, MultilabelArea):
+    """`AUROC` of each label, from scores of shape (N, L, ...)."""
+
+
+class AUROC(TaskWrapper):
+    """The chance that a positive scores above a negative; a tie counts half.
+
+    A class without positives or without negatives has 0, also in averages, with a warning. For a binary task,
+    `max_fpr` gives the area up to that false positive rate, scaled so that chance is 0.5 and the best is 1.
+
+    Example:
+        >>> AUROC(task="binary")([0.9, 0.8, 0.3, 0.7, 0.2], [0, 1, 0, 1, 0])
+        tensor(0.6667, dtype=torch.float64)
+    """
+
+    variants = (BinaryAUROC, MulticlassAUROC, MultilabelAUROC)
+
+    def __new__(
+        cls,
+        task: Task,
+        thresholds: ThresholdsArgument = None,
+        num_classes: int | None = None,
+        num_labels: int | None = None,
+        average: Average = "macro",
+        max_fpr: float | None = None,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        **kwargs: Any,
+    ) -> Any:
+        return cls._build(locals())

@@ -1,0 +1,133 @@
+"""Calibration error.
+
+"as_probabilities" and "as_logits" sum confidence minus outcome in each bin of confidence. A last bin of the
+first takes the entries that have a score outside [0, 1].
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import Data, Sum
+from ..core.inputs import refuse
+from . import batches, readings
+from .arrays import best, native, tensor
+from .base import ClassificationMetric, TaskWrapper, divide
+from .options import Norm, Task
+
+
+class _CalibrationError(ClassificationMetric):
+    higher_is_better = False
+    plot_lower_bound = 0.0
+    plot_upper_bound = 1.0
+    _scalar = True
+    n_bins: int
+    norm: Norm
+
+    def _statistics(self) -> tuple[Any, ...]:
+        return *super()._statistics(), self.n_bins, self.from_logits
+
+    def contribute(self, preds: Tensor, target: Tensor) -> dict[str, Sum]:
+        batch, multiclass = self._read(preds, target), self.task == "multiclass"
+        scores = (batches.class_scores if multiclass else batches.scores)(batch, self.validate_args)
+        outside = readings.outside(native(scores))
+        if self.from_logits is False and self.validate_args:
+            expected = "With from_logits=False, `preds` must be probabilities"
+            counted = True if batch.counted is None else batch.counted[:, None] if multiclass else batch.counted
+            refuse(tensor(outside & counted), scores, expected, "For logits, leave from_logits out.")
+        if multiclass:
+            confidence, predicted = map(tensor, best(native(scores)))
+            outcome, outside = predicted == tensor(batch.target), outside.any(1)
+        else:
+            confidence, outcome = scores, tensor(batch.target == 1)
+        edges, terms = self.n_bins + 1, {}
+        if self.from_logits is not True:
+            confidence = confidence.clamp(0, 1)
+            bins = readings.levels(confidence, edges, logits=False).sub_(1)
+            bins = bins.masked_fill_(tensor(outside), edges) if self.from_logits is None else bins
+            terms["as_probabilities"] = self._gaps(readings.widened(confidence), outcome, bins, batch.where)
+        if self.from_logits is not False:
+            confidence = readings.softmax(scores).amax(1) if multiclass else readings.sigmoid(scores)
+            bins = readings.levels(confidence if multiclass else scores, edges, logits=not multiclass).sub_(1)
+            terms["as_logits"] = self._gaps(confidence, outcome, bins, batch.where)
+        return terms
+
+    def _gaps(self, confidence: Tensor, outcome: Tensor, bins: Tensor, where: Tensor | None) -> Sum:
+        device = confidence.device
+        gaps = confidence - outcome.to(device).to(torch.float64)
+        return Sum(gaps, bins=bins.to(device), size=self.n_bins + 2, where=None if where is None else where.to(device))
+
+    def finish(self, data: Data) -> float:
+        logits = self._are_logits(self.from_logits is None and data.count("as_probabilities")[-1])
+        name = "as_logits" if logits else "as_probabilities"
+        counts = data.count(name)
+        gaps, shares = divide(abs(data[name].numpy()), counts), divide(counts, counts.sum())
+        if self.norm == "max":
+            return gaps.max()
+        return math.fsum(gaps * shares) if self.norm == "l1" else math.sqrt(math.fsum(gaps * gaps * shares))
+
+
+class BinaryCalibrationError(_CalibrationError, task="binary"):
+    """`CalibrationError` of the probability of class 1, from scores of shape (N, ...)."""
+
+    def __init__(
+        self,
+        n_bins: int = 15,
+        norm: Norm = "l1",
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        *,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
+        self._configure(n_bins=n_bins, norm=norm)
+
+
+class MulticlassCalibrationError(_CalibrationError, task="multiclass"):
+    """`CalibrationError` of the probability of the predicted class, from scores of shape (N, C, ...)."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        n_bins: int = 15,
+        norm: Norm = "l1",
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        *,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
+        self._configure(num_classes=num_classes, n_bins=n_bins, norm=norm)
+
+
+class CalibrationError(TaskWrapper):
+    """How far the mean confidence lies from the share of positive outcomes, in `n_bins` bins of equal width.
+
+    `norm` takes the mean of these gaps, weighted by the bins' sizes (`"l1"`, the expected calibration error), their
+    root mean square (`"l2"`) or the largest (`"max"`). A bin holds its lower edge, so a probability of exactly 1
+    has a bin of its own, as in TorchMetrics. The state has constant size.
+
+    Example:
+        >>> CalibrationError(task="binary", n_bins=2)([0.25, 0.25, 0.55, 0.75, 0.75], [0, 0, 1, 1, 1])
+        tensor(0.2900, dtype=torch.float64)
+    """
+
+    variants = (BinaryCalibrationError, MulticlassCalibrationError)
+
+    def __new__(
+        cls,
+        task: Task,
+        n_bins: int = 15,
+        norm: Norm = "l1",
+        num_classes: int | None = None,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        **kwargs: Any,
+    ) -> Any:
+        return cls._build(locals())

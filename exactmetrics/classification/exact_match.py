@@ -1,0 +1,108 @@
+"""Exact match, or subset accuracy."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..core import Count, Data
+from . import batches
+from .arrays import Array, bits, tensor
+from .base import TaskWrapper, divide
+from .counting import Counting
+from .options import Multidim, Task
+
+
+class _ExactMatch(Counting):
+    """Keeps "misses", which counts the units by whether any of their entries is wrong."""
+
+    higher_is_better = True
+    plot_lower_bound = 0.0
+    plot_upper_bound = 1.0
+    _scalar = True
+
+    def _statistics(self) -> tuple[Any, ...]:
+        return *super()._statistics(), "misses"
+
+    def finish(self, data: Data) -> np.ndarray:
+        counts = self._counts(data, "misses")
+        if self.task == "multilabel":
+            counts = self._decided(counts)[..., 0, :]
+        return divide(counts[..., 0], counts.sum(-1))
+
+
+class MulticlassExactMatch(_ExactMatch, task="multiclass"):
+    """`ExactMatch` of whole samples, from scores of shape (N, C, ...) or labels of shape (N, ...)."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        multidim_average: Multidim = "global",
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        *,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
+        self._configure(num_classes=num_classes, multidim_average=multidim_average)
+
+    def _terms(self, batch: batches.Labelled) -> dict[str, Count]:
+        wrong = _counted(self._predicted(batch) != batch.target, batch)
+        return {"misses": Count(tensor(bits(wrong.reshape(len(wrong), math.prod(wrong.shape[1:])).any(1))), 2)}
+
+
+class MultilabelExactMatch(_ExactMatch, task="multilabel"):
+    """`ExactMatch` of sets of labels, from scores or 0/1 predictions of shape (N, L, ...)."""
+
+    def __init__(
+        self,
+        num_labels: int,
+        threshold: float = 0.5,
+        multidim_average: Multidim = "global",
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        *,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
+        self._configure(num_labels=num_labels, threshold=threshold, multidim_average=multidim_average)
+
+    def _terms(self, batch: batches.Labelled) -> dict[str, Count]:
+        outside, *decisions = self._decisions(batch)
+        masks = [outside, *(decision != (batch.target == 1) for decision in decisions)]
+        return {"misses": Count(tensor(bits(*(_counted(mask, batch).any(1) for mask in masks))), 8)}
+
+
+def _counted(mask: Array, batch: batches.Labelled) -> Array:
+    return mask if batch.counted is None else mask & batch.counted
+
+
+class ExactMatch(TaskWrapper):
+    """The share of units in which every entry is right; an ignored entry is right.
+
+    A multiclass unit is a sample with all its tokens. A multilabel unit is the set of labels of one sample,
+    or of one of its pixels or tokens. Ties are as in `Accuracy`.
+
+    Example:
+        >>> ExactMatch(task="multiclass", num_classes=3)([[0, 1], [2, 2]], [[0, 1], [2, 0]])
+        tensor(0.5000, dtype=torch.float64)
+    """
+
+    variants = (MulticlassExactMatch, MultilabelExactMatch)
+
+    def __new__(
+        cls,
+        task: Task,
+        threshold: float = 0.5,
+        num_classes: int | None = None,
+        num_labels: int | None = None,
+        multidim_average: Multidim = "global",
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        **kwargs: Any,
+    ) -> Any:
+        return cls._build(locals())

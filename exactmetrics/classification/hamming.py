@@ -1,0 +1,36 @@
+"""Hamming distance."""
+
+import numpy as np
+
+from .accuracy import accuracy
+from .counting import BinaryCounting, CountingTask, MulticlassCounting, MultilabelCounting, Rate
+
+
+class _HammingDistance(Rate):
+    higher_is_better = False
+
+    def _rate(self, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray) -> np.ndarray:
+        return 1 - accuracy(self.task, tp, fp, tn, fn)
+
+
+class BinaryHammingDistance(_HammingDistance, BinaryCounting):
+    """`HammingDistance` of scores or 0/1 predictions of shape (N, ...), against targets of that shape."""
+
+
+class MulticlassHammingDistance(_HammingDistance, MulticlassCounting):
+    """`HammingDistance` of scores of shape (N, C, ...) or labels of shape (N, ...)."""
+
+
+class MultilabelHammingDistance(_HammingDistance, MultilabelCounting):
+    """`HammingDistance` of scores or 0/1 predictions of shape (N, L, ...)."""
+
+
+class HammingDistance(CountingTask):
+    """The share of wrong decisions: for each class, 1 minus its `Accuracy`, with the same rules for ties.
+
+    Example:
+        >>> HammingDistance(task="multilabel", num_labels=2)([[1, 0], [1, 1]], [[1, 0], [0, 1]])
+        tensor(0.2500, dtype=torch.float64)
+    """
+
+    variants = (BinaryHammingDistance, MulticlassHammingDistance, MultilabelHammingDistance)

@@ -1,0 +1,57 @@
+"""Precision-recall curves."""
+
+from typing import Any
+
+import numpy as np
+
+from ..core import Data
+from .base import divide
+from .curves import BinaryRanked, Curve, CurveTask, MulticlassCurve, MultilabelCurve, Points
+from .ranking import Tally
+
+
+class _PrecisionRecallCurve(Curve):
+    _axes = ("Precision", "Recall")
+    _descends = False
+
+    @property
+    def _recall_without_positives(self) -> float:
+        return 1.0 if self.thresholds is None and self.task != "multiclass" else np.nan
+
+    def finish(self, data: Data) -> Any:
+        tallies = self._tallies(data, "all")
+        self._warn_of_gaps(data, tallies, "positives", f"the recall is {self._recall_without_positives}")
+        return self._curves(tallies)
+
+    def _curve(self, tally: Tally) -> Points:
+        precision = divide(tally.tp, tally.tp + tally.fp, np.nan)
+        recall = divide(tally.tp, tally.positives, self._recall_without_positives)
+        return np.append(precision, 1.0), np.append(recall, 0.0), tally.cuts
+
+
+class BinaryPrecisionRecallCurve(_PrecisionRecallCurve, BinaryRanked):
+    """The `PrecisionRecallCurve` of scores of shape (N, ...), against targets of that shape."""
+
+
+class MulticlassPrecisionRecallCurve(_PrecisionRecallCurve, MulticlassCurve):
+    """The `PrecisionRecallCurve` of each class against the rest, from scores of shape (N, C, ...)."""
+
+
+class MultilabelPrecisionRecallCurve(_PrecisionRecallCurve, MultilabelCurve):
+    """The `PrecisionRecallCurve` of each label, from scores of shape (N, L, ...)."""
+
+
+class PrecisionRecallCurve(CurveTask):
+    """`(precision, recall, thresholds)`, where a score that reaches a threshold is a positive, from the lowest up.
+
+    The thresholds are the distinct scores, as probabilities; a last point, precision 1 at recall 0, has none.
+    Several classes give lists, or matrices with `thresholds=`. A ratio with nothing to divide by is NaN, except
+    that an exact binary or multilabel curve without positives has recall 1.
+
+    Example:
+        >>> precision, recall, thresholds = PrecisionRecallCurve(task="binary")([0.25, 0.25, 0.75, 0.25], [0, 0, 1, 1])
+        >>> precision.tolist(), recall.tolist(), thresholds.tolist()
+        ([0.5, 1.0, 1.0], [1.0, 0.5, 0.0], [0.25, 0.75])
+    """
+
+    variants = (BinaryPrecisionRecallCurve, MulticlassPrecisionRecallCurve, MultilabelPrecisionRecallCurve)

@@ -1,0 +1,103 @@
+"""The best recall at a given precision."""
+
+from typing import Any
+
+import numpy as np
+
+from .base import TaskWrapper, divide
+from .curves import OperatingPoint
+from .options import Task, ThresholdsArgument
+from .ranking import Tally
+
+
+class _RecallAtFixedPrecision(OperatingPoint):
+    min_precision: float
+
+    def _point(self, tally: Tally) -> tuple[float, float]:
+        found = tally.tp * (divide(tally.tp, tally.tp + tally.fp) >= self.min_precision)
+        if not found.any():
+            return 0.0, np.nan
+        best = np.flatnonzero(found == found.max())[-1]
+        return found[best] / tally.positives, tally.cuts[best]
+
+
+class BinaryRecallAtFixedPrecision(_RecallAtFixedPrecision, task="binary"):
+    """`RecallAtFixedPrecision` of scores of shape (N, ...), against targets of that shape."""
+
+    def __init__(
+        self,
+        min_precision: float,
+        thresholds: ThresholdsArgument = None,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        *,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
+        self._configure(min_precision=min_precision, thresholds=thresholds)
+
+
+class MulticlassRecallAtFixedPrecision(_RecallAtFixedPrecision, task="multiclass"):
+    """`RecallAtFixedPrecision` of each class against the rest, from scores of shape (N, C, ...)."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        min_precision: float,
+        thresholds: ThresholdsArgument = None,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        *,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
+        self._configure(num_classes=num_classes, min_precision=min_precision, thresholds=thresholds)
+
+
+class MultilabelRecallAtFixedPrecision(_RecallAtFixedPrecision, task="multilabel"):
+    """`RecallAtFixedPrecision` of each label, from scores of shape (N, L, ...)."""
+
+    def __init__(
+        self,
+        num_labels: int,
+        min_precision: float,
+        thresholds: ThresholdsArgument = None,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        *,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
+        self._configure(num_labels=num_labels, min_precision=min_precision, thresholds=thresholds)
+
+
+class RecallAtFixedPrecision(TaskWrapper):
+    """`(recall, threshold)`: the highest recall among the thresholds whose precision is at least `min_precision`.
+
+    Of thresholds with that recall, the highest is given, as a probability. `(0, NaN)` if none finds a positive.
+
+    Example:
+        >>> RecallAtFixedPrecision(task="binary", min_precision=0.6)([0.9, 0.8, 0.3, 0.7, 0.2], [0, 1, 0, 1, 0])
+        (tensor(1., dtype=torch.float64), tensor(0.7000, dtype=torch.float64))
+    """
+
+    variants = (BinaryRecallAtFixedPrecision, MulticlassRecallAtFixedPrecision, MultilabelRecallAtFixedPrecision)
+
+    def __new__(
+        cls,
+        task: Task,
+        min_precision: float,
+        thresholds: ThresholdsArgument = None,
+        num_classes: int | None = None,
+        num_labels: int | None = None,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        **kwargs: Any,
+    ) -> Any:
+        return cls._build(locals())

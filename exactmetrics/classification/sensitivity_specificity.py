@@ -1,0 +1,104 @@
+"""The best sensitivity at a given specificity."""
+
+from typing import Any
+
+import numpy as np
+
+from .base import TaskWrapper, divide
+from .curves import OperatingPoint
+from .options import Task, ThresholdsArgument
+from .ranking import Tally
+
+
+class _SensitivityAtSpecificity(OperatingPoint):
+    min_specificity: float
+
+    def _point(self, tally: Tally) -> tuple[float, float]:
+        allowed = divide(tally.negatives - tally.fp, tally.negatives, 1.0) >= self.min_specificity
+        if not allowed.any():
+            return 0.0, 1.0 if self.thresholds is None else 1e6
+        best = np.flatnonzero(tally.tp == tally.tp[allowed].max())[-1]
+        return tally.tp[best] / max(tally.positives, 1), tally.cuts[best]
+
+
+class BinarySensitivityAtSpecificity(_SensitivityAtSpecificity, task="binary"):
+    """`SensitivityAtSpecificity` of scores of shape (N, ...), against targets of that shape."""
+
+    def __init__(
+        self,
+        min_specificity: float,
+        thresholds: ThresholdsArgument = None,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        *,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
+        self._configure(min_specificity=min_specificity, thresholds=thresholds)
+
+
+class MulticlassSensitivityAtSpecificity(_SensitivityAtSpecificity, task="multiclass"):
+    """`SensitivityAtSpecificity` of each class against the rest, from scores of shape (N, C, ...)."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        min_specificity: float,
+        thresholds: ThresholdsArgument = None,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        *,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
+        self._configure(num_classes=num_classes, min_specificity=min_specificity, thresholds=thresholds)
+
+
+class MultilabelSensitivityAtSpecificity(_SensitivityAtSpecificity, task="multilabel"):
+    """`SensitivityAtSpecificity` of each label, from scores of shape (N, L, ...)."""
+
+    def __init__(
+        self,
+        num_labels: int,
+        min_specificity: float,
+        thresholds: ThresholdsArgument = None,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        *,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
+        self._configure(num_labels=num_labels, min_specificity=min_specificity, thresholds=thresholds)
+
+
+class SensitivityAtSpecificity(TaskWrapper):
+    """`(sensitivity, threshold)`: the highest recall among the thresholds that keep `min_specificity`.
+
+    Of thresholds with that recall, the highest is given, as a probability. If no positive can be let in, the
+    result is `(0, 1)`; if none of the given `thresholds` is specific enough, `(0, 1e6)`, as in TorchMetrics.
+
+    Example:
+        >>> SensitivityAtSpecificity(task="binary", min_specificity=0.6)([0.9, 0.8, 0.3, 0.7, 0.2], [0, 1, 0, 1, 0])
+        (tensor(1., dtype=torch.float64), tensor(0.7000, dtype=torch.float64))
+    """
+
+    variants = (BinarySensitivityAtSpecificity, MulticlassSensitivityAtSpecificity, MultilabelSensitivityAtSpecificity)
+
+    def __new__(
+        cls,
+        task: Task,
+        min_specificity: float,
+        thresholds: ThresholdsArgument = None,
+        num_classes: int | None = None,
+        num_labels: int | None = None,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        **kwargs: Any,
+    ) -> Any:
+        return cls._build(locals())

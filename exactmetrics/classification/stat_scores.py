@@ -1,0 +1,57 @@
+"""The counts behind the other metrics of decisions."""
+
+from typing import Any
+
+import numpy as np
+
+from ..core import Data
+from .base import divide
+from .counting import BinaryCounting, Counting, CountingTask, MulticlassCounting, MultilabelCounting
+
+
+class _StatScores(Counting):
+    _needs_negatives = True
+
+    def finish(self, data: Data) -> np.ndarray:
+        outcomes = self._outcomes(data)
+        support = outcomes.tp + outcomes.fn
+        table = np.stack([*outcomes, support], -1)
+        if self.task == "binary":
+            return table.squeeze()
+        if self.average == "micro":
+            return table.sum(-2)
+        if self.average == "macro":
+            return table[..., self._not_ignored(), :].mean(-2)
+        if self.average == "weighted":
+            # As in TorchMetrics, multilabel weights add up to 1 over all samples, even when samplewise.
+            total = support.sum(-1, keepdims=True) if self.task == "multiclass" else support.sum()
+            return divide((table * support[..., None].astype(np.float64)).sum(-2), total, np.nan)
+        return table
+
+    def _undefined(self) -> Any:
+        return np.full((*super()._undefined().shape, 5), np.nan)
+
+
+class BinaryStatScores(_StatScores, BinaryCounting):
+    """`StatScores` of scores or 0/1 predictions of shape (N, ...), against targets of that shape."""
+
+
+class MulticlassStatScores(_StatScores, MulticlassCounting):
+    """`StatScores` of scores of shape (N, C, ...) or labels of shape (N, ...)."""
+
+
+class MultilabelStatScores(_StatScores, MultilabelCounting):
+    """`StatScores` of scores or 0/1 predictions of shape (N, L, ...)."""
+
+
+class StatScores(CountingTask):
+    """The counts `[tp, fp, tn, fn, support]` along a last axis: int64, or float64 for a macro or weighted mean.
+
+    Ties are as in `Accuracy`. A macro mean takes in every class but `ignore_index`.
+
+    Example:
+        >>> StatScores(task="binary")([0.9, 0.8, 0.3, 0.7, 0.2], [0, 1, 0, 1, 0])
+        tensor([2, 1, 2, 0, 2])
+    """
+
+    variants = (BinaryStatScores, MulticlassStatScores, MultilabelStatScores)
