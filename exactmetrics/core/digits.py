@@ -22,7 +22,7 @@ def add_sums(limbs: np.ndarray, values: np.ndarray, cells: np.ndarray | None, po
     place, digits = cut
     rows, size = limbs.shape[:2]
     if cells is None:
-        limbs[:, 0, place : place + len(digits)] += np.einsum("drn->rd", digits).astype(np.int64)
+        limbs[:, 0, place : place + len(digits)] += np.einsum("drn->rd", digits, dtype=np.float64).astype(np.int64)
         return True
     flat = (cells + np.arange(0, rows * size, size)[:, None]).ravel()
     for limb, digit in enumerate(digits, place):
@@ -38,7 +38,8 @@ def add_products(limbs: np.ndarray, x: np.ndarray, y: np.ndarray, pairs: Pairs, 
     cut_x, cut_y = _cut(x, 16, point), _cut(y, 16, point)
     if cut_x is None or cut_y is None:
         return False
-    digits = np.concatenate([np.full((1, *x.shape), 2.0 ** (point % 16)), cut_x[1], cut_y[1]]).transpose(1, 0, 2)
+    one = np.full((1, *x.shape), 2.0 ** (point % 16))
+    digits = np.concatenate([one, cut_x[1], cut_y[1]], dtype=np.float64).transpose(1, 0, 2)
     places = (point // 16, 1), (cut_x[0], len(cut_x[1])), (cut_y[0], len(cut_y[1]))
     first, span, left, right, cells = _destinations(places, pairs)
     rows, size = len(x), len(pairs) * span * 2
@@ -65,8 +66,7 @@ def _destinations(places: Pairs, pairs: Pairs) -> tuple[int, int, np.ndarray, np
 def _cut(values: np.ndarray, bits: int, point: int) -> tuple[int, np.ndarray] | None:
     """A place, and whole numbers of at most 2**bits in size, digit d weighing 2**(bits * (place + d) - point).
 
-    Row d starts as the values rounded to a multiple of its weight, and the row above is then taken off. Both
-    are whole numbers whose difference is small, so no step rounds.
+    No step rounds: the scales are powers of two, and a float less its nearest whole number is again a float.
     """
     if values.dtype.kind != "f":
         if not -(2**53) <= int(values.min()) <= int(values.max()) <= 2**53:
@@ -76,18 +76,16 @@ def _cut(values: np.ndarray, bits: int, point: int) -> tuple[int, np.ndarray] | 
         values = values.astype(np.float32)
     if (reach := _reach(values)) is None:
         return None
-    place, last = (reach[0] + point) // bits, (reach[1] - 1 + point) // bits
-    digits = values * _scales(bits, point, place, last)
-    if last > place:
-        above = digits[1:]
-        np.rint(above, out=above)
-        digits[:-1] -= above * 2.0**bits
+    low, high = reach
+    if low < -80 or high > 40:  # float32 could underflow, or not hold the scale
+        values = values.astype(np.float64, copy=False)
+    place, last = (low + point) // bits, (high - 1 + point) // bits
+    digits = np.empty((last - place + 1, *values.shape), values.dtype)
+    rest = np.multiply(values, 2.0 ** (point - bits * last), out=digits[0])
+    for digit in digits[:0:-1]:
+        rest -= np.rint(rest, out=digit)
+        rest *= 2.0**bits
     return place, digits
-
-
-@functools.lru_cache(maxsize=256)
-def _scales(bits: int, point: int, first: int, last: int) -> np.ndarray:
-    return np.ldexp(1.0, point - bits * np.arange(first, last + 1, dtype=np.int32)).reshape(-1, 1, 1)
 
 
 def _reach(values: np.ndarray) -> tuple[int, int] | None:

@@ -30,7 +30,7 @@ _POINT = 1075
 _LOW = 2**32 - 1
 _LOOSE = 2**43
 _SHORT = 2**10  # so few addends leave the limbs below _LOOSE
-_HOST_BLOCK, _DEVICE_BLOCK = 2**14, 2**24  # elements; the first keeps the work in the cache
+_HOST_BLOCK, _DEVICE_BLOCK = 2**16, 2**24  # elements; the first keeps the work in the cache
 
 
 def accumulate(values: Tensor, cells: Tensor | None, size: int) -> Tensor:
@@ -50,8 +50,8 @@ def products(x: Tensor, y: Tensor | None, pairs: Pairs) -> Tensor:
     if y is None:
         totals = _sum_on_host(host(x), None, size, WIDE) if on_host else _sum_on_device(x, None, size, WIDE)
         limb, shift = divmod(2 * _POINT, 32)
-        totals[..., 1, limb + 1], totals[..., 1, limb] = divmod(length << shift, 2**32)
-        totals[..., 1, COUNT] = length
+        for place, content in (limb, length << shift & _LOW), (limb + 1, length << shift >> 32), (COUNT, length):
+            totals[..., 1, place] += content
     elif on_host:
         totals = _products_on_host(host(x), host(y), pairs)
     else:
@@ -172,7 +172,7 @@ def _products_on_host(x: np.ndarray, y: np.ndarray, pairs: Pairs) -> np.ndarray:
             _set_product(totals[0, cell], factors[a], factors[b])
         return result
     x, y = (v.reshape(len(totals), -1).astype(v.dtype if v.dtype.kind == "f" else float, copy=False) for v in (x, y))
-    for block in _blocks(len(x), x.shape[1], _HOST_BLOCK // 2):
+    for block in _blocks(len(x), x.shape[1], _HOST_BLOCK // 4):
         into = totals[block[0]]
         if digits.add_products(into, x[block], y[block], pairs, _POINT):
             into[..., COUNT] += x[block].shape[1]

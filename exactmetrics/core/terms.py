@@ -1,5 +1,6 @@
 """What the samples of a batch add to a metric's totals. Every total is an int64 array."""
 
+import functools
 import math
 from typing import Any, Literal, NamedTuple
 
@@ -13,13 +14,14 @@ from .columns import Chunk, host, take
 from .floats import ONE, X, Y
 
 _LOWEST = -(2**63)
+_ROOM, _PENDING_TERMS = 2**15, 128  # how many elements, and batches, may wait to be totalled
 _PAIRS = {"weighted": ((X, Y), (ONE, Y)), "moments": ((ONE, X), (ONE, Y), (X, X), (X, Y), (Y, Y))}
 
 
 class Spec(NamedTuple):
     """The form of a total: (columns, size + 1) cells, the last of each row for what is left out.
 
-    `Products` leave nothing out, and have no such cell.
+    Totals of products (`weighted`, `moments`) leave nothing out, and have no such cell.
     """
 
     kind: Literal["count", "float", "int", "max", "weighted", "moments"]
@@ -37,8 +39,12 @@ class Spec(NamedTuple):
     def identity(self) -> np.ndarray:
         return np.full(self.shape, _LOWEST if self.kind == "max" else 0, np.int64)
 
-    def combine(self, a: Tensor, b: Tensor) -> Tensor:
+    def combine(self, a: "Total", b: "Total") -> Any:
         """Never in place: states share their tensors, and those made in inference mode are frozen."""
+        if isinstance(a, Pending):
+            return a.plus(b)
+        if isinstance(b, Pending):
+            return b.plus(a)
         if a.device != b.device:
             a = a.to(b.device)
         if self.kind == "count":
@@ -51,13 +57,20 @@ class Spec(NamedTuple):
         return totals[rows, slice(self.size) if self.size is not None else 0, ...]
 
 
+_WEIGHTED = Spec("weighted", None, 2)
+
+
 class Term:
-    """Elements with a leading axis of samples: `values` to add up (or ones), and the `bins` that they go to."""
+    """Elements with a leading axis of samples: `values` to add up (or ones), their `bins`, and their `factors`."""
 
-    __slots__ = ("bins", "spec", "values")
+    __slots__ = ("bins", "factors", "spec", "values")
 
-    def __init__(self, spec: Spec, values: Tensor | None, bins: Tensor | None) -> None:
-        self.spec, self.values, self.bins = spec, values, bins
+    def __init__(self, spec: Spec, values: Tensor | None, bins: Tensor | None, factors: Tensor | None = None) -> None:
+        self.spec, self.values, self.bins, self.factors = spec, values, bins, factors
+
+    @property
+    def parts(self) -> tuple[Any, ...]:
+        return self.values, self.bins, self.factors
 
     @property
     def elements(self) -> Tensor:
@@ -69,12 +82,22 @@ class Term:
         return self.elements.shape[0]
 
     def take(self, rows: np.ndarray) -> "Term":
-        values, bins = (None if part is None else take(part, rows) for part in (self.values, self.bins))
-        return Term(self.spec, values, bins)  # type: ignore[arg-type]
+        parts: list[Any] = [None if part is None else take(part, rows) for part in self.parts]
+        return Term(self.spec, *parts)
 
     def total(self) -> Tensor:
         """The total over all samples, of shape `spec.shape`."""
         return self._totals(False)
+
+    def deferred(self) -> "Total":
+        """The total, or else a copy of the elements if they are so few that they had better wait for more."""
+        size, room = self.elements.numel(), _room(self.spec)
+        if 4 * size > room or (self.values is None and 4 * math.prod(self.spec.shape) <= _ROOM):
+            return self.total()
+        values = None if self.values is None else self.values.clone()
+        bins = None if self.bins is None else self._checked_bins().clone()
+        factors = None if self.factors is None else self.factors.clone()
+        return Pending(None, (Term(self.spec, values, bins, factors),), size, room)
 
     def per_sample(self) -> Tensor:
         """The total of each sample, of shape (samples, *spec.shape)."""
@@ -86,6 +109,9 @@ class Term:
         if self.values is None:
             return self._counts(per_sample)
         values = self._lined_up(self.values, per_sample)
+        if self.spec.kind in _PAIRS:
+            factors = None if self.factors is None else self._lined_up(self.factors, per_sample)
+            return floats.products(values, factors, _PAIRS[self.spec.kind])
         cells = None if self.bins is None else self._lined_up(self._checked_bins(), per_sample)
         return (_maxima if self.spec.kind == "max" else floats.accumulate)(values, cells, slots)
 
@@ -125,8 +151,9 @@ class Term:
             totals = self.per_sample()
             return {f"{name}.totals": totals.int() if self.values is None and width < 2**31 else totals}
         chunk: Chunk = {}
-        if self.values is not None:
-            chunk[f"{name}.values"] = self.values.clone(memory_format=torch.contiguous_format)
+        for key, part in ("values", self.values), ("factors", self.factors):
+            if part is not None:
+                chunk[f"{name}.{key}"] = part.clone(memory_format=torch.contiguous_format)
         if self.bins is not None:
             size = self.spec.size or 1
             narrow = torch.uint8 if size < 2**8 else torch.int16 if size < 2**15 else torch.int32
@@ -134,13 +161,53 @@ class Term:
         return chunk
 
 
+class Pending(NamedTuple):
+    """A total and a bounded number of small batches that have yet to join it.
+
+    Totalling costs as much for a few elements as for thousands, and is exact, so when it happens changes nothing.
+    """
+
+    total: Tensor | None
+    terms: tuple[Term, ...]
+    size: int
+    room: int
+
+    def plus(self, other: "Total") -> "Total":
+        total, terms, size, _ = other if isinstance(other, Pending) else (other, (), 0, 0)
+        if self.total is not None:
+            total = self.total if total is None else self.terms[0].spec.combine(self.total, total)
+        both = Pending(total, self.terms + terms, self.size + size, self.room)
+        return both if both.size < both.room and len(both.terms) < _PENDING_TERMS else settled(both)
+
+
+Total = Tensor | Pending
+
+
+def settled(total: Total) -> Tensor:
+    """A total as a tensor, with whatever was pending in it."""
+    if isinstance(total, Tensor):
+        return total
+    spec, alike = total.terms[0].spec, dict[Any, list[tuple[Any, ...]]]()
+    for term in total.terms:
+        form = tuple(None if part is None else (part.dtype, part.shape[1:], part.device) for part in term.parts)
+        alike.setdefault(form, []).append(term.parts)
+    totals = [] if total.total is None else [total.total]
+    for group in alike.values():
+        parts: list[Any] = [None if pieces[0] is None else torch.cat(pieces) for pieces in zip(*group, strict=True)]
+        totals.append(Term(spec, *parts).total())
+    return functools.reduce(spec.combine, totals)
+
+
+@functools.lru_cache(maxsize=256)
+def _room(spec: Spec) -> int:
+    return max(_ROOM, math.prod(spec.shape))
+
+
 def stored_total(name: str, spec: Spec, chunk: dict[str, Any]) -> Tensor:
     """The total of the samples in a chunk that `Term.stored` made."""
     totals = chunk.get(f"{name}.totals")
-    if totals is None and spec.kind in _PAIRS:
-        return Products(spec, chunk[f"{name}.values"], chunk.get(f"{name}.factors")).total()
     if totals is None:
-        return Term(spec, chunk.get(f"{name}.values"), chunk.get(f"{name}.bins")).total()
+        return Term(spec, *(chunk.get(f"{name}.{key}") for key in ("values", "bins", "factors"))).total()
     if spec.kind == "max":
         return totals.amax(0)
     return totals.sum(0) if spec.kind == "count" else floats.carry(totals.sum(0))
@@ -201,38 +268,14 @@ class Max(Term):
         super().__init__(spec, values.detach() if values.requires_grad else values, _bins(values, None, None, where))
 
 
-class Products(Term):
-    """Exact sums of exact products of `values` and `factors`, which have one shape. Nothing overflows."""
-
-    __slots__ = ("factors",)
-
-    def __init__(self, spec: Spec, values: Tensor, factors: Tensor | None) -> None:
-        super().__init__(spec, values, None)
-        self.factors = factors
-
-    def take(self, rows: np.ndarray) -> "Products":
-        values, factors = (None if part is None else take(part, rows) for part in (self.values, self.factors))
-        return Products(self.spec, values, factors)  # type: ignore[arg-type]
-
-    def _totals(self, per_sample: bool) -> Tensor:
-        factors = None if self.factors is None else self._lined_up(self.factors, per_sample)
-        return floats.products(self._lined_up(self.elements, per_sample), factors, _PAIRS[self.spec.kind])
-
-    def stored(self, name: str) -> Chunk:
-        chunk = super().stored(name)
-        if self.factors is not None and f"{name}.values" in chunk:
-            chunk[f"{name}.factors"] = self.factors.clone(memory_format=torch.contiguous_format)
-        return chunk
+def weighted(values: Tensor, weights: Tensor | None) -> Term:
+    """Two totals: of the exact products with the weights (by default ones), and of the weights. Dtypes may vary."""
+    return Term(_WEIGHTED, values, None, weights)
 
 
-def weighted(values: Tensor, weights: Tensor | None) -> Products:
-    """Two totals: of value times weight, and of the weights, which are ones by default. Dtypes may vary by batch."""
-    return Products(Spec("weighted", None, 2), values, weights)
-
-
-def moments(x: Tensor, y: Tensor) -> Products:
-    """For each column of two (samples, columns) tensors, five totals: of x, y, x * x, x * y and y * y."""
-    return Products(Spec("moments", x.shape[1], 5), x, y)
+def moments(x: Tensor, y: Tensor) -> Term:
+    """For each column of two (samples, columns) tensors, five totals: of x, y and the exact xx, xy and yy."""
+    return Term(Spec("moments", x.shape[1], 5), x, None, y)
 
 
 def _real(values: Any) -> Tensor:
