@@ -20,6 +20,8 @@ from .loaders.tracking import exact_metrics, track
 
 __all__ = ["assert_rank_invariant", "simulate"]
 
+_SHARED = (int, float, str, type(None))
+
 
 class _Split(NamedTuple):
     """One way to distribute an evaluation."""
@@ -45,14 +47,15 @@ class _Split(NamedTuple):
 def assert_rank_invariant(make_metric: Callable[[], Any], *data: Any, **named_data: Any) -> None:
     """Raises `AssertionError`, naming the first split that gives other bits than one process does.
 
-    The splits have 1 to 7 simulated ranks, padded, shuffled, uneven and empty shards, and several batch
+    The splits have from 1 to about 7 simulated ranks, padded, shuffled, uneven and empty shards, and several batch
     sizes. An exact metric is fed both under `track` and with `index=`. A stock TorchMetrics metric is fed as
     it would be in a plain loop, padding and all.
 
     Args:
         make_metric: builds a fresh metric or collection.
         *data: the arguments of `update` for the whole dataset: tensors, arrays or lists, a row per sample.
-        **named_data: its keyword arguments, likewise. If `index` is among them, those ids are used.
+        **named_data: its keyword arguments, likewise; a single number, string or None goes to every update
+            as it is. If `index` is among them, those ids are used.
 
     Example:
         >>> import torch, torchmetrics, exactmetrics as em
@@ -62,9 +65,10 @@ def assert_rank_invariant(make_metric: Callable[[], Any], *data: Any, **named_da
         Traceback (most recent call last):
         AssertionError: With 2 ranks, padded shards, batches of 1, anonymous rows, rank 0 got tensor(0.6667), but one process gets tensor(0.8000).
     """  # noqa: E501
-    if not data and not named_data:
-        raise InputError("assert_rank_invariant(make_metric, *data) needs the arguments of update as data.")
-    samples = same_rows(**{f"data[{place}]": value for place, value in enumerate(data)}, **named_data)
+    inputs = {f"data[{place}]": value for place, value in enumerate(data)} | named_data
+    samples = same_rows(**{name: value for name, value in inputs.items() if not isinstance(value, _SHARED)})
+    if samples < 1:
+        raise InputError("assert_rank_invariant(make_metric, *data) needs the arguments of update, with some rows.")
     ways: Any = ["indexed"] if "index" in named_data else ["tracked", "indexed"]
     ways = ways if exact_metrics(make_metric()) else ["anonymous"]
 
@@ -108,6 +112,8 @@ def _splits(samples: int, ways: list[Any]) -> Iterator[_Split]:
 
 
 def _take(value: Any, rows: Tensor) -> Any:
+    if isinstance(value, _SHARED):
+        return value
     return value[rows.numpy()] if isinstance(value, np.ndarray) else columns.take(value, rows.numpy())
 
 

@@ -2,10 +2,12 @@
 
 import multiprocessing
 import os
+import socket
 import tempfile
 import time
 import traceback
 import warnings
+from contextlib import contextmanager
 from datetime import timedelta
 
 import cloudpickle
@@ -20,13 +22,13 @@ DIED = "died"
 class Pool:
     def __init__(self):
         self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload(["tests.pool"])
+        self.context.set_forkserver_preload(["tests.pool", "pytest", "torch._dynamo"])  # DDP imports the last
         self.workers = {}
 
-    def run(self, ranks, fn, *args, timeout=120, may_die=(), backend="gloo"):
+    def run(self, ranks, fn, *args, timeout=120, may_die=(), backend="gloo", store="file"):
         """Returns `fn(rank, *args)` of each rank. A rank in `may_die` that exits gives DIED."""
-        with tempfile.TemporaryDirectory() as folder:
-            job = cloudpickle.dumps((fn, args, ranks, f"{folder}/store", backend, timeout))
+        with _store(store) as address:
+            job = cloudpickle.dumps((fn, args, ranks, address, backend, timeout))
             try:
                 for rank in range(ranks):
                     self._pipe(rank).send_bytes(job)
@@ -64,6 +66,19 @@ class Pool:
             process.join()
 
 
+@contextmanager
+def _store(kind):
+    """The path for a FileStore, or the port of a TCPStore that this process serves, as torchrun's agent does."""
+    if kind == "file":
+        with tempfile.TemporaryDirectory() as folder:
+            yield f"{folder}/store"
+        return
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    server = dist.TCPStore("127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
+    yield server.port
+
+
 def _serve(rank, pipe):
     torch.set_num_threads(1)
     multiprocessing.set_start_method("fork", force=True)  # for loader workers, as in a script on Linux
@@ -88,9 +103,12 @@ def _work(rank, fn, args, ranks, store, backend, timeout):
         dist.destroy_process_group()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", GLOO_SOCKET_IFNAME="lo")
-    if backend == "nccl":
+    if "nccl" in backend:
         torch.cuda.set_device(rank)
-    dist.init_process_group(backend, f"file://{store}", timedelta(seconds=timeout), ranks, rank)
+    where = (
+        {"store": dist.TCPStore("127.0.0.1", store)} if isinstance(store, int) else {"init_method": f"file://{store}"}
+    )
+    dist.init_process_group(backend, timeout=timedelta(seconds=timeout), world_size=ranks, rank=rank, **where)
     with warnings.catch_warnings():
         warnings.simplefilter("error", em.InexactWarning)
         return fn(rank, *args)

@@ -15,7 +15,7 @@ from .cursor import Cursor, Pass, Placement
 from .hashing import digest, mix
 from .inputs import as_ids, as_part, id_kind, same_rows
 from .state import Share, State
-from .terms import Term
+from .terms import Spec, Term
 
 _UNMARKED: frozenset[str] = frozenset()
 
@@ -36,17 +36,17 @@ class Batch:
     ) -> None:
         self.terms: dict[str, Term] = {}
         self.columns: Chunk = {}
+        self.specs: dict[str, Spec] = {}
+        self.target, self.ignore, self.facts = target, ignore, facts
+        self.ids = None if index is None else as_ids(index)
+        self.part = None if part is None else as_part(part)
         for name, item in contributions.items():
             if isinstance(item, Term):
-                self.terms[name] = item
+                self.terms[name], self.specs[name] = item, item.spec
             elif isinstance(item, (Tensor, list)):
                 self.columns[name] = item
             else:
                 raise InputError(f"{name!r} is a {type(item).__name__}; contribute a Sum, a Count or a tensor.")
-        self.specs = {name: term.spec for name, term in self.terms.items()}
-        self.target, self.ignore, self.facts = target, ignore, facts
-        self.ids = None if index is None else as_ids(index)
-        self.part = None if part is None else as_part(part)
         named = {f"the batch's {name}": item for name, item in contributions.items()}
         self.size = same_rows(target=target, **named, index=self.ids)
 
@@ -92,16 +92,13 @@ class Batch:
         if self.size != placement.size:
             raise _wrong_row_count(self.size, placement.size)
         state = state.admit("tracked", self.specs, self.facts)
-        if state.current is not origin:  # reset within the loop: the rows before are gone on purpose
-            state, marks = state.begin(origin), marks | {"partial"} if cursor.step else marks
-        stream = (state.passes - 1, self.part, 0)
+        if (number := state.number_of(origin)) is None:  # reset within the loop: the rows before are gone on purpose
+            state, number = state.begin(origin), state.passes
+            marks |= {"partial"} if cursor.step else set()
+        stream = (number, self.part, 0)
         while (held := state.live.get(stream)) is not None and held.step == cursor.step:
-            stream = (stream[0], self.part, stream[2] + 1)
-        if held is not None:
-            marks = held.marks
-        else:
-            marks |= {"repeated"} if any(_same_loader(s.origin, origin) for s in state.shares) else set()
-            marks |= {"targetless"} if self.target is None else set()
+            stream = (number, self.part, stream[2] + 1)
+        marks = self._first_marks(state, origin, marks) if held is None else held.marks
 
         real, rows = placement.real, len(placement.ids)
         totals: dict[str, Tensor] = {}
@@ -109,7 +106,7 @@ class Batch:
         if rows:
             totals = {name: (t if real is None else t.take(real)).total() for name, t in self.terms.items()}
         if rows and self.columns:
-            kept = self._own_columns() if real is None else columns.take_all(self.columns, real)
+            kept = self._own_columns() if real is None else columns.take_all(self._own_columns(), real)
             keys = {ID: placement.ids, POSITION: placement.positions}
             fresh = ({**kept, **{name: torch.from_numpy(key.copy()) for name, key in keys.items()}},)
         assert origin.source is not None
@@ -129,6 +126,15 @@ class Batch:
             cursor.step,
         )
 
+    def _first_marks(self, state: State, origin: Pass, marks: frozenset[str]) -> frozenset[str]:
+        """The marks of a tracked stream that begins with these rows."""
+        found = {
+            "partial": any(share.origin is origin and "partial" in share.marks for share in state.shares),
+            "repeated": any(origin.repeats(share.origin) for share in state.shares),
+            "targetless": self.target is None,
+        }
+        return marks | {mark for mark, holds in found.items() if holds}
+
     def _evidence(self, placement: Placement) -> Tensor:
         """A checksum of (id, target) pairs; of (id, value) pairs for a metric that has no target."""
         witnesses = [*(term.elements for term in self.terms.values()), *self.columns.values()]
@@ -141,19 +147,14 @@ class Batch:
         return sum(sums[1:], sums[0])
 
     def _own_columns(self) -> Chunk:
-        """Copies, since the caller may overwrite its buffers."""
-        return {
-            name: list(column)
-            if isinstance(column, list)
-            else column.detach().clone(memory_format=torch.contiguous_format)
-            for name, column in self.columns.items()
-        }
+        return {name: _owned(column) for name, column in self.columns.items()}
 
 
-def _same_loader(earlier: Pass | None, now: Pass) -> bool:
-    if earlier is None or earlier is now or earlier.source is None or now.source is None:
-        return False
-    return earlier.source[:2] == now.source[:2] if earlier.loader is None else earlier.loader == now.loader
+def _owned(value: Any) -> Any:
+    """A copy without a graph, since the caller may overwrite its buffers."""
+    if isinstance(value, Tensor):
+        return value.detach().clone(memory_format=torch.contiguous_format)
+    return [_owned(row) if isinstance(row, Tensor) else row for row in value]
 
 
 def _wrong_row_count(got: int, expected: int) -> InputError:
@@ -161,7 +162,7 @@ def _wrong_row_count(got: int, expected: int) -> InputError:
         fix = (
             "Keep one row per sample: pass tokens or pixels as (B, C, T) and (B, T), not flattened, "
             "and give each view its own update."
-        )
+        ) + " If the dataset's items are whole batches, pass index=." * (expected == 1)
     else:
         fix = "Do not filter or average rows first: mask them with ignore_index, or say who they are with index=."
     return InputError(f"This update has {got} rows, but the tracked batch has {expected}. {fix}")

@@ -1,5 +1,6 @@
 """Where a tracked loop stands: what a loader tells the metrics about the batch in hand."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ class Source(NamedTuple):
 
     @property
     def shards(self) -> int:
-        return int(np.prod(self.shard[1::2], dtype=np.int64))
+        return math.prod(self.shard[1::2])
 
 
 class Placement(NamedTuple):
@@ -72,6 +73,12 @@ class Pass:
     partial: bool = False  # cut short on purpose
     finished: bool = False
     source: Source | None = None
+
+    def repeats(self, earlier: "Pass | None") -> bool:
+        """Whether this is another pass over the loader of an `earlier` one; a stored one is known by its data."""
+        if earlier is None or earlier is self or earlier.source is None or self.source is None:
+            return False
+        return earlier.source[:2] == self.source[:2] if earlier.loader is None else earlier.loader == self.loader
 
 
 class Cursor:

@@ -30,6 +30,7 @@ class Data:
         self.peers = peers
         self.facts = ledger.facts
         self.mode = ledger.mode
+        self.partial = ledger.partial  # whether a loop was cut short on purpose
         self.is_batch = is_batch  # in `forward`: no warnings, and NaN where the batch has no value
         self.skipped = 0
 

@@ -32,8 +32,9 @@ def digest(values: Tensor | list[Any], ignore: float | None = None) -> Tensor:
     """
     if not isinstance(values, Tensor):
         return torch.tensor([_digest_object(row) for row in values], dtype=torch.int64, device="cpu")
-    if values.ndim == 1 and ignore is None:
-        return _words(values)
+    if values.ndim == 1:
+        words = _words(values)
+        return words if ignore is None else words * (words != int(ignore) + 1)
     rows = values.reshape(len(values), values.shape[1:].numel())
     words = _words(rows)
     if ignore is None:

@@ -38,8 +38,9 @@ def _convert(value: Any, name: str) -> Tensor:
         array = np.asarray(value)
         if array.dtype.hasobject:
             array = np.asarray(array.tolist())
-        # torch refuses read-only memory, negative strides and foreign byte order.
-        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+        # torch refuses read-only memory, negative strides, foreign byte order and NumPy's second name for uint64.
+        array = np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
+        return torch.from_numpy(array.view(array.dtype.str))
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(
             f"`{name}` must be a tensor, an array or a rectangular list of numbers, got {_brief(value)}."
@@ -69,6 +70,11 @@ def as_strings(value: Any) -> list[str] | None:
     if isinstance(value, (list, tuple)) and value and all(isinstance(s, (str, os.PathLike)) for s in value):
         return [str(string) for string in value]
     return None
+
+
+def as_column(value: Any, name: str) -> Tensor | list[str]:
+    """A tensor as `as_tensor` makes it, or a list of strings."""
+    return as_tensor(value, name) if isinstance(value, Tensor) else as_strings(value) or as_tensor(value, name)
 
 
 def as_ids(value: Any, name: str = "index") -> Tensor | list[str]:

@@ -1,26 +1,24 @@
 """The base of every exact metric."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
-from fractions import Fraction
 from typing import Any, Literal
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from ..distributed import ALONE, Peers, Transport, connect
-from ..errors import CoverageError, ExactMetricsError, InputError, SyncError, warn
-from . import config, floats, storage
+from ..errors import ExactMetricsError, InputError, warn
+from . import config, storage
 from .batch import Batch
 from .columns import Column
 from .cursor import Cursor
 from .data import Data
-from .inputs import as_strings, as_tensor, one_of, positive_number, same_rows, suggestion, whole_number
+from .inputs import as_column, one_of, positive_number, same_rows, suggestion, whole_number
 from .plotting import plot_values
-from .reconcile import Coverage, Ledger, local_total, reconcile
-from .shell import LOST_GROUP, Shell, carried_state, plainly
+from .reconcile import Coverage, Ledger, as_given, counted_against, reconcile
+from .results import delivered
+from .shell import Shell, plainly, stored_in
 from .state import State
 from .terms import Term
 
@@ -45,7 +43,8 @@ class ExactMetric(Shell):
     Every metric takes the following keywords.
 
     Args:
-        num_samples: make `compute` raise `CoverageError` unless exactly this many distinct samples arrived.
+        num_samples: make `compute` raise `CoverageError` unless exactly this many distinct samples arrived,
+            in all or in each part.
         duplicates: `"first"` keeps the first copy of an id without asking whether the copies agree or are many.
         timeout: seconds to wait for the other ranks before a `SyncError`; by default the process group's own.
         **kwargs: TorchMetrics' `process_group`, `sync_on_compute`, `compute_on_cpu` and
@@ -129,8 +128,7 @@ class ExactMetric(Shell):
             index: each row's id, integers or strings; an id counts once. Not needed under `track`.
             part: an integer or string that tells apart several updates with the same ids.
         """
-        preds = as_strings(preds) or as_tensor(preds, "preds")
-        target = as_strings(target) or as_tensor(target, "target")
+        preds, target = as_column(preds, "preds"), as_column(target, "target")
         same_rows(preds=preds, target=target)
         self.accumulate(self.contribute(preds, target), target=target, index=index, part=part)
 
@@ -177,10 +175,7 @@ class ExactMetric(Shell):
     def _batch_value(self, batches: list[Batch]) -> Any:
         if not batches:
             return self._deliver(self._undefined())
-        specs, shares = batches[0].specs, [batch.as_given() for batch in batches]
-        totals = {name: local_total(shares, name, spec) for name, spec in specs.items()}
-        coverage = Coverage(sum(share.rows for share in shares), 0, None, 0)
-        ledger = Ledger("anonymous", specs, batches[0].facts, {(): 0}, shares, totals, coverage)
+        ledger = as_given([batch.as_given() for batch in batches], batches[0].specs, batches[0].facts)
         return self._deliver(self.finish(Data(ledger, Peers(ALONE), is_batch=True)))
 
     def reset(self) -> None:
@@ -189,18 +184,17 @@ class ExactMetric(Shell):
 
     def merge_state(self, incoming_state: Any) -> None:
         """Takes in the rows of another metric of this configuration (or its `metric_state`), as of another rank."""
-        mine = self._described()
-        if isinstance(incoming_state, ExactMetric):
-            state = incoming_state._state if incoming_state._described() == mine else None
-            found = incoming_state._described()
+        if isinstance(incoming_state, ExactMetric) and incoming_state._owner() == self._owner():
+            state = incoming_state._state
+        elif (stored := stored_in(incoming_state)) is not None:
+            state = storage.load(stored, self._owner())
         else:
-            handles = incoming_state if isinstance(incoming_state, dict) else {}
-            state, found = (
-                carried_state(handles.get(self._registered())),
-                f"a {type(incoming_state).__name__}",
+            exact = isinstance(incoming_state, ExactMetric)
+            found = config.call(*incoming_state._owner()) if exact else f"a {type(incoming_state).__name__}"
+            raise InputError(
+                f"{config.call(*self._owner())} can merge only a metric of the same class and arguments, or its "
+                f"metric_state, got {found}."
             )
-        if state is None:
-            raise InputError(f"{mine} can merge only a metric of the same class and arguments, got {found}.")
         self._replace_state(self._state.merge(state))
         self._set(_last_count=-1)
 
@@ -212,21 +206,21 @@ class ExactMetric(Shell):
             value, coverage, warnings = self._evaluate(peers)
             value = self._deliver(value)
         self._set(_last=(value, tuple(coverage)), _last_count=self.update_count)
-        for message in warnings:
-            warn(f"{type(self).__name__}: {message}")
+        self._warn(warnings)
         return value
+
+    def _warn(self, messages: Iterable[str]) -> None:
+        for message in messages:
+            warn(f"{type(self).__name__}: {message}")
 
     def _evaluate(self, peers: Peers) -> tuple[Any, Coverage, list[str]]:
         ledger = self._reconcile(peers)
         coverage, warnings = ledger.coverage, list(ledger.warnings)
-        counted = self.num_samples is not None and not ledger.partial
-        if counted:
-            coverage = coverage._replace(expected=self.num_samples)
-            if coverage.samples != self.num_samples:
-                raise _miscounted(coverage, ledger)
-        if ledger.unguarded and (not counted or self._depends_on_order()):
+        if self.num_samples is not None and not ledger.partial:
+            coverage = counted_against(ledger, self.num_samples)
+        if ledger.unguarded and (coverage.expected is None or self._depends_on_order()):
             warnings.append(
-                f"rows came on {peers.size} ranks with nothing to say who they are, so a sampler's padding counts "
+                "rows came on several ranks with nothing to say who they are, so a sampler's padding counts "
                 "and their order depends on the ranks. Loop over em.track(loader, metric), add the "
                 "ExactEvaluation() callback in Lightning, or pass index= to update."
             )
@@ -240,15 +234,10 @@ class ExactMetric(Shell):
         return reconcile(self._state, peers, self.sync_on_compute, keep_first=self.duplicates == "first")
 
     def _transport(self) -> Transport:
-        if isinstance(self.process_group, str) and self.process_group == LOST_GROUP:
-            raise SyncError(
-                "This metric had a process_group, which a pickle cannot hold. Set metric.process_group again "
-                "(to None for the world)."
-            )
         wanted = self.distributed_available_fn
         if getattr(wanted, "__module__", "") != "torchmetrics.metric" and not wanted():
             return ALONE
-        return connect(self.process_group, self.timeout)
+        return connect(self.process_group, self.timeout, self.device)
 
     def _peers(self, call: str) -> Peers:
         transport = self._transport() if self.sync_on_compute or call == "snapshot" else ALONE
@@ -259,16 +248,7 @@ class ExactMetric(Shell):
         return Peers(transport, f"{topic}.{call}()")
 
     def _deliver(self, value: Any) -> Any:
-        """Float64 or int64 tensors on this metric's device; one element makes a scalar, as in TorchMetrics."""
-        if isinstance(value, dict):
-            return {key: self._deliver(item) for key, item in value.items()}
-        if isinstance(value, (list, tuple)):
-            return (list if isinstance(value, list) else tuple)(self._deliver(item) for item in value)
-        if not isinstance(value, Tensor):
-            value = torch.from_numpy(np.array(floats.rounded(value) if isinstance(value, Fraction) else value))
-        widest = torch.float32 if self.device.type == "mps" else torch.float64
-        value = value.to(widest if value.is_floating_point() else torch.int64).to(self.device)
-        return value.squeeze() if value.ndim and value.numel() == 1 else value
+        return delivered(value, self.device)
 
     def coverage(self) -> Coverage:
         """Which rows went into the last `compute`. Not collective."""
@@ -294,33 +274,31 @@ class ExactMetric(Shell):
     def snapshot(self) -> dict[str, Any]:
         """The whole job's state, without copies, for `torch.save`. Collective, and the same on every rank."""
         with self._peers("snapshot") as peers:
-            state = storage.whole_job(self._reconcile(peers), peers)
-            return storage.wrap(storage.dump(state, type(self).__name__, self._arguments()))
+            ledger = self._reconcile(peers)
+            stored = storage.dump(storage.whole_job(ledger, peers), *self._owner())
+        if ledger.mode == "indexed":  # the copies are gone from the snapshot, so no later compute can tell
+            self._warn(ledger.warnings)
+        return storage.wrap(stored)
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         """Replaces the state with a snapshot, taken at any world size. Every rank restores the same one."""
-        self._replace_state(self._load(storage.unwrap(snapshot), pickled=False))
+        self._replace_state(self._load(storage.unwrap(snapshot)))
         self._set(_last_count=-1)
 
-    def _dump(self) -> Tensor:
-        return storage.dump(self._state, type(self).__name__, self._arguments(), connect().rank)
+    def _dump(self, state: State) -> Tensor:
+        return storage.dump(state, *self._owner(), holder=connect().rank)
 
-    def _load(self, stored: Any, pickled: bool) -> State:
-        if pickled:
-            return storage.load(stored, None, {}, shared=False)
-        return storage.load(stored, type(self).__name__, self._arguments(), shared=True)
+    def _load(self, stored: Any) -> State:
+        return storage.load(stored, self._owner(), shared=True)
 
-    def _arguments(self) -> dict[str, str]:
-        """The configuration that a state belongs to."""
-        return config.arguments(self, {"num_samples", "duplicates", "timeout"})
-
-    def _described(self) -> str:
-        return config.call(type(self).__name__, self._arguments())
+    def _owner(self) -> tuple[str, dict[str, str]]:
+        """The class and configuration that a state belongs to."""
+        return type(self).__name__, config.arguments(self, {"num_samples", "duplicates", "timeout"})
 
     def _shared_as(self) -> str:
         statistics = self._statistics()
         if statistics is None:
-            return f"{self._lineage} {self._described()}"
+            return f"{self._lineage} {config.call(*self._owner())}"
         # A subclass that overrides any of these may accumulate something else under the same statistics.
         methods = [getattr(type(self), name) for name in ("update", "contribute", "accumulate")]
         owners = [f"{method.__module__}.{method.__qualname__}" for method in methods]
@@ -331,21 +309,10 @@ class ExactMetric(Shell):
     def _follow(self, cursor: Cursor | None) -> None:
         """From now on, updates without `index=` belong to the batch that `cursor` points at."""
         state = self._state
-        if cursor is not None and cursor.draw is not None and state.current is not cursor.origin:
+        if cursor is not None and cursor.draw is not None and cursor.step < 0 and state.current is not cursor.origin:
             state = state.begin(cursor.origin)
         self._set(_cursor=cursor, _state=state)
 
     def _tracked_rows(self) -> int | None:
         """How many rows an update without `index=` must have, if the loop is tracked."""
         return None if self._cursor is None or self._cursor.draw is None else self._cursor.placement().size
-
-
-def _miscounted(coverage: Coverage, ledger: Ledger) -> CoverageError:
-    assert coverage.expected is not None
-    if coverage.samples < coverage.expected:
-        fix = "Look for drop_last=True, a loop that ended early, or ids that repeat across ranks."
-    elif len(ledger.streams) > 1:
-        fix = f"They came in {len(ledger.streams)} parts, views or passes, and each counts. Is a reset() missing?"
-    else:
-        fix = "Drop a sampler's padding with em.track or index=, and call reset() between epochs."
-    return CoverageError(f"num_samples is {coverage.expected}, but {coverage.samples} samples arrived. {fix}")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..distributed import Peers
-from ..errors import SyncError
+from ..errors import CoverageError, SyncError
 from . import columns, passes
 from .copies import first_copies
 from .cursor import Source
@@ -20,7 +20,7 @@ class Coverage(NamedTuple):
     Attributes:
         samples: the rows that counted. A sample that came in two parts or views counts in each.
         duplicates: the rows that did not: padding and other copies.
-        expected: `num_samples`, or else what the tracked samplers give one process; None if neither is known.
+        expected: the rows that `num_samples`, or else the tracked samplers, call for; None if neither is known.
         skipped: the queries that a retrieval metric left out for having no positive.
     """
 
@@ -40,6 +40,7 @@ class Ledger(NamedTuple):
     shares: list[Share]  # this rank's, cut down to the rows that it owns
     totals: dict[str, np.ndarray]  # of the whole job
     coverage: Coverage
+    rows: tuple[int, ...] = ()  # of each stream, in the whole job
     partial: bool = False  # whether a loop was cut short on purpose
     unguarded: bool = False  # whether rows on several ranks came with nothing to tell padding by
     warnings: tuple[str, ...] = ()
@@ -47,7 +48,8 @@ class Ledger(NamedTuple):
 
 def reconcile(state: State, peers: Peers, whole_job: bool, keep_first: bool) -> Ledger:
     """Collective. Tracked and anonymous rows take one header and one reduction."""
-    shares = state.shares
+    # Whatever can fail on one rank alone must come before a header, and the reduction has none of its own.
+    shares = [share._replace(totals=columns.moved(share.totals, "cpu")) for share in state.shares]
     manifests = peers.gather([state.mode, state.specs, state.facts, [_report(share) for share in shares]])
     mode, specs, facts = _common_form(manifests)
     reports = _once_each(manifests)
@@ -59,11 +61,9 @@ def reconcile(state: State, peers: Peers, whole_job: bool, keep_first: bool) -> 
     owned = [shares[report.holder[1]] for report in counted if report.holder[0] == peers.rank]
     if mode == "indexed":
         owned = _drop_copies(owned, streams, peers, keep_first)
-    totals, samples = _reduce(owned, specs, peers, announced=mode != "indexed") if reports else ({}, 0)
-
-    replayable = sum(report.rows if report.restored else report.padding for report in reports)
-    replayable += any(report.restored for report in reports)
-    if mode == "indexed" and not keep_first and arrived - samples >= max(replayable, 1):
+    totals, rows = _reduce(owned, specs, streams, peers, announced=mode != "indexed") if reports else ({}, ())
+    samples = sum(rows)
+    if mode == "indexed" and not keep_first and arrived - samples >= _too_many_copies(reports):
         warnings.append(
             f"{arrived - samples} of {arrived} rows repeat an id, more than any sampler pads; the first of each "
             "counts. Call reset() between epochs, and use ids that hold across ranks. If the repeats are meant, "
@@ -77,10 +77,47 @@ def reconcile(state: State, peers: Peers, whole_job: bool, keep_first: bool) -> 
         owned,
         totals,
         Coverage(samples, arrived - samples, expected, 0),
+        rows,
         any("partial" in report.marks for report in reports),
-        mode == "anonymous" and peers.size > 1 and any("training" not in report.marks for report in reports),
+        mode == "anonymous" and _unguarded(reports, peers.size),
         tuple(warnings),
     )
+
+
+def as_given(shares: list[Share], specs: dict[str, Spec], facts: dict[str, Any]) -> Ledger:
+    """The ledger of anonymous rows that need no reconciling, such as the batch of a `forward`."""
+    totals = {name: _local_total(shares, name, spec) for name, spec in specs.items()}
+    coverage = Coverage(sum(share.rows for share in shares), 0, None, 0)
+    return Ledger("anonymous", specs, facts, {(): 0}, shares, totals, coverage)
+
+
+def counted_against(ledger: Ledger, num_samples: int) -> Coverage:
+    """The coverage, if the ledger has `num_samples` rows in all, or that many in each part or view."""
+    samples = ledger.coverage.samples
+    one_pass = ledger.mode != "tracked" or len({stream[0] for stream in ledger.streams}) == 1
+    if samples == num_samples or (one_pass and set(ledger.rows) == {num_samples}):
+        return ledger.coverage._replace(expected=samples)
+    if samples < num_samples:
+        fix = "Look for drop_last=True, a loop that ended early, or ids that repeat across ranks."
+    elif len(ledger.rows) > 1:
+        fix = f"They came in parts, views or passes of {list(ledger.rows[:8])} rows. Is a reset() missing?"
+    else:
+        fix = "Drop a sampler's padding with em.track or index=, and call reset() between epochs."
+    raise CoverageError(f"num_samples is {num_samples}, but {samples} samples arrived. {fix}")
+
+
+def _too_many_copies(reports: list[Report]) -> int:
+    """Padding is less than a batch on each rank, and after a resume any restored row may come again."""
+    replayable = sum(report.rows for report in reports if report.restored)
+    return replayable + max(1, sum(report.padding for report in reports if not report.restored))
+
+
+def _unguarded(reports: list[Report], ranks: int) -> bool:
+    if any("unguarded" in report.marks for report in reports):
+        return True
+    if len(reports) == 1 and reports[0].restored:  # the rows of one process, however many ranks restored them
+        return False
+    return ranks > 1 and any("training" not in report.marks for report in reports)
 
 
 def _report(share: Share) -> list[Any]:
@@ -134,23 +171,25 @@ def _drop_copies(shares: list[Share], streams: dict[Stream, int], peers: Peers, 
 
 
 def _reduce(
-    shares: list[Share], specs: dict[str, Spec], peers: Peers, announced: bool
-) -> tuple[dict[str, np.ndarray], int]:
-    """The whole job's totals and its number of rows."""
-    totals = {name: local_total(shares, name, spec) for name, spec in specs.items()}
-    rows = sum(share.rows for share in shares)
+    shares: list[Share], specs: dict[str, Spec], streams: dict[Stream, int], peers: Peers, announced: bool
+) -> tuple[dict[str, np.ndarray], tuple[int, ...]]:
+    """The whole job's totals, and its number of rows in each stream."""
+    totals = {name: _local_total(shares, name, spec) for name, spec in specs.items()}
+    rows = np.zeros(len(streams), np.int64)
+    for share in shares:
+        rows[streams[share.stream]] += share.rows
     if peers.size == 1:
-        return totals, rows
+        return totals, tuple(rows.tolist())
     sums = [name for name, spec in specs.items() if spec.kind != "max"]
-    flat = peers.reduce(np.concatenate([[rows], *(totals[name].ravel() for name in sums)]), announced=announced)
-    pieces = iter(np.split(flat[1:], np.cumsum([totals[name].size for name in sums], dtype=int)))
+    flat = peers.reduce(np.concatenate([rows, *(totals[name].ravel() for name in sums)]), announced=announced)
+    pieces = iter(np.split(flat[len(rows) :], np.cumsum([totals[name].size for name in sums], dtype=int)))
     for name, spec in specs.items():
         whole = next(pieces) if name in sums else peers.reduce(totals[name], "max", announced=True)
         totals[name] = whole.reshape(spec.shape)
-    return totals, int(flat[0])
+    return totals, tuple(flat[: len(rows)].tolist())
 
 
-def local_total(shares: list[Share], name: str, spec: Spec) -> np.ndarray:
+def _local_total(shares: list[Share], name: str, spec: Spec) -> np.ndarray:
     total = None
     for share in shares:
         stored = (stored_total(name, spec, chunk) for chunk in share.chunks) if share.mode == "indexed" else ()

@@ -4,23 +4,25 @@ This is the one place that relies on the private parts of TorchMetrics and of `t
 tests/core/test_shell.py holds it to them.
 """
 
-import copy
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module, ModuleList
 from torchmetrics import Metric, wrappers
 
+from ..distributed.eager import uncompiled
+from ..distributed.transport import pickled_group, unpickled_group
 from ..errors import InputError
+from . import storage
 from .hashing import fingerprint
 from .state import State
 
 STATE_KEY = "exact_state"
-LOST_GROUP = "lost in pickling"
 _EMPTY = State()
 _MODES = [None, "anonymous", "indexed", "tracked"]
 _TRANSIENT = ("_cursor", "_captured", "_handle", "_handle_name")
@@ -52,10 +54,10 @@ class Shell(Metric):
     def _shared_as(self) -> str:
         raise NotImplementedError
 
-    def _dump(self) -> Tensor:
+    def _dump(self, state: State) -> Tensor:
         raise NotImplementedError
 
-    def _load(self, stored: Any, pickled: bool) -> State:
+    def _load(self, stored: Any) -> State:
         raise NotImplementedError
 
     # Calls.
@@ -86,7 +88,9 @@ class Shell(Metric):
         self._set(_state=_EMPTY, _handle=None, _update_count=0, _forward_cache=None)
 
     def _replace_state(self, state: State) -> None:
-        self._set(_state=state, _handle=None, _update_count=max(self._update_count, state.mode is not None))
+        if self._device.type != "cpu" and not self.compute_on_cpu:
+            state = state.to(self._device)
+        self._set(_state=state, _handle=None, _update_count=max(self._update_count, int(state.mode is not None)))
 
     def sync(self, *args: Any, **kwargs: Any) -> None:
         """Does nothing: `compute` syncs by itself."""
@@ -131,8 +135,8 @@ class Shell(Metric):
         state = self._state
         if self._handle is None or self._handle[0] is not state:
             rows = sum(share.rows for share in state.shares)
-            handle = torch.tensor([_MODES.index(state.mode), *divmod(rows, 1000)], device="cpu")
-            vars(handle)[STATE_KEY] = _Carried(state)
+            handle = torch.from_numpy(np.array([_MODES.index(state.mode), *divmod(rows, 1000)]))
+            vars(handle)[STATE_KEY] = _Carried(state, self._dump)
             self._set(_handle=(state, handle))
         assert self._handle is not None
         return self._handle[1]
@@ -142,13 +146,13 @@ class Shell(Metric):
             if not name.startswith("_"):
                 self._set(_handle_name=None)
             super().__setattr__(name, value)
-        elif (state := carried_state(value)) is not None:
+        elif isinstance(carried := getattr(value, STATE_KEY, None), _Carried):
             if name != self._registered():
                 raise InputError(
                     f"{type(self).__name__} was put in a compute group with a metric that keeps other statistics. "
                     "Leave compute_groups=True, and the right groups are found."
                 )
-            self._set(_state=state)
+            self._set(_state=carried.state)
 
     def __hash__(self) -> int:
         return id(self)
@@ -169,53 +173,53 @@ class Shell(Metric):
     def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         destination = Module.state_dict(self, destination=destination, prefix=prefix, keep_vars=keep_vars)
         if any(self._persistent.values()):
-            destination[prefix + STATE_KEY] = self._dump()
+            destination[prefix + STATE_KEY] = self._dump(self._state)
         return destination
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if prefix + STATE_KEY in state_dict:
-            self._replace_state(self._load(state_dict.pop(prefix + STATE_KEY), pickled=False))
+            self._replace_state(self._load(state_dict.pop(prefix + STATE_KEY)))
         Module._load_from_state_dict(self, state_dict, prefix, *args)
 
-    def _attributes(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name not in _TRANSIENT}
+    # No __deepcopy__: ClasswiseWrapper would pass it off as its own, and be copied without its wrapping.
 
     def __getstate__(self) -> dict[str, Any]:
-        group = None if self.process_group is None else LOST_GROUP
-        return {**self._attributes(), "_state": self._dump(), "process_group": group}
+        attributes = {name: value for name, value in super().__getstate__().items() if name not in _TRANSIENT}
+        attributes.update(_state=_Carried(self._state, self._dump), process_group=pickled_group(self.process_group))
+        return attributes
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
-        if not isinstance(self._state, State):
-            self._set(_state=self._load(self._state, pickled=True))
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Shell":
-        twin = memo[id(self)] = object.__new__(type(self))
-        memo[id(self.process_group)] = self.process_group  # it cannot be copied, and need not be
-        twin.__setstate__(copy.deepcopy(self._attributes(), memo))
-        return twin
+        stored = attributes["_state"]
+        state = stored.state if isinstance(stored, _Carried) else storage.load(stored)
+        self._set(_state=state, process_group=unpickled_group(self.process_group))
 
 
 class _Carried:
-    """A state on its way from one metric to another. It is dropped from a pickle of its tensor."""
+    """A state on its way from one metric to another. A copy shares it; a pickle holds its stored form."""
 
-    def __init__(self, state: State | None = None) -> None:
-        self.state = state
+    def __init__(self, state: State, dump: Callable[[State], Tensor]) -> None:
+        self.state, self.dump = state, dump
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ()
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.dump(self.state).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Carried":
         return self
 
 
-def carried_state(handle: Any) -> State | None:
-    return getattr(getattr(handle, STATE_KEY, None), "state", None)
+def stored_in(metric_state: Any) -> Tensor | None:
+    """The stored form of the state behind an exact metric's `metric_state`."""
+    for handle in metric_state.values() if isinstance(metric_state, dict) else ():
+        if (carried := getattr(handle, STATE_KEY, None)) is not None:
+            return carried.dump(carried.state) if isinstance(carried, _Carried) else carried
+    return None
 
 
 def plainly(method: Callable[..., Any]) -> Callable[..., Any]:
     """Runs a method outside `torch.compile` and autocast, which would change or retrace it."""
 
+    @functools.wraps(method)
     def without_autocast(*args: Any, **kwargs: Any) -> Any:
         if not torch._C._is_any_autocast_enabled():
             return method(*args, **kwargs)
@@ -225,14 +229,7 @@ def plainly(method: Callable[..., Any]) -> Callable[..., Any]:
                     stack.enter_context(torch.autocast(kind, enabled=False))
             return method(*args, **kwargs)
 
-    @functools.wraps(method)
-    def uncompiled(*args: Any, **kwargs: Any) -> Any:
-        # As a decorator, `disable` would import the compiler, which takes seconds, for every user.
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(without_autocast)(*args, **kwargs)
-        return without_autocast(*args, **kwargs)
-
-    return uncompiled
+    return uncompiled(without_autocast)
 
 
 _UNSERVED = {

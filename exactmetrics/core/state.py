@@ -35,7 +35,7 @@ class Share(NamedTuple):
     totals: dict[str, Tensor] = {}  # noqa: RUF012
     packed: tuple[tuple[Chunk, ...], ...] = ()
     fresh: tuple[Chunk, ...] = ()
-    marks: frozenset[str] = frozenset()  # "partial", "training", "repeated", "targetless"
+    marks: frozenset[str] = frozenset()  # "partial", "training", "repeated", "targetless", "unguarded"
     origin: Pass | None = None
     step: int = -1  # the last tracked batch
     restored: str = ""  # names a stored share; however many ranks hold it, it counts once
@@ -49,7 +49,7 @@ class Share(NamedTuple):
 
     def plus(self, later: "Share", specs: Mapping[str, Spec], padding: int | None = None) -> "Share":
         """This share followed by another of its stream."""
-        totals = dict(self.totals)
+        totals = self.totals.copy()
         for name, total in later.totals.items():
             totals[name] = specs[name].combine(totals[name], total) if name in totals else total
         packed, fresh = self.packed, self.fresh
@@ -100,6 +100,12 @@ class State(NamedTuple):
     def begin(self, origin: Pass) -> "State":
         return self._replace(passes=self.passes + 1, current=origin)
 
+    def number_of(self, origin: Pass) -> int | None:
+        """Which pass this is. Another may have begun since, in a loop within its loop."""
+        if origin is self.current:
+            return self.passes - 1
+        return next((share.stream[0] for share in self.live.values() if share.origin is origin), None)
+
     def admit(self, mode: Mode, specs: dict[str, Spec], facts: dict[str, Any]) -> "State":
         """Checks that rows of this form may join those held."""
         if mode == self.mode and specs == self.specs and facts == self.facts:
@@ -144,7 +150,9 @@ class State(NamedTuple):
             if share.restored and any(mine.restored == share.restored for mine in self.closed):
                 continue
             numbers.setdefault(number, number if fits else self.passes + number)
-            incoming.append(share._replace(stream=(numbers[number], *share.stream[1:])))
+            again = origin.loader is not None and any(origin.repeats(mine.origin) for mine in self.shares)
+            marks = share.marks | {"repeated"} if again and not fits else share.marks
+            incoming.append(share._replace(stream=(numbers[number], *share.stream[1:]), marks=marks))
         passes = max(self.passes, *(number + 1 for number in numbers.values()), 0)
         return self._replace(closed=(*self.closed, *incoming), passes=passes, current=None)
 
@@ -168,7 +176,8 @@ def difference(a: Form, b: Form) -> tuple[str, Any, Any] | None:
             return f"The {name}", a[1].get(name, "missing"), b[1].get(name, "missing")
     for name in {**a[0], **b[0]}:
         if a[0].get(name) != b[0].get(name):
-            return f"The form of the total {name!r}", a[0].get(name, "missing"), b[0].get(name, "missing")
+            first, second = (Spec(*specs[name]) if name in specs else "missing" for specs in (a[0], b[0]))
+            return f"The form of the total {name!r}", first, second
     return None
 
 

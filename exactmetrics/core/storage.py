@@ -44,8 +44,11 @@ def dump(state: State, metric: str, config: dict[str, str], holder: int = 0) -> 
     return torch.from_numpy(np.concatenate([np.frombuffer(hashlib.sha256(body.data).digest(), np.uint8), body]))
 
 
-def load(stored: Any, metric: str | None, config: dict[str, str], shared: bool) -> State:
-    """Opens what `dump` made, if it is whole and of this metric. If `shared`, other ranks may open it too."""
+def load(stored: Any, owner: tuple[str, dict[str, str]] | None = None, shared: bool = False) -> State:
+    """Opens what `dump` made, if it is whole and of the `owner`'s name and configuration.
+
+    If `shared`, other ranks may open it too, and it will count once.
+    """
     if not (isinstance(stored, Tensor) and stored.dtype == torch.uint8 and stored.ndim == 1):
         raise _damaged("its state is not a row of bytes")
     raw = columns.host(stored).copy()
@@ -54,15 +57,13 @@ def load(stored: Any, metric: str | None, config: dict[str, str], shared: bool) 
         raise _damaged("its checksum does not match")
     content = codec.decode(body)
     _check_version(content["version"])
-    if metric is not None:
-        _check_metric(content["metric"], content["config"], metric, config)
+    if owner is not None:
+        _check_metric(content["metric"], content["config"], *owner)
     closed, live = ([_revive(share) for share in content[key]] for key in ("closed", "live"))
     if shared:
         name = seal.hex()[:16]
-        closed, live = (
-            [s._replace(restored=s.restored or f"{name}/{n}") for n, s in enumerate(closed + live)],
-            [],
-        )
+        closed = [share._replace(restored=share.restored or f"{name}/{n}") for n, share in enumerate(closed + live)]
+        live = []
     specs = {name: Spec(*spec) for name, spec in content["specs"].items()}
     streams = {share.stream: share for share in live}
     return State(content["mode"], specs, content["facts"], tuple(closed), streams, content["passes"])
@@ -78,7 +79,8 @@ def whole_job(ledger: Ledger, peers: Peers) -> State:
             streams[share.stream] = share if held is None else held.plus(share, ledger.specs)
         shares = list(streams.values())
     passes = 1 + max(share.stream[0] for share in shares) if ledger.mode == "tracked" else 0
-    closed = tuple(share._replace(restored="") for share in shares)
+    marks = {"unguarded"} if ledger.unguarded else set()  # so that the warning outlives the ranks
+    closed = tuple(share._replace(restored="", marks=share.marks | marks) for share in shares)
     return State(ledger.mode, ledger.specs, ledger.facts, closed, {}, passes)
 
 

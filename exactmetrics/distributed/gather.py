@@ -11,10 +11,12 @@ from torch.autograd.function import once_differentiable
 
 from ..errors import InputError, SyncError
 from . import codec
+from .eager import uncompiled
 from .peers import Peers
 from .transport import Transport, connect
 
 
+@uncompiled
 def all_gather(x: Any, *, group: Any = None) -> Any:
     """Concatenates every rank's `x` along the first dimension, in rank order, on every rank.
 
@@ -26,7 +28,8 @@ def all_gather(x: Any, *, group: Any = None) -> Any:
     as well: every rank must run it.
 
     Args:
-        x: a tensor, a list of strings, or dicts, tuples and lists of them, of one structure on every rank.
+        x: a tensor, a list or tuple of strings (it comes back as a list), None, or dicts, tuples and lists
+            of them, of one structure on every rank.
         group: a process group; the world by default.
 
     Raises:
@@ -38,10 +41,11 @@ def all_gather(x: Any, *, group: Any = None) -> Any:
         >>> em.testing.simulate(3, lambda rank: em.all_gather(shard(rank)))[0]
         {'name': ['a', 'a', 'b'], 'score': tensor([0, 0, 1])}
     """
-    with Peers(connect(group), "all_gather()", confirm=False) as peers:
-        leaves = dict(sorted(_leaves(x, "x"), key=lambda leaf: leaf[0]))
+    leaves = dict(sorted(_leaves(x, "x"), key=lambda leaf: leaf[0]))
+    device = next((t.device for t in leaves.values() if isinstance(t, Tensor) and not t.is_cpu), None)
+    with Peers(connect(group, device=device), "all_gather()", confirm=False) as peers:
+        ranks = peers.gather({path: _describe(path, leaf) for path, leaf in leaves.items()})
         tensors = {path: torch.atleast_1d(leaf) for path, leaf in leaves.items() if isinstance(leaf, Tensor)}
-        ranks = peers.gather({path: _describe(tensors.get(path, leaf)) for path, leaf in leaves.items()})
         _check_structure(ranks)
         layouts = [_layout(path, [rank[path] for rank in ranks]) for path in tensors]
         inputs = [_differentiable(*pair) for pair in zip(tensors.values(), layouts, strict=True)]
@@ -56,42 +60,53 @@ def common_dtype(dtypes: set[torch.dtype]) -> torch.dtype:
     if len(dtypes) == 1:
         return next(iter(dtypes))
     wide = {torch.int64 if dtype in (torch.uint16, torch.uint32, torch.uint64) else dtype for dtype in dtypes}
+    wide = {torch.bfloat16 if dtype.is_floating_point and dtype.itemsize == 1 else dtype for dtype in wide}
     inexact = {dtype for dtype in wide if dtype.is_floating_point or dtype.is_complex}
     if inexact and wide - inexact - {torch.bool}:
         wide.add(torch.float64)
     return functools.reduce(torch.promote_types, wide)
 
 
+def _is_strings(value: Any) -> bool:
+    """A loader's default collate function hands over strings in a tuple."""
+    sequence = isinstance(value, (list, tuple)) and not hasattr(value, "_fields")
+    return sequence and all(isinstance(item, str) for item in value)
+
+
 def _is_leaf(value: Any) -> bool:
-    return isinstance(value, Tensor) or (isinstance(value, list) and all(isinstance(s, str) for s in value))
+    return _is_strings(value) or not isinstance(value, (Mapping, tuple, list))
 
 
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if _is_leaf(value):
-        yield path, value
-    elif isinstance(value, (Mapping, tuple, list)):
+    if not _is_leaf(value):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _leaves(item, f"{path}[{key!r}]")
-    else:
-        raise InputError(
-            f"all_gather takes tensors, lists of strings, and dicts or tuples of them, but {path} is a "
-            f"{type(value).__name__}. Make it a tensor or a list of strings."
-        )
+    elif value is not None:
+        yield path, value
 
 
 def _rebuild(value: Any, path: str, joined: dict[str, Any]) -> Any:
     if _is_leaf(value):
-        return joined[path]
+        return joined.get(path)
     if isinstance(value, Mapping):
         return {key: _rebuild(item, f"{path}[{key!r}]", joined) for key, item in value.items()}
     items = [_rebuild(item, f"{path}[{key!r}]", joined) for key, item in enumerate(value)]
     return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
 
 
-def _describe(leaf: Tensor | list[str]) -> Any:
-    if isinstance(leaf, list):
-        return leaf
-    return codec.dtype_name(leaf.dtype), list(leaf.shape), leaf.requires_grad and torch.is_grad_enabled()
+def _describe(path: str, leaf: Any) -> Any:
+    """Strings travel with the description; a tensor follows it."""
+    if _is_strings(leaf):
+        return list(leaf)
+    if not isinstance(leaf, Tensor):
+        raise InputError(
+            f"all_gather takes tensors, lists of strings, and dicts or tuples of them, but {path} is a "
+            f"{type(leaf).__name__}. Make it a tensor or a list of strings."
+        )
+    if leaf.layout != torch.strided or leaf.is_nested or leaf.is_quantized:
+        raise InputError(f"all_gather takes dense tensors, but {path} is sparse, nested or quantized.")
+    needs_grad = leaf.requires_grad and torch.is_grad_enabled()
+    return codec.dtype_name(leaf.dtype), list(leaf.shape) or [1], needs_grad, leaf.device.type
 
 
 def _check_structure(ranks: list[dict[str, Any]]) -> None:
@@ -114,11 +129,13 @@ class _Layout(NamedTuple):
     row_shape: list[int]
     dtype: torch.dtype
     needs_grad: bool
+    in_place: bool  # all ranks hold it on one type of device, and so choose the same backend
 
 
-def _layout(path: str, descriptions: list[tuple[str, list[int], bool]]) -> _Layout:
-    dtypes = [getattr(torch, name) for name, _, _ in descriptions]
-    shapes = {rank: shape for rank, (_, shape, _) in enumerate(descriptions) if shape != [0]} or {0: [0]}
+def _layout(path: str, descriptions: list[tuple[str, list[int], bool, str]]) -> _Layout:
+    names, all_shapes, grads, devices = zip(*descriptions, strict=True)
+    dtypes = [getattr(torch, name) for name in names]
+    shapes = {rank: shape for rank, shape in enumerate(all_shapes) if shape != [0]} or {0: [0]}
     first = min(shapes)
     for rank, shape in shapes.items():
         if shape[1:] != shapes[first][1:]:
@@ -126,18 +143,19 @@ def _layout(path: str, descriptions: list[tuple[str, list[int], bool]]) -> _Layo
                 f"all_gather cannot join {path}: it has shape {tuple(shapes[first])} on rank {first} and "
                 f"{tuple(shape)} on rank {rank}. Only the first dimension may differ: pad the others."
             )
-    rows = [shape[0] for _, shape, _ in descriptions]
+    rows = [shape[0] for shape in all_shapes]
     # The dtype of an empty tensor is often an accident, and must not turn labels into floats.
     dtype = common_dtype({dtype for dtype, n in zip(dtypes, rows, strict=True) if n} or set(dtypes))
-    needs_grad = (dtype.is_floating_point or dtype.is_complex) and any(grad for _, _, grad in descriptions)
-    return _Layout(dtypes, rows, shapes[first][1:], dtype, needs_grad)
+    needs_grad = (dtype.is_floating_point or dtype.is_complex) and any(grads)
+    return _Layout(dtypes, rows, shapes[first][1:], dtype, needs_grad, len(set(devices)) == 1)
 
 
 def _differentiable(tensor: Tensor, layout: _Layout) -> Tensor:
     """If any rank wants a gradient, all must take part in the backward pass, also those that need none."""
     if not layout.needs_grad or tensor.requires_grad:
         return tensor
-    return (tensor.detach() if tensor.is_floating_point() else tensor.double()).requires_grad_()
+    inexact = tensor.is_floating_point() or tensor.is_complex()
+    return (tensor.clone() if inexact else tensor.to(layout.dtype)).requires_grad_()
 
 
 class _Gather(torch.autograd.Function):
@@ -163,7 +181,8 @@ class _Gather(torch.autograd.Function):
             if not layout.needs_grad:
                 own.append(None)
                 continue
-            total = transport.all_reduce(grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True), "sum")
+            near = transport.near(grad.device) if layout.in_place else transport
+            total = near.all_reduce(grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True), "sum")
             own.append(total.split(layout.rows)[transport.rank].reshape(shape).to(grad.device, dtype))
         return None, None, *own
 
@@ -173,7 +192,7 @@ def _join(peers: Peers, tensor: Tensor, layout: _Layout) -> Tensor:
     sizes = [n * width * dtype.itemsize for n, dtype in zip(layout.rows, layout.dtypes, strict=True)]
     raw = codec.as_bytes(tensor.to(layout.dtypes[peers.rank]))
     joined = tensor.new_empty(sum(layout.rows), *layout.row_shape, dtype=layout.dtype)
-    received = peers.gather_bytes(raw, sizes)
+    received = peers.gather_bytes(raw, sizes, layout.in_place)
     for rows, row, dtype in zip(joined.split(layout.rows), received, layout.dtypes, strict=True):
         if len(row):
             rows.copy_(row.view(dtype).reshape(rows.shape))

@@ -96,17 +96,20 @@ class Peers:
         received = self._carry(self.transport.all_to_all, raw, send.tolist(), receive).cpu().numpy()
         return received.reshape(-1).view(rows.dtype), np.repeat(np.arange(self.size), receive)
 
-    def gather_bytes(self, raw: Tensor, sizes: list[int]) -> list[Tensor]:
-        """Every rank's row of bytes, straight after a `gather` that has settled their `sizes`."""
+    def gather_bytes(self, raw: Tensor, sizes: list[int], in_place: bool = False) -> list[Tensor]:
+        """Every rank's row of bytes, straight after a `gather` that has settled their `sizes`.
+
+        `in_place`, once all ranks are known to hold theirs on one type of device, spares the way through the host.
+        """
+        transport = self.transport.near(raw.device) if in_place else self.transport
         width = codec.aligned(max(sizes))
         if width * self.size > 2 * sum(sizes) + 2**20:  # padding would dwarf the content
             rows = [raw if rank == self.rank else raw.new_empty(size) for rank, size in enumerate(sizes)]
-            carry = self.transport.broadcast
-            return [self._carry(carry, row, rank) if len(row) else row for rank, row in enumerate(rows)]
+            return [self._carry(transport.broadcast, row, rank) if len(row) else row for rank, row in enumerate(rows)]
         if not width:
             return [raw] * self.size
         padded = raw if len(raw) == width else torch.nn.functional.pad(raw, (0, width - len(raw)))
-        gathered = self._carry(self.transport.all_gather, padded)
+        gathered = self._carry(transport.all_gather, padded)
         return [row[:size] for row, size in zip(gathered, sizes, strict=True)]
 
     def _agree(self, step: _Step, terms: Any) -> None:

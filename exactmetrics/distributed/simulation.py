@@ -1,6 +1,8 @@
 """Many ranks in one process: a thread for each, and shared memory for a transport."""
 
+import numbers
 import threading
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, SyncError
-from .transport import EVERY_RANK, Reduction, Transport, simulated
+from .attendance import EVERY_RANK
+from .transport import Reduction, Transport, simulated
 
 T = TypeVar("T")
 
@@ -19,7 +22,8 @@ def simulate(world_size: int, fn: Callable[[int], T]) -> list[T]:
 
     Metrics and `all_gather` see a world of `world_size` ranks; `torch.distributed` itself stays
     uninitialised, so give samplers their `num_replicas` and `rank`. Only one rank runs at a time, in rank
-    order, up to its next collective, so a run is repeatable.
+    order, up to its next collective, so a run is repeatable. Each rank has warning filters of its own, but
+    they share the random generators, and there are no subgroups.
 
     Returns:
         What each rank returned, in rank order. If ranks raised, the first error is raised instead.
@@ -29,17 +33,20 @@ def simulate(world_size: int, fn: Callable[[int], T]) -> list[T]:
         >>> em.testing.simulate(2, lambda rank: em.all_gather(torch.tensor([rank])).tolist())
         [[0, 1], [0, 1]]
     """
-    if not isinstance(world_size, int) or world_size < 1:
+    if not isinstance(world_size, numbers.Integral) or world_size < 1:
         raise InputError(f"world_size must be a whole number from 1 up, got {world_size!r}.")
-    world = _World(world_size)
+    world = _World(int(world_size))
     results: list[Any] = [None] * world_size
     errors: list[BaseException] = []
+    callers_filters = warnings.catch_warnings()
 
     def run(rank: int) -> None:
         simulated.set(_ThreadTransport(world, rank))
         world.turns[rank].acquire()
         try:
-            results[rank] = fn(rank)
+            callers_filters.__exit__(None, None, None)  # the rank before may be waiting under filters of its own
+            with warnings.catch_warnings():
+                results[rank] = fn(rank)
         except BaseException as error:
             errors.append(error)
         world.gone.add(rank)
@@ -48,9 +55,10 @@ def simulate(world_size: int, fn: Callable[[int], T]) -> list[T]:
     threads = [threading.Thread(target=run, args=(rank,), daemon=True) for rank in range(world_size)]
     for thread in threads:
         thread.start()
-    world.turns[0].release()
-    for thread in threads:
-        thread.join()
+    with callers_filters:
+        world.turns[0].release()
+        for thread in threads:
+            thread.join()
     if errors:
         # One rank's failure reaches the others as a SyncError; the cause says more.
         raise next((error for error in errors if not isinstance(error, SyncError)), errors[0])
@@ -81,8 +89,9 @@ class _World:
         offers.append(offer)
         if len(offers) == self.size:
             outcome.append(combine(offers))
-        self.pass_turn(rank)
-        self.turns[rank].acquire()
+        with warnings.catch_warnings():  # puts this rank's filters back when its turn comes again
+            self.pass_turn(rank)
+            self.turns[rank].acquire()
         if not outcome:
             raise SyncError(f"Rank {min(self.gone)} ended without making this call. {EVERY_RANK}")
         return outcome[0]

@@ -1,8 +1,10 @@
 """The few collectives that the package needs, over a torch process group or within one process."""
 
-import time
+import copy
+import os
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, Literal
@@ -12,13 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import SyncError
+from .attendance import EVERY_RANK, Vigil, backends, roll_call
 
 Reduction = Literal["sum", "max"]
-
-EVERY_RANK = (
-    "compute() and snapshot() are collective: call them on every rank, not under `if rank == 0`, "
-    "or build the metric with sync_on_compute=False for this rank's own value."
-)
 
 
 class Transport:
@@ -26,7 +24,10 @@ class Transport:
 
     rank = 0
     size = 1
-    device = torch.device("cpu")
+
+    def near(self, device: torch.device) -> "Transport":
+        """This transport for data on `device`. All ranks must name one type of device."""
+        return self
 
     def roll_call(self) -> None:
         """Waits for every rank, in a way that leaves the group usable if one never comes."""
@@ -54,20 +55,25 @@ ALONE = Transport()
 simulated: ContextVar[Transport | None] = ContextVar("simulated", default=None)
 
 
-def connect(group: Any = None, timeout: float | None = None) -> Transport:
-    """The transport for a process group, by default the world."""
+def connect(group: Any = None, timeout: float | None = None, device: torch.device | None = None) -> Transport:
+    """The transport for a process group, by default the world. `device` is this rank's accelerator, if known."""
     if (transport := simulated.get()) is not None:
         return transport
     if not (dist.is_available() and dist.is_initialized()):
         return ALONE
     if group is None:
         group = dist.group.WORLD
+    if isinstance(group, str):
+        raise SyncError(
+            "This metric was pickled in another process, and its process_group could not come along. Set "
+            "metric.process_group again (to None for the world)."
+        )
     if not isinstance(group, dist.ProcessGroup):
         raise SyncError(
             f"Rank {dist.get_rank()} is not a member of the process group that it was given ({group!r}). "
             "Only members may sync over a group: pass each rank its own, as `process_group`."
         )
-    return ProcessGroupTransport(group, timeout) if group.size() > 1 else ALONE
+    return ProcessGroupTransport(group, timeout, device) if group.size() > 1 else ALONE
 
 
 def world_size() -> int:
@@ -76,42 +82,49 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
+_pickled: "weakref.WeakValueDictionary[str, dist.ProcessGroup]" = weakref.WeakValueDictionary()
+
+
+def pickled_group(group: Any) -> Any:
+    """What a pickle holds in place of a process group: None for the world, else a name that this process knows."""
+    if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        return group
+    if group is dist.group.WORLD:
+        return None
+    name = next((name for name, known in _pickled.items() if known is group), f"group {os.urandom(8).hex()}")
+    _pickled[name] = group
+    return name
+
+
+def unpickled_group(name: Any) -> Any:
+    return _pickled.get(name, name)
+
+
 class ProcessGroupTransport(Transport):
     """Collectives of `torch.distributed`, staged on a device that the group's backend takes."""
 
-    def __init__(self, group: dist.ProcessGroup, timeout: float | None) -> None:
+    def __init__(self, group: dist.ProcessGroup, timeout: float | None, device: torch.device | None) -> None:
         self.group, self.timeout = group, timeout
         self.rank, self.size = group.rank(), group.size()
-        self.device_types = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
-        if "cpu" not in self.device_types:
-            kind = self.device_types[0]
-            self.device = torch.device(kind, torch.get_device_module(kind).current_device())
+        self.backends = backends(group)
+        if "cpu" in self.backends:
+            self.device = torch.device("cpu")
+        elif device is not None and device.type in self.backends:
+            self.device = device
+        else:
+            kind = next(iter(self.backends))
+            self.device = group.bound_device_id or torch.device(kind, torch.get_device_module(kind).current_device())
+
+    def near(self, device: torch.device) -> Transport:
+        if self.backends.get(device.type, "gloo") == "gloo":  # it would go through the host all the same
+            return self
+        twin = copy.copy(self)
+        twin.device = device
+        return twin
 
     def roll_call(self) -> None:
-        # A collective that was posted cannot be taken back, and would pair up with whatever the other ranks
-        # post next. So the ranks first meet at a counter in the group's store, where giving up is harmless.
-        store, key = self.group.get_group_store(), f"exactmetrics/arrivals/{self.size}"
-        limit = self.timeout if self.timeout is not None else store.timeout.total_seconds()  # type: ignore[attr-defined]
-        start = time.monotonic()
         with self._failing_clearly():
-            arrived = store.add(key, 1)
-            complete = -(-arrived // self.size) * self.size
-            while arrived < complete:
-                waited = time.monotonic() - start
-                # Leave only by lowering the count that was read: if it moved meanwhile, look again.
-                if waited > limit and self._withdraw(store, key, arrived):
-                    raise SyncError(
-                        f"Only {arrived % self.size} of {self.size} ranks came within {limit:g} s: the others "
-                        f"died, are slow (raise `timeout=`), or did not make this call. {EVERY_RANK}"
-                    )
-                time.sleep(min(0.1, 1e-4 + waited / 20))
-                arrived = int(store.get(key))
-
-    def _withdraw(self, store: dist.Store, key: str, arrived: int) -> bool:
-        # The store's reply to a swap is ambiguous if two ranks write the same value. Leading zeros sign it.
-        signed = "0" * (self.rank + 1) + str(arrived - 1)
-        seen = store.get(key).decode()
-        return int(seen) == arrived and store.compare_set(key, seen, signed).decode() == signed
+            roll_call(self.group, self.timeout)
 
     def all_gather(self, row: Tensor) -> Tensor:
         row = self._staged(row)
@@ -141,10 +154,25 @@ class ProcessGroupTransport(Transport):
     def _run(self, collective: Callable[..., Any], *args: Any) -> None:
         with self._failing_clearly():
             work = collective(*args, group=self.group, async_op=True)
-            if self.timeout is None:
+            if self.backends[self.device.type] == "gloo":
+                self._watch(work)
+            elif self.timeout is None:
                 work.wait()
             else:
                 work.wait(timedelta(seconds=max(self.timeout, 1e-3)))
+
+    def _watch(self, work: Any) -> None:
+        """Waits for gloo, which by itself tells of a death only the ranks that are the dead one's neighbours."""
+        vigil, dead = Vigil(self.group), None
+        while not work.is_completed():
+            if dead is not None:
+                raise SyncError(f"Rank {dead} died, or ended without making this call. {EVERY_RANK}")
+            if self.timeout is not None and vigil.waited > self.timeout:
+                raise SyncError(f"A rank took longer than timeout={self.timeout:g} s to answer. {EVERY_RANK}")
+            dead = vigil.dead_rank()  # it may have done its share first, so the work gets one more turn
+            with suppress(RuntimeError):
+                work.wait(timedelta(seconds=1))
+        work.wait()
 
     @contextmanager
     def _failing_clearly(self) -> Iterator[None]:
