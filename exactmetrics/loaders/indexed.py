@@ -40,6 +40,17 @@ class Indexed(Dataset[tuple[int, Any]]):
 
 
 def fetch(dataset: Any, indices: list[int]) -> list[Any]:
-    """The items that a DataLoader would hand to its collate function."""
+    """One item per index, read in one go where the dataset offers that."""
     batched = getattr(dataset, "__getitems__", None)
-    return batched(indices) if batched else [dataset[index] for index in indices]
+    items = batched(indices) if batched else None
+    if isinstance(items, list) and len(items) == len(indices):  # else it has collated them already
+        return items
+    return [dataset[index] for index in indices]
+
+
+def length(data: Any) -> int:
+    """`len`, or -1 for a dataset or loader without one."""
+    try:
+        return len(data)
+    except (TypeError, NotImplementedError):
+        return -1

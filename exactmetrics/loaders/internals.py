@@ -3,6 +3,8 @@
 tests/loaders/ and tests/frameworks/ run each of these against the real library.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -20,10 +22,17 @@ def plain_loader(loader: Any) -> Any:
     return loader.base_dataloader if is_a(loader, "DataLoaderShard") else loader
 
 
-def inner_sampler(sampler: Any) -> Any:
-    """The sampler inside one of Lightning's distributed wrappers, or None."""
+def skips_batches(loader: Any) -> bool:
+    """Whether Accelerate's `skip_first_batches`, or a stateful loader's checkpoint, has been applied."""
+    plain = plain_loader(loader)
+    skipping = any(is_a(sampler, "SkipBatchSampler") for sampler in (plain.sampler, plain.batch_sampler))
+    return skipping or bool(getattr(loader, "skip_batches", 0) or getattr(plain, "next_iter_state", None))
+
+
+def wrapped_draw(sampler: Any) -> list[Any] | None:
+    """If this is one of Lightning's distributed wrappers, what the sampler inside it gave last."""
     dataset: Any = getattr(sampler, "dataset", None)
-    return dataset._sampler if is_a(dataset, "_DatasetSamplerWrapper") else None
+    return dataset._sampler_list if is_a(dataset, "_DatasetSamplerWrapper") else None
 
 
 def _sockets(loader: DataLoader[Any]) -> list[tuple[Any, str]]:
@@ -36,8 +45,7 @@ def _sockets(loader: DataLoader[Any]) -> list[tuple[Any, str]]:
 
 
 def index_source(loader: DataLoader[Any]) -> Any:
-    owner, name = _sockets(loader)[0]
-    return vars(owner)[name]
+    return getattr(*_sockets(loader)[0])
 
 
 def set_index_source(loader: DataLoader[Any], source: Any) -> None:
@@ -45,16 +53,27 @@ def set_index_source(loader: DataLoader[Any], source: Any) -> None:
         vars(owner)[name] = source
 
 
-def lightning_loaders(trainer: Any) -> tuple[list[Any], bool]:
-    """The loaders of the running loop, and whether it hands over their batches one by one."""
+def before_loaders_open(trainer: Any, action: Callable[[list[Any]], None] | None) -> None:
+    """Has each of Lightning's evaluation loops call `action(loaders)` before it opens them; None undoes it.
+
+    The earliest hook of a callback comes too late: by then workers have drawn from the first sampler.
+    """
+    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        vars(loop).pop("reset", None)
+        if action is not None:
+            loop.reset = functools.partial(_reset, loop, action)
+
+
+def _reset(loop: Any, action: Callable[[list[Any]], None]) -> None:
+    action(loop._combined_loader.flattened)
+    type(loop).reset(loop)
+
+
+def is_stepwise(trainer: Any) -> bool:
+    """Whether the running loop hands each step one batch of one loader."""
     loop = trainer._active_loop
-    stepwise = loop._combined_loader._mode == "sequential"
-    return loop._combined_loader.flattened, stepwise and not is_a(loop._data_fetcher, "_DataLoaderIterDataFetcher")
+    return loop._combined_loader._mode == "sequential" and not is_a(loop._data_fetcher, "_DataLoaderIterDataFetcher")
 
 
-def lightning_restart(trainer: Any) -> None:
-    """Has the running loop, which has taken no batch yet, open its first loader anew."""
-    fetcher = trainer._active_loop._data_fetcher
-    resumed = fetcher.fetched - len(getattr(fetcher, "batches", ()))
-    iter(fetcher)
-    fetcher.fetched += resumed
+def is_last_batch(trainer: Any) -> bool:
+    return bool(trainer._active_loop.batch_progress.is_last_batch)

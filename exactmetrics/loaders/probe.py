@@ -1,9 +1,9 @@
 """Finds out whether a custom collate function keeps each sample in its row."""
 
 import copy
-import random
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,71 +12,111 @@ from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from ..core.hashing import digest
-from .indexed import fetch
+from .indexed import length
+from .internals import plain_loader
+from .randomness import untouched_random_state
 
-_SAMPLES = 17
+_SAMPLES = 23  # a prime, which no other axis of a batch is likely to have
+_DEPTH = 4
+
+Path = tuple[Any, ...]
 
 
-def collate_fault(loader: DataLoader[Any]) -> str | None:
-    """What the collate function does to rows, if it is seen to reorder or drop them.
-
-    It collates a few samples in two orders. If it keeps rows in place, its output is shuffled just as its
-    input was. If the same rows come out in another arrangement, it reorders. Anything else proves nothing.
-    """
-    if loader.collate_fn is default_collate or loader.batch_sampler is None or loader.batch_size == 1:
+def collate_fault(loader: Any) -> str | None:
+    """What the loader's collate function does to rows, if it is seen to reorder or drop them."""
+    loader = plain_loader(loader)
+    size = length(loader.dataset)
+    if loader.collate_fn is default_collate or loader.batch_sampler is None or loader.batch_size == 1 or size < 2:
         return None
-    try:
-        size = len(loader.dataset)  # type: ignore[arg-type]
-        count = min(size, _SAMPLES)
-        shuffle = np.random.RandomState(1).permutation(count)
-        with untouched_random_state():
-            samples = fetch(loader.dataset, np.linspace(0, size - 1, count).astype(int).tolist())
-        fields = []
-        for order in (range(count), shuffle):
-            with untouched_random_state():
-                fields.append(list(_fields(loader.collate_fn([copy.deepcopy(samples[i]) for i in order]))))
-        pairs = [(_rows(a, count), _rows(b, count)) for a, b in zip(*fields, strict=True)]
-    except Exception:  # code that runs only in a worker, say; the row count of each update is still checked
-        return None
-    if count < 3:
-        return None
-    whole = [(first, second) for first, second in pairs if first is not None and second is not None]
-    if not whole and any(0 < len(field) < count for field in fields[0] if isinstance(field, Tensor)):
-        return f"drops rows ({count} samples went in, fewer came out)"
-    telling = [(a, b) for a, b in whole if len(set(a.tolist())) > 1 and np.array_equal(np.sort(a), np.sort(b))]
-    if telling and not any(np.array_equal(first[shuffle], second) for first, second in telling):
-        return "reorders the rows of a batch"
+    indices = np.random.default_rng(0).choice(size, min(size, _SAMPLES), replace=False).tolist()
+    # What cannot be probed is let through: the row count of each update is still checked.
+    with suppress(Exception), warnings.catch_warnings(), untouched_random_state(loader.dataset, loader.collate_fn):
+        warnings.simplefilter("ignore")
+        # A dataset that is read in workers is probed in one, lest it open a file here that they would share.
+        (fault,) = DataLoader(
+            loader.dataset,
+            batch_sampler=[indices],
+            collate_fn=_Probe(copy.copy(loader.collate_fn)),
+            num_workers=min(loader.num_workers, 1),
+            timeout=loader.timeout,
+            worker_init_fn=loader.worker_init_fn,
+            multiprocessing_context=loader.multiprocessing_context,
+        )
+        return fault
     return None
 
 
-def _fields(batch: Any) -> Iterator[Any]:
-    if isinstance(batch, np.ndarray) and batch.dtype.kind in "biuf":
-        batch = torch.from_numpy(batch.copy())
-    if isinstance(batch, Tensor) and batch.ndim:
-        yield batch
-    elif (isinstance(batch, (list, tuple)) and batch and isinstance(batch[0], (str, int, float))) or (
-        isinstance(batch, (list, tuple)) and len(batch) == _SAMPLES
-    ):
-        yield list(batch)
-    elif isinstance(batch, (Mapping, list, tuple)):
-        for item in batch.values() if isinstance(batch, Mapping) else batch:
-            yield from _fields(item)
+class _Probe:
+    """Collates the samples in two orders. A function that keeps rows in place shuffles its output alike.
+
+    Only fields that follow the samples can tell: those whose rows are all equal when the samples are.
+    Random masks, offsets and row numbers are not among them.
+    """
+
+    def __init__(self, collate: Callable[[list[Any]], Any]) -> None:
+        self.collate = collate
+
+    def __call__(self, samples: list[Any]) -> str | None:
+        count = len(samples)
+        shuffle = np.random.default_rng(1).permutation(count) if count > 4 else np.roll(np.arange(count), 1)
+        first, second = self._fields(samples), self._fields([samples[i] for i in shuffle])
+        following = self._following(samples)
+        pairs = [(_rows(first.get(path), count), _rows(second.get(path), count)) for path in following]
+        whole = [(a, b) for a, b in pairs if a is not None and b is not None]
+        if not whole and any(len(first[path]) < count for path in following if path in first):
+            return f"its collate_fn drops rows ({count} samples went in, fewer came out)"
+        telling = [(a, b) for a, b in whole if len(set(a)) > 1 and sorted(a) == sorted(b)]
+        if telling and not any(np.array_equal(a[shuffle], b) for a, b in telling):
+            return "its collate_fn reorders the rows of a batch"
+        return None
+
+    def _following(self, samples: list[Any]) -> list[Path]:
+        for sample in samples:  # until one is not dropped
+            with suppress(Exception):
+                fields = self._fields([sample] * len(samples))
+                rows = {path: _rows(field, len(samples)) for path, field in fields.items()}
+                if any(each is not None for each in rows.values()):
+                    return [path for path, each in rows.items() if each is not None and len(set(each)) == 1]
+        return []
+
+    def _fields(self, samples: list[Any]) -> dict[Path, Any]:
+        return dict(_fields(self.collate([_own(sample) for sample in samples]), ()))
+
+
+def _own(sample: Any) -> Any:
+    """A copy, which the collate function may write to. That of a view leaves the rest of its storage behind."""
+    if isinstance(sample, Tensor):
+        return sample.clone()
+    if type(sample) is dict:
+        return {key: _own(item) for key, item in sample.items()}
+    return type(sample)(map(_own, sample)) if type(sample) in (list, tuple) else copy.deepcopy(sample)
+
+
+def _fields(batch: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    """Every tensor and sequence in a batch, by where it lies."""
+    if isinstance(batch, np.ndarray) and batch.ndim:
+        batch = torch.from_numpy(batch.copy()) if batch.dtype.kind in "biuf" else batch.tolist()
+    if isinstance(batch, Tensor):
+        if batch.ndim:
+            yield path, batch
+        return
+    if isinstance(batch, (list, tuple)):
+        yield path, list(batch)
+        members = dict(enumerate(batch)) if len(batch) < _SAMPLES else {}
+    elif isinstance(batch, Mapping):
+        members = dict(batch)
+    else:
+        names = [*getattr(batch, "__dict__", ()), *getattr(batch, "__slots__", ())]
+        members = {name: getattr(batch, name, None) for name in names}
+    for key, member in members.items() if len(path) < _DEPTH else ():
+        yield from _fields(member, (*path, key))
 
 
 def _rows(field: Any, count: int) -> np.ndarray | None:
     """A digest of each sample's row, if the field has one for each, along its first or second axis."""
-    if len(field) != count and isinstance(field, Tensor) and field.shape[1:2] == (count,):
-        field = field.transpose(0, 1)
-    return digest(field).cpu().numpy() if len(field) == count else None
-
-
-@contextmanager
-def untouched_random_state() -> Iterator[None]:
-    """What runs inside draws the same random numbers as what comes after it."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
+    with suppress(Exception):  # a missing field, or one of objects that have no digest
+        if isinstance(field, Tensor) and len(field) != count and field.shape[1:2] == (count,):
+            field = field.transpose(0, 1)
+        if len(field) == count:
+            return digest(field).cpu().numpy()
+    return None

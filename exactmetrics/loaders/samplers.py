@@ -1,26 +1,28 @@
-"""The padding rule of each sampler: from one draw, every row's dataset index and whether it is padding."""
+"""The padding rule of each sampler: from one pass, every row's dataset index and whether it is padding."""
 
 import copy
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils import data
-from torch.utils.data import BatchSampler, DistributedSampler
+from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
 
-from ..core.hashing import checksum
 from ..errors import InputError
-from .internals import inner_sampler, is_a
+from .internals import is_a, wrapped_draw
+from .randomness import untouched_random_state
+from .recording import Recording, is_batch
 
 PADDING = -1
 
 
-class Draw(NamedTuple):
-    """One pass of a sampler on this rank."""
+class Rows(NamedTuple):
+    """What one pass of a sampler gives this rank."""
 
     ids: np.ndarray
     positions: np.ndarray  # in the pass of one process, or PADDING
+    sizes: list[int]  # of the batches
     whole: np.ndarray  # the ids of one process if `shard` is known, else those that this rank's sampler gave
     shard: tuple[int, ...] = ()
     random: bool = False
@@ -33,119 +35,113 @@ def unplaceable(reason: str) -> InputError:
     )
 
 
-def is_repeatable(sampler: Any) -> bool:
-    """Whether drawing once more gives the same indices and disturbs nothing."""
-    if type(sampler) is BatchSampler:
-        return is_repeatable(sampler.sampler)
-    if (inner := inner_sampler(sampler)) is not None:
-        return is_repeatable(inner)
-    return type(sampler) in (data.SequentialSampler, DistributedSampler, range, list, tuple, np.ndarray)
+def place(recording: Recording, most_rows: int) -> Rows:
+    """The rows of a pass that has begun."""
+    sampler = recording.sampler
+    if recording.inner is not None:
+        inner = place(recording.inner, most_rows)
+        if is_a(sampler, "BatchSamplerShard"):
+            return _dealt(inner, sampler, *_read(recording, most_rows))
+        return _batched(inner, sampler.batch_size, sampler.drop_last)
+    ids, sizes = _read(recording, most_rows)
+    if (sharder := _sharder(sampler)) is not None:
+        if type(sampler).__iter__ is DistributedSampler.__iter__:
+            return _shard(sharder, ids, sizes, np.arange(len(sharder.dataset)))
+        for whole in _orders(sharder, most_rows):
+            if (rows := _matched(sharder, ids, sizes, whole)) is not None:
+                return rows
+    random = isinstance(sampler, (RandomSampler, WeightedRandomSampler))
+    return Rows(ids, np.arange(len(ids)), sizes, ids, random=random)
 
 
-def draw_batches(sampler: Any) -> tuple[list[Any], Draw]:
-    """Runs a batch sampler, or the sampler of a loader without batches, once. Returns what it yielded too."""
-    if is_a(sampler, "BatchSamplerShard"):
-        return _draw_accelerate(sampler)
-    if isinstance(sampler, BatchSampler) and type(sampler).__iter__ is BatchSampler.__iter__:
-        indices = _listed(sampler.sampler)
-        draw = _place(sampler.sampler, _ids(indices))
-        batches = list(BatchSampler(indices, sampler.batch_size, sampler.drop_last))
-        kept = sum(map(len, batches))
-        return batches, draw._replace(ids=draw.ids[:kept], positions=draw.positions[:kept])
-    batches = _listed(sampler)
-    if not batches or np.ndim(batches[0]) == 0:
-        return batches, _place(sampler, _ids(batches))
-    ids = _ids(itertools.chain.from_iterable(batches))
-    inner = getattr(sampler, "sampler", None)
-    if not isinstance(inner, DistributedSampler):
-        return batches, Draw(ids, np.arange(len(ids)), ids)
-    return batches, _match(ids, _standard_shard(inner))
+def _read(recording: Recording, most_rows: int) -> tuple[np.ndarray, list[int]]:
+    items = recording.items(most_rows)
+    if items is None:
+        raise unplaceable(f"its {type(recording.sampler).__name__} gives over {most_rows} rows and may never end")
+    if not items or not is_batch(items[0]):
+        return _ids(items), [1] * len(items)
+    return _ids(list(itertools.chain.from_iterable(items))), [len(batch) for batch in items]
 
 
-def _listed(sampler: Any) -> list[Any]:
-    try:
-        limit = 4 * len(sampler) + 1000  # some samplers only estimate their length
-    except TypeError:
-        raise unplaceable(f"its {type(sampler).__name__} has no length") from None
-    items = [copy.copy(item) if isinstance(item, list) else item for item in itertools.islice(sampler, limit)]
-    if len(items) == limit:
-        raise unplaceable(f"its {type(sampler).__name__} goes on far beyond its length of {len(sampler)}")
-    return items
+def _ids(indices: list[Any]) -> np.ndarray:
+    with suppress(ValueError, TypeError):
+        ids = np.asarray(indices)
+        if not indices or (ids.dtype.kind in "iu" and ids.ndim == 1):
+            return ids.astype(np.int64)
+    raise unplaceable(f"its sampler gives keys such as {indices[0]!r}, not integers")
 
 
-def _ids(indices: Iterable[Any]) -> np.ndarray:
-    listed = list(indices)
-    try:
-        ids = np.asarray(listed)
-    except ValueError:
-        ids = np.empty(0, object)
-    if listed and (ids.dtype.kind not in "iu" or ids.ndim != 1):
-        raise unplaceable(f"its sampler gives keys such as {listed[0]!r}, not integers")
-    return ids.astype(np.int64)
+def _batched(rows: Rows, size: int, drop_last: bool) -> Rows:
+    if len(rows.sizes) != len(rows.ids):
+        raise unplaceable("its sampler gives several indices at once, and they are batched again")
+    full, rest = divmod(len(rows.ids), size)
+    sizes = [size] * full + ([rest] if rest and not drop_last else [])
+    return rows._replace(ids=rows.ids[: sum(sizes)], positions=rows.positions[: sum(sizes)], sizes=sizes)
 
 
-def _place(sampler: Any, ids: np.ndarray) -> Draw:
-    """Places the indices that a sampler has just given."""
-    if isinstance(sampler, DistributedSampler):
-        standard = _standard_shard(sampler, ids if type(sampler) is DistributedSampler else None)
-        if np.array_equal(standard.ids, ids):  # a subclass may shard in a way of its own
-            return standard
-    random = isinstance(sampler, (data.RandomSampler, data.WeightedRandomSampler))
-    return Draw(ids, np.arange(len(ids)), ids, random=random)
+def _dealt(inner: Rows, dealer: Any, ids: np.ndarray, sizes: list[int]) -> Rows:
+    """Accelerate deals out whole batches, or slices of each, then fills up from the start of the pass."""
+    rank, ranks = dealer.process_index, dealer.num_processes
+    batches = np.split(np.arange(len(inner.ids)), np.cumsum(inner.sizes, dtype=int)[:-1])
+    if dealer.split_batches:
+        width = dealer.batch_size // ranks
+        own = [batch[rank * width : (rank + 1) * width] for batch in batches]
+    else:
+        own = batches[rank::ranks]
+    positions = np.full(len(ids), PADDING)
+    for start, real in zip(np.cumsum([0, *sizes])[:-1], own, strict=False):
+        if not np.array_equal(ids[start : start + len(real)], inner.ids[real]):
+            raise unplaceable("Accelerate dealt its batches in an unknown way")
+        positions[start : start + len(real)] = inner.positions[real]
+    return inner._replace(ids=ids, positions=positions, sizes=sizes, shard=(*inner.shard, rank, ranks))
 
 
-def _standard_shard(sampler: DistributedSampler[Any], ids: np.ndarray | None = None) -> Draw:
+def _sharder(sampler: Any) -> Any:
+    """The DistributedSampler that this sampler is or holds."""
+    candidates = [sampler, *getattr(sampler, "__dict__", {}).values()]
+    return next((each for each in candidates if isinstance(each, DistributedSampler)), None)
+
+
+def _shard(sharder: Any, ids: np.ndarray, sizes: list[int], whole: np.ndarray) -> Rows:
     """Row j of rank r is number j * W + r of one process's pass, and padding if there is no such row."""
-    dataset: Any = sampler.dataset
-    if ids is None:
-        ids = _ids(DistributedSampler.__iter__(sampler))
-    whole = np.arange(len(dataset))
-    if inner_sampler(sampler) is not None:  # Lightning shards the *positions* of another sampler's last draw
-        whole = _ids(dataset[position] for position in range(len(dataset)))
-        ids = whole[ids]
-    positions = np.arange(len(ids)) * sampler.num_replicas + sampler.rank
+    positions = np.arange(len(ids)) * sharder.num_replicas + sharder.rank
     positions[positions >= len(whole)] = PADDING
-    return Draw(ids, positions, whole, (sampler.rank, sampler.num_replicas))
+    return Rows(ids, positions, sizes, whole, (sharder.rank, sharder.num_replicas))
 
 
-def _match(ids: np.ndarray, shard: Draw) -> Draw:
-    """For a batch sampler that reorders a shard: the n-th row with an id is the shard's n-th row with that id."""
+def _orders(sharder: Any, most_rows: int) -> Iterator[np.ndarray]:
+    """What a DistributedSampler, or a subclass, might give one process. `_matched` puts each to the test."""
+    wrapped = wrapped_draw(sharder)  # Lightning shards the *positions* of another sampler's draw
+    for draw in dict.fromkeys([DistributedSampler.__iter__, type(sharder).__iter__]):
+        try:
+            alone = copy.copy(sharder)
+            alone.rank, alone.num_replicas = 0, 1
+            alone.num_samples = alone.total_size = len(sharder.dataset)
+            with untouched_random_state(sharder):
+                order = _ids(list(itertools.islice(draw(alone), most_rows)))
+        except Exception:  # a subclass that works in some other way
+            continue
+        if wrapped is not None:
+            yield _ids(wrapped)[order]
+            return
+        if len(order) == len(sharder.dataset):
+            yield order
+
+
+def _matched(sharder: Any, ids: np.ndarray, sizes: list[int], whole: np.ndarray) -> Rows | None:
+    """The rows, if they are this rank's shard of `whole` in any order. Of equal ids, padding comes last."""
+    ranks = sharder.num_replicas
+    padded = np.resize(whole, -(-len(whole) // ranks) * ranks)
+    shard = _shard(sharder, padded[sharder.rank :: ranks], sizes, whole)
+    if len(ids) > len(shard.ids):
+        return None
+    if ((ids == shard.ids[: len(ids)]) | (shard.positions[: len(ids)] == PADDING)).all():
+        return shard._replace(ids=ids, positions=shard.positions[: len(ids)])
     waiting: dict[int, list[int]] = {}
     for index, position in zip(shard.ids[::-1].tolist(), shard.positions[::-1].tolist(), strict=True):
         waiting.setdefault(index, []).append(position)
-    if not all(index in waiting for index in ids.tolist()):
-        return Draw(ids, np.arange(len(ids)), ids)
-    extra = itertools.count(len(shard.whole))  # rows beyond the shard count, and fail the coverage check
-    positions = [waiting[index].pop() if waiting[index] else next(extra) for index in ids.tolist()]
+    try:
+        positions = [waiting[index].pop() for index in ids.tolist()]
+    except LookupError:
+        return None
     return shard._replace(ids=ids, positions=np.array(positions, np.int64))
-
-
-class _Drawn(list[Any]):
-    """Batches already drawn, in place of the batch sampler that gave them."""
-
-    batch_size: int | None
-
-
-def _draw_accelerate(sampler: Any) -> tuple[list[Any], Draw]:
-    """Accelerate deals out whole batches, or slices of each, then fills up from the start of the pass."""
-    dealt, inner = draw_batches(sampler.batch_sampler)
-    dealer = copy.copy(sampler)
-    dealer.batch_sampler = _Drawn(dealt)
-    dealer.batch_sampler.batch_size = sampler.batch_size
-    batches = list(dealer)
-    ids = _ids(itertools.chain.from_iterable(batches))
-    rank, ranks = sampler.process_index, sampler.num_processes
-    rows = np.split(np.arange(len(inner.ids)), np.cumsum([len(batch) for batch in dealt], dtype=int)[:-1])
-    if sampler.split_batches:
-        width = sampler.batch_size // ranks
-        own = [batch[rank * width : (rank + 1) * width] for batch in rows]
-    else:
-        own = rows[rank::ranks]
-    positions = np.full(len(ids), PADDING)
-    start = 0
-    for batch, real in zip(batches, own, strict=False):
-        if checksum(ids[start : start + len(real)]) != checksum(inner.ids[real]):
-            raise unplaceable("Accelerate dealt its batches in an unknown way")
-        positions[start : start + len(real)] = inner.positions[real]
-        start += len(batch)
-    return batches, inner._replace(ids=ids, positions=positions, shard=(*inner.shard, rank, ranks))

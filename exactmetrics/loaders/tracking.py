@@ -1,5 +1,7 @@
+import itertools
 import weakref
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 
 from torch.nn import Module
@@ -7,7 +9,10 @@ from torch.nn import Module
 from ..core import ExactMetric
 from ..core.cursor import Cursor, Pass
 from ..errors import InputError
-from .watch import Watch, check_collate, check_loader
+from .indexed import length
+from .probe import collate_fault
+from .samplers import unplaceable
+from .watch import Watch, loader_fault
 
 
 def track(loader: Any, *metrics: Module) -> "Tracked":
@@ -37,7 +42,8 @@ def track(loader: Any, *metrics: Module) -> "Tracked":
     """
     if isinstance(loader, Tracked):
         raise InputError("This loader is already tracked. Pass all metrics to one call: track(loader, a, b).")
-    check_loader(loader)
+    if (fault := loader_fault(loader)) is not None:
+        raise unplaceable(fault)
     for holder in metrics or [None]:
         if not isinstance(holder, Module) or not exact_metrics(holder):
             found = "none" if holder is None else f"a {type(holder).__name__}"
@@ -45,7 +51,8 @@ def track(loader: Any, *metrics: Module) -> "Tracked":
                 f"track(loader, *metrics) takes exact metrics, or modules that hold some, got {found}. "
                 "Wrap a stock TorchMetrics metric in em.Exact, and unpack a list with *."
             )
-    check_collate(loader)
+    if (fault := collate_fault(loader)) is not None:
+        raise unplaceable(fault)
     return Tracked(loader, metrics)
 
 
@@ -55,7 +62,7 @@ def exact_metrics(*holders: Module) -> list[ExactMetric]:
 
 
 class Tracked:
-    """The loader's batches, unchanged. Each loop over it is one pass."""
+    """The loader's batches, length and attributes, unchanged. Each loop over it is one pass."""
 
     def __init__(self, loader: Any, holders: tuple[Module, ...]) -> None:
         self._loader, self._holders = loader, holders
@@ -63,25 +70,43 @@ class Tracked:
     def __len__(self) -> int:
         return len(self._loader)
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
     def __iter__(self) -> Iterator[Any]:
-        metrics, watch = exact_metrics(*self._holders), Watch(self._loader)
-        cursor = Cursor(Pass(weakref.ref(self._loader)), watch.plan)
-        # A loop may run within Lightning's training, where every row counts; that goes on afterwards.
-        outer = [m._cursor if m._cursor is not None and m._cursor.draw is None else None for m in metrics]
+        metrics, steps = exact_metrics(*self._holders), length(self._loader)
+        with closing(Watch(self._loader)) as watch:
+            batches = iter(self._loader)
+            first = list(itertools.islice(batches, 1))
+            cursor = _Loop(Pass(weakref.ref(self._loader)), watch.planner())
+        outer = [metric._cursor for metric in metrics]  # an evaluation may run within a training loop
         for metric in metrics:
             metric._follow(cursor)
         try:
-            for batch in self._loader:
+            for batch in itertools.chain(_handed_over(first), batches):
                 cursor.step += 1
+                cursor.origin.finished = cursor.step + 1 == steps  # Ignite, for one, never asks for more
                 yield batch
                 if any(metric._cursor is not cursor for metric in metrics):
                     raise InputError(
-                        "Two tracked loops fed one metric at the same time, so its rows cannot be placed. Run "
-                        "them one after the other, or pass index= and part= to update."
+                        "Two tracked loops fed one metric in turns, so its rows cannot be placed. Run them one "
+                        "after the other, or pass index= and part= to update."
                     )
             cursor.origin.finished = True
         finally:
-            watch.close()
+            cursor.running = False
             for metric, before in zip(metrics, outer, strict=True):
                 if metric._cursor is cursor:
-                    metric._follow(before)
+                    metric._follow(None if isinstance(before, _Loop) and not before.running else before)
+
+
+class _Loop(Cursor):
+    running = True
+
+
+def _handed_over(batches: list[Any]) -> Iterator[Any]:
+    """Lets go of each batch, so that the first does not hold its memory for the whole loop."""
+    while batches:
+        yield batches.pop()
