@@ -30,14 +30,20 @@ def bits(*masks: Array) -> Array:
     return number
 
 
-def best(scores: Array) -> tuple[Array, Array]:
-    """The highest score along the second axis and its first place. NaN wins."""
-    if type(scores) is not np.ndarray:
-        return scores.max(1)
-    if scores.ndim == 2:
-        places = scores.argmax(1)
-        return scores[np.arange(len(places)), places], places
+def winners(scores: Array) -> Array:
+    """The first place of the highest score along the second axis."""
+    if scores.ndim == 2 or type(scores) is not np.ndarray:
+        return scores.argmax(1)
     # An argmax would first transpose the whole array. Maxima along an outer axis run at the speed of memory.
-    top, last = scores.max(1), scores.shape[1] - 1
+    last = scores.shape[1] - 1
     countdown = np.arange(last, -1, -1, dtype=np.min_scalar_type(last)).reshape(-1, *[1] * (scores.ndim - 2))
-    return top, last - ((scores == top[:, None]) * countdown).max(1).astype(np.int64)
+    return last - ((scores == scores.max(1, keepdims=True)) * countdown).max(1).astype(np.int64)
+
+
+def largest(values: Array) -> Any:
+    """The largest entry as a Python number, NaN if there is one, and 0 if there is none. It waits for a device."""
+    if type(values) is not np.ndarray:
+        return values.max().item() if values.numel() else 0
+    if 0 < values.size < 2**14:
+        return values.item(values.argmax())  # a third of the overhead of a reduction
+    return values.max().item() if values.size else 0

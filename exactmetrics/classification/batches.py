@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core.inputs import as_integers, refuse
 from ..errors import InputError
-from .arrays import Array, best, native, tensor
+from .arrays import Array, largest, native, tensor, winners
 
 
 class Labelled(NamedTuple):
@@ -72,9 +72,8 @@ def multiclass(preds: Any, target: Any, classes: int | None, ignore: int | None,
 def scores(batch: Labelled, validate: bool) -> Tensor:
     """The predictions as floats, none of them NaN where it counts."""
     preds = batch.preds if batch.preds.is_floating_point() else batch.preds.double()
-    if validate and preds.numel() and preds.max().isnan():
-        values = native(preds)
-        _refuse_nan(values if preds.ndim == batch.target.ndim else best(values)[0], batch.counted)
+    if validate:
+        _refuse_nan(native(preds), batch)
     return preds
 
 
@@ -91,10 +90,10 @@ def class_scores(batch: Labelled, validate: bool) -> Tensor:
 def predicted_labels(batch: Labelled, classes: int | None, validate: bool) -> Array:
     """The class of each entry's highest score, the first of equals; or the labels that came instead of scores."""
     if batch.preds.ndim > batch.target.ndim:
-        top, labels = best(native(batch.preds))
+        values = native(batch.preds)
         if validate:
-            _refuse_nan(top, batch.counted)
-        return labels
+            _refuse_nan(values, batch)
+        return winners(values)
     labels = native(batch.preds.long())
     if validate:
         if batch.preds.is_floating_point():
@@ -115,8 +114,7 @@ def _labelled(preds: Tensor, target: Tensor, classes: int | None, ignore: int | 
 
 def _check_range(labels: Array, counted: Array | None, classes: int | None, name: str, fix: str) -> None:
     # Read as unsigned, a negative label is huge, so one maximum clears the usual batch.
-    usual = classes and counted is None and type(labels) is np.ndarray
-    if usual and np.maximum.reduce(labels.view(np.uint64), None, initial=0) < classes:
+    if classes and counted is None and type(labels) is np.ndarray and largest(labels.view(np.uint64)) < classes:
         return
     if classes is None:
         _refuse(labels < 0, counted, labels, f"`{name}` must hold labels from 0 up", fix)
@@ -125,16 +123,17 @@ def _check_range(labels: Array, counted: Array | None, classes: int | None, name
         _refuse((labels < 0) | (labels >= classes), counted, labels, expected, fix)
 
 
-def _refuse_nan(values: Array, counted: Array | None) -> None:
-    _refuse(
-        values != values, counted, values, "`preds` must not be NaN", "Look for a diverged model or a 0/0 upstream."
-    )
+def _refuse_nan(values: Array, batch: Labelled) -> None:
+    if (top := largest(values)) != top:
+        counted = batch.counted if batch.counted is None or values.ndim == batch.target.ndim else batch.counted[:, None]
+        fix = "Look for a diverged model or a 0/0 upstream."
+        _refuse(values != values, counted, values, "`preds` must not be NaN", fix)
 
 
 def _refuse(bad: Array, counted: Array | None, values: Array, expected: str, fix: str) -> None:
     if counted is not None:
         bad = bad & counted
-    if np.count_nonzero(bad) if type(bad) is np.ndarray else bad.any():
+    if largest(bad):
         refuse(tensor(bad), tensor(values), expected, fix)
 
 

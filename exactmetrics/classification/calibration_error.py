@@ -13,7 +13,7 @@ from torch import Tensor
 from ..core import Data, Sum
 from ..core.inputs import refuse
 from . import batches, readings
-from .arrays import best, native, tensor
+from .arrays import native, tensor, winners
 from .base import ClassificationMetric, TaskWrapper, divide
 from .options import Norm, Task
 
@@ -38,8 +38,8 @@ class _CalibrationError(ClassificationMetric):
             counted = True if batch.counted is None else batch.counted[:, None] if multiclass else batch.counted
             refuse(tensor(outside & counted), scores, expected, "For logits, leave from_logits out.")
         if multiclass:
-            confidence, predicted = map(tensor, best(native(scores)))
-            outcome, outside = predicted == tensor(batch.target), outside.any(1)
+            confidence, outcome = scores.amax(1), tensor(winners(native(scores)) == batch.target)
+            outside = outside.any(1)
         else:
             confidence, outcome = scores, tensor(batch.target == 1)
         edges, terms = self.n_bins + 1, {}

@@ -46,8 +46,11 @@ class Counting(ClassificationMetric):
 
     def _configure(self, **options: Any) -> None:
         super()._configure(**options)
-        if self.num_classes is not None and self.top_k > self.num_classes:
-            raise InputError(f"`top_k` is {self.top_k}, more than the {self.num_classes} of `num_classes`.")
+        self._check_top_k(self.num_classes)
+
+    def _check_top_k(self, classes: int | None) -> None:
+        if classes is not None and self.top_k > classes:
+            raise InputError(f"`top_k` is {self.top_k}, but there are only {classes} classes.")
 
     def contribute(self, preds: Tensor, target: Tensor) -> dict[str, Any]:
         batch = self._read(preds, target)
@@ -94,6 +97,7 @@ class Counting(ClassificationMetric):
         if self.top_k == 1:
             return best
         scores = batches.class_scores(batch, validate=False)
+        self._check_top_k(scores.shape[1])
         classes = torch.arange(scores.shape[1], device=scores.device).view(-1, *[1] * (scores.ndim - 2))
         target = tensor(batch.target).clamp(0, len(classes) - 1).unsqueeze(1)
         own, others = native(scores.gather(1, target)), native(scores)

@@ -170,7 +170,9 @@ class Curve(Ranked):
         points = len(cuts) + (not self._descends)
         return *np.full((2, self._columns, points) if self._per_class else (2, points), np.nan), cuts
 
-    def plot(self, curve: Any = None, score: Tensor | bool | None = None, ax: Any = None, labels: Any = None) -> Any:
+    def plot(  # type: ignore[override]
+        self, curve: Any = None, score: Tensor | bool | None = None, ax: Any = None, labels: Any = None
+    ) -> Any:
         """Draws a curve, by default the last result, or one for each class. Returns the figure and the axes.
 
         Args:
@@ -181,6 +183,7 @@ class Curve(Ranked):
         """
         require_matplotlib()
         order = 1 if self._descends else -1
+        x_name, y_name = self._axes[::order]
         x, y = moved((self._to_plot() if curve is None else curve)[:2], "cpu")[::order]
         single = isinstance(x, Tensor) and x.ndim < 2
         xs, ys = ([torch.atleast_1d(line) for line in ([lines] if single else lines)] for lines in (x, y))
@@ -191,7 +194,7 @@ class Curve(Ranked):
             (xs[0], ys[0]) if single else (xs, ys),  # type: ignore[arg-type]
             score=None if score is None or score is False else torch.as_tensor(score),
             ax=ax,
-            label_names=self._axes[::order],
+            label_names=(x_name, y_name),
             legend_name=self.plot_legend_name if labels is None else None,
             name=type(self).__name__,
             labels=labels,

@@ -13,6 +13,7 @@ from ..core.columns import Chunk, host
 from ..errors import InputError
 from . import readings
 from .ranking import Scores
+from .threads import sort
 
 _TILE = 2**17  # scores that stay in cache together
 
@@ -78,10 +79,7 @@ class LabelScores(_Held):
 
     def negatives(self, columns: range) -> list[np.ndarray]:
         scores, targets = (self._transposed(matrices, columns) for matrices in (self.scores, self.targets))
-        negatives = [row.compress(target == 0) for row, target in zip(scores, targets, strict=True)]
-        for row in negatives:
-            row.sort()
-        return negatives
+        return [sort(row.compress(target == 0)) for row, target in zip(scores, targets, strict=True)]
 
     @staticmethod
     def probabilities(logits: np.ndarray) -> np.ndarray:
@@ -172,9 +170,7 @@ class Pooled:
         return [np.concatenate(self.scores.positives())]
 
     def negatives(self, columns: range) -> list[np.ndarray]:
-        negatives = np.concatenate(self.scores.negatives(range(self.scores.columns)))
-        negatives.sort()
-        return [negatives]
+        return [sort(np.concatenate(self.scores.negatives(range(self.scores.columns))))]
 
 
 def _by_column(values: np.ndarray, column: np.ndarray, columns: int) -> list[np.ndarray]:

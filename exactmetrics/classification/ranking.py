@@ -4,17 +4,17 @@ Only the positives' scores travel. Each rank sorts its own negatives, a few clas
 those that reach each positive; the counts are then added up over the ranks.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 
 from ..distributed import Peers
+from .threads import in_threads, sort
 
 _BLOCK = 2**21  # scores that one thread sorts at a time, unless one class has more
-_WINDOW = 2**11
+_RUN = 2**15  # cuts that are placed at a time, in cache
 
 
 class Tally(NamedTuple):
@@ -47,7 +47,10 @@ class Scores(Protocol):
     """One rank's scores, class by class."""
 
     columns: int
-    rows: int
+
+    @property
+    def rows(self) -> int:
+        """At most how many scores a class has."""
 
     def positives(self) -> list[np.ndarray]:
         """For each class, in memory of their own and in any order."""
@@ -64,8 +67,8 @@ def tally(scores: Scores, peers: Peers, every_score: bool) -> list[Tally]:
     if every_score:
         held = _flat(in_threads(scores.negatives, blocks))
         others = _merged([_distinct(negatives)[0] for negatives in held], peers)
-        cuts = [_distinct(np.sort(np.concatenate(both)))[0] for both in zip(positives, others, strict=True)]
-        missed = list(map(_below, positives, cuts))
+        cuts = [_distinct(sort(np.concatenate(both)))[0] for both in zip(positives, others, strict=True)]
+        missed = [own.searchsorted(cut) for own, cut in zip(positives, cuts, strict=True)]
         counts = list(map(_count, held, cuts))
     else:
         cuts, missed = map(list, zip(*map(_distinct, positives), strict=True))
@@ -78,15 +81,6 @@ def tally(scores: Scores, peers: Peers, every_score: bool) -> list[Tally]:
     ]
 
 
-def in_threads(function: Callable[[Any], Any], jobs: Sequence[Any]) -> list[Any]:
-    """`map`, on as many threads as torch may use. NumPy lets go of the interpreter while it sorts."""
-    threads = min(torch.get_num_threads(), len(jobs))
-    if threads < 2:
-        return list(map(function, jobs))
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(function, jobs))
-
-
 def _flat(lists: Iterable[list[np.ndarray]]) -> list[np.ndarray]:
     return [array for arrays in lists for array in arrays]
 
@@ -97,9 +91,7 @@ def _merged(columns: list[np.ndarray], peers: Peers) -> list[np.ndarray]:
         mine = np.concatenate(columns), np.cumsum([*map(len, columns)])[:-1]
         ranks = [np.split(flat.numpy(), ends.numpy()) for flat, ends in peers.gather([*map(torch.from_numpy, mine)])]
         columns = [np.concatenate(pieces) for pieces in zip(*ranks, strict=True)]
-    for column in columns:
-        column.sort()
-    return columns
+    return list(map(sort, columns))
 
 
 def _distinct(ascending: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -113,22 +105,28 @@ def _distinct(ascending: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _count(negatives: np.ndarray, cuts: np.ndarray) -> np.ndarray:
     """In one array: how many negatives reach each cut, how many equal each, and how many there are."""
     counts = np.zeros(2 * len(cuts) + 1, np.int64)
-    if total := len(negatives):
-        below = _below(negatives, cuts)
-        ties = np.flatnonzero(negatives.take(below, mode="clip") == cuts)
-        np.subtract(total, below, out=counts[: len(cuts)])
-        counts[len(cuts) + ties] = _below(negatives, cuts[ties], "right") - below[ties]
-        counts[-1] = total
+    counts[-1] = len(negatives)
+    negatives = negatives.astype(np.result_type(negatives, cuts), copy=False)  # once, not in every search
+    reaching, tied = counts[: len(cuts)], counts[len(cuts) : -1]
+
+    def count_run(start: int) -> None:
+        run = cuts[start : start + _RUN]
+        below = _below(negatives, run)
+        ties = np.flatnonzero(negatives.take(below, mode="clip") == run)
+        np.subtract(len(negatives), below, out=reaching[start : start + _RUN])
+        tied[start + ties] = negatives.searchsorted(run[ties], "right") - below[ties]
+
+    if len(negatives):
+        in_threads(count_run, range(0, len(cuts), _RUN))
     return counts
 
 
-def _below(values: np.ndarray, cuts: np.ndarray, side: Any = "left") -> np.ndarray:
-    """`searchsorted` for ascending cuts. A run of them is looked up in the window that it spans, in cache."""
-    if len(cuts) <= _WINDOW:
-        return values.searchsorted(cuts, side)
-    places = np.empty(len(cuts), np.int64)
-    edges = [*values.searchsorted(cuts[::_WINDOW], side).tolist(), len(values)]
-    for start, low, high in zip(range(0, len(cuts), _WINDOW), edges, edges[1:], strict=False):
-        run = slice(start, start + _WINDOW)
-        np.add(values[low:high].searchsorted(cuts[run], side), low, out=places[run])
-    return places
+def _below(values: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+    """`searchsorted` for ascending cuts."""
+    low, high = values.searchsorted(cuts[[0, -1]])
+    between = values[low:high]
+    if len(between) > 4 * len(cuts):
+        return between.searchsorted(cuts) + low
+    # A stable sort merges the two runs in one pass, and puts a cut before the values that equal it.
+    order = np.argsort(np.concatenate([cuts, between]), kind="stable")
+    return np.flatnonzero(order < len(cuts)) - np.arange(-low, len(cuts) - low)

@@ -21,6 +21,7 @@ LOWEST, HIGHEST = -0.01, 1.01
 # Logits are clamped to this, so that differences of infinite ones are defined.
 HUGE = 1e300
 _BELOW_ONE = 1 - 2**-53
+_ADDENDS = 2**11 - 1  # so many integers up to 2**52 fit an int64
 
 
 def outside(scores: Array) -> Array:
@@ -98,9 +99,10 @@ def softmax(logits: Tensor) -> Tensor:
 def class_sums(powers: Tensor) -> Tensor:
     """Sums along the second axis of float64 numbers from 0 to 1, alike in any order. It overwrites them.
 
-    Adding a power of two rounds each to a fixed point, and leaves it in the low bits as an integer.
+    Adding 1 rounds each to a multiple of 2**-52, which its low bits then hold as an integer.
     """
-    spare = max(powers.shape[1].bit_length() - 11, 0)  # so that the sum stays below 2**63
-    base = 2.0**spare
-    fixed = powers.add_(base).view(torch.int64).sub_((1023 + spare) << 52)
-    return fixed.sum(1, keepdim=True).double().mul_(base * 2**-52)
+    fixed = powers.add_(1).view(torch.int64).sub_(1023 << 52)
+    if fixed.shape[1] <= _ADDENDS:
+        return fixed.sum(1, keepdim=True).double().mul_(2**-52)
+    parts = torch.stack([part.sum(1, keepdim=True) for part in fixed.split(_ADDENDS, 1)])
+    return (parts >> 26).sum(0).double() * 2**-26 + (parts & 2**26 - 1).sum(0).double() * 2**-52
