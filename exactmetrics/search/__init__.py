@@ -1,0 +1,31 @@
+"""Neighbours and ranks of plain tensors. It knows no metric and no rank.
+
+A fast search proposes and float64 decides. The *key* of a pair (see `distances`) is one fixed formula on that
+pair alone; a lower key ranks first, and of equal keys the earlier gallery row. Matrix products and libraries are
+trusted only outside their proven rounding bounds, so nothing about how a search is run shows in its result.
+"""
+
+from .counting import Probes, count_ahead
+from .distances import DISTANCES
+from .libraries import BACKENDS, check_backend, choose_backend
+from .nearest import nearest
+from .pairs import NOTHING_HIDDEN, Hidden, Pairs
+from .ranking import rank_marked
+from .space import Space
+from .vectors import Vectors
+
+__all__ = [
+    "BACKENDS",
+    "DISTANCES",
+    "NOTHING_HIDDEN",
+    "Hidden",
+    "Pairs",
+    "Probes",
+    "Space",
+    "Vectors",
+    "check_backend",
+    "choose_backend",
+    "count_ahead",
+    "nearest",
+    "rank_marked",
+]

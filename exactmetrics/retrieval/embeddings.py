@@ -1,0 +1,343 @@
+"""What all metrics of embeddings share: their options, their `update`, and the way to a search."""
+
+import math
+import numbers
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core import Data, ExactMetric, floats
+from ..core.columns import ROLE, Chunk, Column
+from ..core.inputs import (
+    as_ids,
+    as_integers,
+    as_strings,
+    as_tensor,
+    id_kind,
+    one_of,
+    positive_number,
+    refuse,
+    same_rows,
+)
+from ..errors import InputError
+from ..search import BACKENDS, DISTANCES, check_backend
+from .formulas import EMPTY_ACTIONS, fill_empty, no_positive
+from .protocol import NoPositives, Protocol
+from .spread import Spread
+from .table import GALLERY, QUERY, Table
+
+
+class EmbeddingMetric(ExactMetric):
+    """The options and the `update` of `RecallAtK`, `RetrievalMetrics` and `KNNAccuracy`.
+
+    A query's positives are the gallery rows with its label; or those within `radius`; or those in `qrels`; or,
+    with none of these, the other rows with its id. The query itself is always left out of its ranking.
+
+    Args:
+        distance: `"l2"`, `"cosine"` or `"dot"`. A zero vector has cosine 0 with everything.
+        backend: `"auto"`, `"kdtree"`, `"faiss"` or `"torch"`. It proposes shortlists and never changes a result.
+        radius: positives are the rows whose `positions` lie within this distance, inclusive.
+        qrels: `{query id: {gallery id: grade}}`; a grade above 0 is a positive, in the gallery or not.
+        exclude: leave out rows of the query's `group` (`"same_group"`), or only those that also have its label
+            (`"same_label_and_group"`).
+        min_time_gap: search only rows whose `time` is at least this much earlier than the query's.
+        ignore: `{query id: gallery ids}` to leave out.
+        empty_target_action: a query without positives is left out (`"skip"`, the default), a miss (`"neg"`), a
+            hit (`"pos"`) or an error (`"error"`). Required with `radius`, where protocols disagree.
+        ties: equal distances go to the lower id (`"index"`), against the positives (`"pessimistic"`) or for them
+            (`"optimistic"`).
+        average: over queries (`"query"`), or within each label first (`"label"`).
+        max_memory: a bound on a search's working memory, in bytes or as `"512MB"`. By default 256 MiB on a CPU
+            and 2 GiB on a GPU.
+        progress: show a bar on rank 0 once a search has taken five seconds.
+        validate_args: check the values of each batch, which waits for the device.
+        **kwargs: the keywords of every `ExactMetric`.
+    """
+
+    higher_is_better = True
+    plot_lower_bound = 0.0
+    plot_upper_bound = 1.0
+
+    def __init__(
+        self,
+        *,
+        distance: Literal["l2", "cosine", "dot"] = "l2",
+        backend: Literal["auto", "kdtree", "faiss", "torch"] = "auto",
+        radius: float | None = None,
+        qrels: Mapping[Any, Mapping[Any, float]] | None = None,
+        exclude: Literal["same_group", "same_label_and_group"] | None = None,
+        min_time_gap: float | None = None,
+        ignore: Mapping[Any, Iterable[Any]] | None = None,
+        empty_target_action: Literal["skip", "neg", "pos", "error"] | None = None,
+        ties: Literal["index", "pessimistic", "optimistic"] = "index",
+        average: Literal["query", "label"] = "query",
+        max_memory: int | str | None = None,
+        progress: bool = True,
+        validate_args: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if radius is not None and qrels is not None:
+            raise InputError("`radius` and `qrels` are two ways to name the positives: pass one.")
+        if radius is not None and empty_target_action is None:
+            raise InputError(
+                'With `radius`, say what a query without a positive is: empty_target_action="neg" counts it as a '
+                'miss, as place recognition does; "skip" leaves it out, as loop closure does.'
+            )
+        self.distance = one_of(distance, list(DISTANCES), "distance")
+        self.backend = one_of(backend, BACKENDS, "backend")
+        check_backend(backend)
+        self.radius = None if radius is None else positive_number(radius, "radius", or_zero=True)
+        self.qrels = None if qrels is None else _as_lists(qrels, "qrels")
+        self.exclude = one_of(exclude, (None, "same_group", "same_label_and_group"), "exclude")
+        self.min_time_gap = None if min_time_gap is None else positive_number(min_time_gap, "min_time_gap", True)
+        self.ignore = None if ignore is None else {q: set(ids) for q, ids in _as_lists(ignore, "ignore").items()}
+        self.empty_target_action = one_of(empty_target_action or "skip", EMPTY_ACTIONS, "empty_target_action")
+        self.ties = one_of(ties, ("index", "pessimistic", "optimistic"), "ties")
+        self.average = one_of(average, ("query", "label"), "average")
+        self.max_memory = as_bytes(max_memory)
+        self.progress, self.validate_args = progress, validate_args
+
+    def update(  # type: ignore[override]
+        self,
+        embeddings: Any,
+        labels: Any = None,
+        *,
+        index: Any = None,
+        part: Any = None,
+        is_query: Any = None,
+        is_gallery: Any = None,
+        positions: Any = None,
+        group: Any = None,
+        time: Any = None,
+    ) -> None:
+        """Stores a batch of embeddings, in their own dtype.
+
+        Args:
+            embeddings: of shape (N, D).
+            labels: integers or strings.
+            index: each row's id, integers or strings. Not needed under `track`, except with `qrels` or `ignore`.
+            part: an integer or string that tells apart several updates with the same ids.
+            is_query: a bool or a mask. By default every row is both query and gallery.
+            is_gallery: a bool or a mask. One of the two alone implies that the other is its opposite.
+            positions: coordinates of shape (N, P), for `radius`.
+            group: integers or strings, for `exclude`: a camera, say.
+            time: numbers, for `min_time_gap`.
+        """
+        embeddings = as_embeddings(embeddings, "embeddings", self.validate_args)
+        if not len(embeddings):
+            self.accumulate({"embeddings": embeddings}, index=index, part=part)
+            return
+        kept: Chunk = {"embeddings": embeddings}
+        facts: dict[str, Any] = {"embedding size": embeddings.shape[1]}
+        self._check_presence(labels, index, positions, group, time)
+        for name, values in (("labels", labels), ("group", group)):
+            if values is not None:
+                kept[name] = _as_labels(values, name, self.validate_args)
+                facts[f"kind of {name}"] = id_kind(kept[name])
+        if positions is not None and self.radius is not None:
+            kept["positions"] = located = self._as_coordinates(positions, "positions", "radius", self.radius)
+            facts["number of coordinates"] = located.shape[1]
+        if time is not None and self.min_time_gap is not None:
+            times = self._as_coordinates(time, "time", "min_time_gap", self.min_time_gap)
+            kept["time"] = _one_each(times, "time")
+        same_rows(**kept)
+        kept[ROLE] = _roles(is_query, is_gallery, len(embeddings))
+        target = kept.get("labels", kept.get("positions"))
+        self.accumulate(kept, target=target, index=index, part=part, facts=facts)
+
+    def _needs_labels(self) -> str | None:
+        if self.average == "label":
+            return 'average="label"'
+        return 'exclude="same_label_and_group"' if self.exclude == "same_label_and_group" else None
+
+    def _check_presence(self, labels: Any, index: Any, positions: Any, group: Any, time: Any) -> None:
+        inputs = [("positions", positions, "radius"), ("group", group, "exclude"), ("time", time, "min_time_gap")]
+        for name, value, option in inputs:
+            if value is None and getattr(self, option) is not None:
+                raise InputError(f"`{option}` needs `{name}=` in every update, and this one has none.")
+        if labels is None and (reason := self._needs_labels()):
+            raise InputError(f"{reason} needs `labels` in every update, and this one has none.")
+        for option, lists in (("qrels", self.qrels), ("ignore", self.ignore)):
+            if lists is not None and index is None:
+                raise InputError(f"`{option}` names rows by id, so every update needs an explicit index=.")
+            if lists and (kind := id_kind(as_ids(index))) != (listed := _kind(next(iter(lists)))):
+                raise InputError(
+                    f"The ids in `{option}` are {listed} (such as {next(iter(lists))!r}), but index= holds {kind}, "
+                    "so none can match. Convert one to the other."
+                )
+        by_id = labels is None and self.radius is None and self.qrels is None
+        if by_id and index is None and self._cursor is None:
+            raise InputError(
+                "Nothing says which rows are positives. Pass `labels`; or index= with part= or is_query=, so that "
+                "rows with one id match; or build the metric with `radius` or `qrels`."
+            )
+
+    def _as_coordinates(self, values: Any, name: str, option: str, length: float) -> Tensor:
+        values = as_tensor(values, name)
+        if values.ndim not in (1, 2) or not values.numel():
+            raise InputError(f"`{name}` must have shape (N,) or (N, P), got {tuple(values.shape)}.")
+        if self.validate_args and values.is_floating_point():
+            if not math.isfinite(largest := float(values.abs().max())):
+                refuse(~values.isfinite(), values, f"`{name}` must be finite")
+            spacing = torch.finfo(values.dtype).eps * 2.0 ** (math.frexp(largest)[1] - 1)
+            if largest and spacing > length / 1000 > 0:
+                raise InputError(
+                    f"`{name}` is {values.dtype}, too coarse for {option}={length:g}: near {largest:g} its values "
+                    f"are {spacing:g} apart. Keep them in float64 from the start, or subtract an origin first. "
+                    "Lightning's true half precision casts floats in a batch, but not integers."
+                )
+        return values.reshape(len(values), -1)
+
+    def _depends_on_order(self) -> bool:
+        return self.ties == "index"
+
+    def _statistics(self) -> tuple[Any, ...] | None:
+        if self.qrels is not None or self.ignore is not None:
+            return None
+        options = self.radius, self.exclude, self.min_time_gap, self._needs_labels(), self.validate_args
+        return ("embeddings", *options)
+
+    @contextmanager
+    def _searching(self, data: Data) -> Iterator[tuple[Protocol, Spread]]:
+        table = Table(data)
+        for side, rows, flag in (
+            ("gallery", table.gallery, "is_gallery"),
+            ("set of queries", table.queries, "is_query"),
+        ):
+            if not len(rows):
+                raise (NoPositives if data.is_batch else InputError)(
+                    f"The {side} is empty: none of the {data.samples} rows came with {flag}=True. Lightning computes "
+                    "a logged metric after each loader: with a query and a gallery loader, log in "
+                    "on_validation_epoch_end."
+                )
+        has_labels = "kind of labels" in data.facts
+        if not has_labels and table.ids is None and self.radius is None:
+            raise NoPositives("These rows have neither labels nor ids, so none has a positive. Pass `labels`.")
+        protocol = Protocol(self, table, has_labels)
+        bar = self.progress and not data.is_batch
+        with closing(Spread(data, table, self.distance, self.backend, self.max_memory, bar)) as spread:
+            yield protocol, spread
+
+    def _scored(self, values: np.ndarray, empty: np.ndarray, table: Table, worst: Any, strict: bool) -> np.ndarray:
+        """Per-query values, with those of queries without a positive filled in."""
+        if empty.all():
+            raise NoPositives(
+                f"None of the {len(empty)} queries has a positive among the {len(table.gallery)} gallery rows that "
+                "it may rank. Check that labels or ids are spelt alike on both sides, that `radius` has the unit of "
+                "`positions`, and what is left out."
+            )
+        if self.empty_target_action == "error" and empty.any() and strict:
+            query = table.query_ids()[int(np.argmax(empty))]
+            raise no_positive(query if isinstance(query, str) else int(query))
+        return fill_empty(values, empty[:, None], self.empty_target_action, worst)
+
+    def _averaged(self, values: np.ndarray, labels: Any, median: bool = False) -> float:
+        """The exact mean, or the median, of the queries that are not skipped."""
+
+        def summary(numbers: np.ndarray) -> float:
+            return float(np.median(numbers)) if median else floats.rounded(floats.total(numbers) / len(numbers))
+
+        counted = ~np.isnan(values)
+        if self.average == "query":
+            return summary(values[counted])
+        order = np.argsort(labels[0][counted])
+        classes = np.split(values[counted][order], np.flatnonzero(np.diff(labels[0][counted][order])) + 1)
+        means = [summary(numbers) if median else math.fsum(numbers.tolist()) / len(numbers) for numbers in classes]
+        return math.fsum(means) / len(means)
+
+
+def as_embeddings(values: Any, name: str, validate: bool = True) -> Tensor:
+    values = as_tensor(values, name)
+    if values.shape == (0,):
+        return values.reshape(0, 1)
+    if values.ndim != 2 or not values.shape[1]:
+        raise InputError(
+            f"`{name}` must have shape (N, D), a vector per sample, got {tuple(values.shape)}. "
+            f"Use {name}.flatten(1), or {name}[:, None] for single numbers."
+        )
+    if validate and values.is_floating_point() and len(values) and not all(map(math.isfinite, values.aminmax())):
+        fix = "Look for a diverged model, an overflow in float16, or a zero vector that was normalised."
+        refuse(~values.isfinite(), values, f"`{name}` must be finite, not NaN or infinite", fix)
+    return values.to(torch.uint8) if values.dtype == torch.bool else values
+
+
+def as_bytes(memory: Any) -> int | None:
+    if memory is None:
+        return None
+    match = re.fullmatch(r"([\d.]+) *([KMG])(i?)B?", memory, re.IGNORECASE) if isinstance(memory, str) else None
+    size = float(match[1]) * (1024 if match[3] else 1000) ** "_KMG".index(match[2].upper()) if match else memory
+    if isinstance(size, bool) or not isinstance(size, numbers.Real) or not 1024 <= float(size) < math.inf:
+        raise InputError(f'`max_memory` is a number of bytes from 1024 up, or a size such as "512MB"; got {memory!r}.')
+    return int(float(size))
+
+
+def _one_each(values: Tensor, name: str) -> Tensor:
+    if values.ndim == 0 or values.shape[1:].numel() != 1:
+        raise InputError(f"`{name}` must hold one value per row, shape (N,), got {tuple(values.shape)}.")
+    return values.reshape(-1)
+
+
+def _as_labels(values: Any, name: str, validate: bool) -> Column:
+    return as_strings(values) or _one_each(as_integers(values, name, validate), name)
+
+
+def _roles(is_query: Any, is_gallery: Any, rows: int) -> Tensor:
+    if is_query is None and is_gallery is None:
+        return torch.full((rows,), QUERY | GALLERY, dtype=torch.uint8, device="cpu")
+    query, gallery = (_as_mask(flag, name, rows) for flag, name in [(is_query, "is_query"), (is_gallery, "is_gallery")])
+    query, gallery = ~gallery if query is None else query, ~query if gallery is None else gallery
+    if query.device != gallery.device:
+        query, gallery = (mask.to(gallery.device if query.is_cpu else query.device) for mask in (query, gallery))
+    return query.to(torch.uint8) * QUERY + gallery.to(torch.uint8) * GALLERY
+
+
+def _as_mask(flag: Any, name: str, rows: int) -> Any:
+    if flag is None:
+        return None
+    mask = as_tensor(flag, name)
+    if mask.dtype != torch.bool:
+        refuse((mask != 0) & (mask != 1), mask, f"`{name}` must be a bool or a mask, not row numbers")
+    if mask.ndim:
+        mask = _one_each(mask, name)
+        same_rows(embeddings=range(rows), **{name: mask})
+    return mask.bool().expand(rows)
+
+
+def _kind(sample: Any) -> str:
+    return "strings" if isinstance(sample, str) else "integers"
+
+
+def _as_lists(lists: Any, name: str) -> dict[Any, dict[Any, float]]:
+    """A copy with plain ids of one kind. A bare collection of ids gives each the grade 1."""
+    if not isinstance(lists, Mapping):
+        raise InputError(f"`{name}` must be a dict from query ids to gallery ids, got a {type(lists).__name__}.")
+
+    def plain(sample: Any) -> int | str:
+        sample = sample.item() if isinstance(sample, (np.generic, Tensor)) else sample
+        if not isinstance(sample, (int, str)):
+            raise InputError(f"The ids in `{name}` must be integers or strings, got {sample!r}.")
+        return sample
+
+    copied = {}
+    for query, rows in lists.items():
+        if isinstance(rows, str) or not isinstance(rows, Iterable):
+            raise InputError(f"`{name}`[{query!r}] must be a collection of gallery ids, got {rows!r}.")
+        grades = rows if isinstance(rows, Mapping) else dict.fromkeys(rows, 1)
+        if bad := [g for g in grades.values() if not isinstance(g, (numbers.Real, np.bool_)) or not math.isfinite(g)]:
+            raise InputError(f"The grades in `{name}` must be finite numbers, but query {query!r} has {bad[0]!r}.")
+        copied[plain(query)] = {plain(row): float(grade) for row, grade in grades.items()}
+    kinds = {_kind(sample): sample for query, rows in copied.items() for sample in (query, *rows)}
+    if len(kinds) > 1:
+        raise InputError(
+            f"`{name}` mixes strings ({kinds['strings']!r}) and integers ({kinds['integers']!r}), but index= holds "
+            "one kind. Convert one to the other."
+        )
+    if name == "qrels" and not any(copied.values()):
+        raise InputError("`qrels` judges no row, so no query has a positive.")
+    return copied

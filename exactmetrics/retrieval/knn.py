@@ -1,0 +1,149 @@
+"""Nearest neighbours, and classification by their votes."""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core import Data
+from ..core.inputs import one_of, positive_number, whole_number
+from ..core.shell import plainly
+from ..errors import InputError
+from ..search import (
+    BACKENDS,
+    DISTANCES,
+    NOTHING_HIDDEN,
+    Hidden,
+    Pairs,
+    Space,
+    Vectors,
+    check_backend,
+    choose_backend,
+    nearest,
+)
+from ..search.pairs import places
+from ..search.vectors import spans
+from .embeddings import EmbeddingMetric, as_embeddings
+from .protocol import NoPositives, Protocol
+from .spread import Spread, default_memory, searchable
+
+
+class KNNAccuracy(EmbeddingMetric):
+    """The share of queries whose k nearest gallery rows vote for their label.
+
+    A tied vote goes to the lowest label. A query whose label is not in the gallery has no positive, so it is
+    skipped; `empty_target_action="neg"` counts it as wrong, as scikit-learn does.
+
+    Args:
+        k: how many neighbours vote; all, if the gallery has fewer.
+        temperature: None for equal votes; else a vote weighs `exp(similarity / temperature)`. Under `"l2"` the
+            similarity is minus the distance.
+        **options: those of `EmbeddingMetric`, without `radius` and `qrels`.
+
+    Example:
+        >>> KNNAccuracy(k=1)([[0.0], [1.0], [3.0], [7.0]], [0, 0, 1, 1])
+        tensor(0.7500, dtype=torch.float64)
+    """
+
+    def __init__(self, k: int = 20, temperature: float | None = None, **options: Any) -> None:
+        for name in ("radius", "qrels"):
+            if options.get(name) is not None:
+                raise InputError(f"KNNAccuracy votes by label, so it takes no `{name}`. Use RetrievalMetrics.")
+        super().__init__(**options)
+        self.k = whole_number(k, "k")
+        self.temperature = None if temperature is None else positive_number(temperature, "temperature")
+
+    def _needs_labels(self) -> str:
+        return "KNNAccuracy"
+
+    def finish(self, data: Data) -> float:
+        whole = not (data.is_batch or data.partial)
+        try:
+            with self._searching(data) as (protocol, spread):
+                right = self._vote(protocol, spread)
+            empty = protocol.counts(np.arange(len(right)), spread.memory // 512) == 0
+            values = self._scored(right[:, None], empty, spread.table, 0.0, strict=whole)[:, 0]
+        except NoPositives:
+            if whole:
+                raise
+            return math.nan
+        data.skipped = int(np.isnan(values).sum())
+        return self._averaged(values, protocol.labels)
+
+    def _vote(self, protocol: Protocol, spread: Spread) -> np.ndarray:
+        assert protocol.labels is not None
+        own, labels = protocol.labels
+        k, right = min(self.k, protocol.size), np.zeros(len(own))
+
+        def only(positive: bool) -> Hidden:
+            hidden = protocol.hidden.test or (lambda q, g: np.False_)
+            return Hidden(lambda q, g: hidden(q, g) | ((own[q] == labels[g]) != positive), protocol.size)
+
+        # To break ties by label, the nearest rows with the query's label and without it are found apart.
+        for queries, found in spread.neighbours(
+            k, *([protocol.hidden] if self.ties == "index" else map(only, (True, False)))
+        ):
+            if self.ties != "index":
+                late = (own[queries[found.query]] == labels[found.row]) == (self.ties == "pessimistic")
+                found = found.take(found.order(late * protocol.size + found.row))
+                found = found.take(places(found.query) < k)
+            weights = np.ones(len(found.row))
+            if self.temperature is not None:
+                similarity = spread.distance.similarity(found.key)
+                best = similarity[np.arange(len(weights)) - places(found.query)]
+                weights = np.exp((similarity - best) / self.temperature)  # relative to the best: it cannot overflow
+            classes, label = np.unique(labels[found.row], return_inverse=True)
+            ballots, ballot = np.unique(found.query * len(classes) + label, return_inverse=True)
+            votes = np.bincount(ballot, weights)
+            winners = Pairs(*np.divmod(ballots, max(1, len(classes))), -votes).best(1)
+            right[queries[winners.query]] = own[queries[winners.query]] == classes[winners.row]
+        return spread.pool(right)
+
+
+@plainly
+def nearest_neighbors(
+    queries: Any,
+    gallery: Any,
+    k: int,
+    distance: Literal["l2", "cosine", "dot"] = "l2",
+    backend: Literal["auto", "kdtree", "faiss", "torch"] = "auto",
+) -> tuple[Tensor, Tensor]:
+    """The k nearest gallery rows of each query, decided in float64; ties go to the lower row. Not collective.
+
+    Returns:
+        Distances (`"l2"`, not squared) or similarities (`"cosine"`, `"dot"`) as float64, and row numbers as int64,
+        best first, both of shape (queries, min(k, gallery rows)) and on the queries' device.
+
+    Example:
+        >>> nearest_neighbors([[0.0, 0.0]], [[3.0, 4.0], [1.0, 0.0], [0.0, 1.0]], k=2)
+        (tensor([[1., 1.]], dtype=torch.float64), tensor([[1, 2]]))
+    """
+    one_of(distance, list(DISTANCES), "distance")
+    check_backend(one_of(backend, BACKENDS, "backend"))
+    left = as_embeddings(queries, "queries")
+    right = left if gallery is queries else as_embeddings(gallery, "gallery")
+    if not len(right):
+        raise InputError("The gallery is empty, so no query has a neighbour.")
+    if len(left) and left.shape[1] != right.shape[1]:
+        raise InputError(f"`queries` have {left.shape[1]} dimensions but `gallery` has {right.shape[1]}.")
+    k, device = min(whole_number(k, "k"), len(right)), left.device
+    rows = Vectors([searchable(right)])
+    asked = rows if left is right else Vectors([left.to(rows.device)])
+    metric = DISTANCES[distance](max(map(abs, rows.extent + asked.extent)))
+    memory = default_memory(rows.device)
+    backend = choose_backend(backend, len(left), len(right), rows.dim, k, distance, rows.device.type == "cpu")  # type: ignore[assignment]
+    found = Pairs.join(
+        [
+            nearest(
+                Space(asked if len(span) == len(asked) else asked.subset(span), rows, metric, memory),
+                k,
+                NOTHING_HIDDEN,
+                backend,
+            )
+            for span in spans(len(asked), max(1, memory // (160 * k)))
+        ]
+    )
+    values = torch.from_numpy(metric.measure(found.key)).to(torch.float32 if device.type == "mps" else torch.float64)
+    return values.view(-1, k).to(device), torch.from_numpy(found.row).view(-1, k).to(device)

@@ -1,0 +1,266 @@
+"""Retrieval metrics by name, from one store of embeddings and one search."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchmetrics import MetricCollection
+
+from ..core import Coverage, Data
+from ..core.columns import Column
+from ..core.inputs import whole_number
+from ..core.plotting import require_matplotlib
+from ..core.state import State
+from ..distributed import Peers
+from ..errors import ExactMetricsError, InputError
+from .embeddings import EmbeddingMetric
+from .formulas import Measure
+from .protocol import NoPositives
+from .strategies import Ranking
+
+
+class _Outcome(NamedTuple):
+    """All that one search found."""
+
+    values: dict[str, float]
+    ids: Column
+    per_query: dict[str, np.ndarray]
+    curve: np.ndarray  # the share of queries with a hit in the top 1, 2, ...
+
+
+class _Shared:
+    """What the members of a `RetrievalMetrics` have in common. It is no module, so each can hold it."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = list(names)
+        self.members: list[RankMetric] = []
+        self.outcome: _Outcome | None = None
+        self.searched: tuple[State, Any, dict[str, float], Coverage] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"names": self.names, "members": self.members, "outcome": None, "searched": None}
+
+
+class RankMetric(EmbeddingMetric):
+    """One named retrieval metric: a member of `RetrievalMetrics`."""
+
+    def __init__(self, name: str, **options: Any) -> None:
+        formula = Measure.named(name).formula
+        super().__init__(**options)
+        if self.qrels is not None and name.startswith("recall@"):
+            k = name.partition("@")[2]
+            raise InputError(
+                f"With `qrels`, {name!r} is ambiguous. Ask RetrievalMetrics for 'ir_recall@{k}', the fraction of a "
+                f"query's positives in the top k, or for 'hit_rate@{k}', whether any is."
+            )
+        self.name = name
+        self._shared = _Shared([name])
+        if formula.is_rank:
+            self._set(higher_is_better=False, plot_lower_bound=None, plot_upper_bound=None)
+
+    def reset(self) -> None:
+        """Forgets all rows, for every metric that shares them."""
+        self._shared.searched = None
+        for member in self._shared.members or [self]:
+            member._forget()
+
+    def _replace_state(self, state: State) -> None:
+        for member in self._shared.members or [self]:
+            EmbeddingMetric._replace_state(member, state)
+
+    def _evaluate(self, peers: Peers) -> tuple[Any, Coverage, list[str]]:
+        """Members compute one after another. If no rank has had an update in between, the search stands."""
+        shared, state = self._shared, self._state
+        if len(shared.members) < 2:
+            return super()._evaluate(peers)
+        setting = peers.size, self.process_group, self.sync_on_compute, self.num_samples
+        known = shared.searched
+        fresh = known is not None and known[0].live is state.live and known[0].closed is state.closed
+        if all(peers.gather(fresh and known is not None and known[1] == setting)) and known is not None:
+            return known[2][self.name], known[3], []
+        shared.outcome = None
+        value, coverage, warnings = super()._evaluate(peers)
+        outcome = shared.outcome
+        shared.searched = None if outcome is None else (state, setting, outcome.values, coverage)
+        return value, coverage, warnings
+
+    def finish(self, data: Data) -> float:
+        try:
+            outcome = self._search(data)
+        except NoPositives:
+            if data.is_batch or data.partial:
+                return math.nan
+            raise
+        self._shared.outcome = self._shared.outcome if data.is_batch else outcome
+        return outcome.values[self.name]
+
+    def _search(self, data: Data) -> _Outcome:
+        names = [self.name] if data.is_batch else self._shared.names
+        measures = [Measure.named(name) for name in names]
+        with self._searching(data) as (protocol, spread):
+            table = spread.table
+            found = np.zeros((len(table.queries), len(names) + 2))
+            ranking = Ranking(protocol, spread, measures, self.ties, self.empty_target_action == "neg")
+            for queries, ranks in ranking:
+                found[queries] = np.stack([*(m(ranks) for m in measures), ranks.first(), ranks.positives], 1)
+            found = spread.pool(found)
+        first, empty = found[:, -2], found[:, -1] == 0
+        worst = np.array([protocol.size + 1.0 if m.formula.is_rank else 0.0 for m in measures])
+        scored = self._scored(found[:, :-2], empty, table, worst, strict=not (data.is_batch or data.partial))
+        counted = ~np.isnan(scored[:, 0])
+        data.skipped = int((~counted).sum())
+        values = [self._averaged(v, protocol.labels, m.formula.median) for v, m in zip(scored.T, measures, strict=True)]
+        first = np.where(empty & (self.empty_target_action == "pos"), 1, first)
+        depth = int(ranking.depths(np.ones(1))[0])
+        weights = np.ones(len(first))[counted]
+        if self.average == "label" and protocol.labels is not None:
+            _, label, sizes = np.unique(protocol.labels[0][counted], return_inverse=True, return_counts=True)
+            weights /= sizes[label]
+        hits = np.bincount(first[counted].clip(max=depth + 1).astype(np.int64), weights, depth + 1)
+        return _Outcome(
+            dict(zip(names, values, strict=True)),
+            table.query_ids(),
+            dict(zip(names, scored.T, strict=True)),
+            np.cumsum(hits[1 : depth + 1]) / weights.sum(),
+        )
+
+    def _outcome(self, caller: str) -> _Outcome:
+        if self._shared.outcome is None:
+            raise ExactMetricsError(f"{caller}() tells of the last compute(): call that first, on every rank.")
+        return self._shared.outcome
+
+    def per_query(self) -> dict[str, Tensor | list[str]]:
+        """The last `compute` query by query, in id order: `"index"`, and a column per name; NaN where skipped."""
+        outcome = self._outcome("per_query")
+        return {"index": outcome.ids, **{name: torch.tensor(v, device="cpu") for name, v in outcome.per_query.items()}}
+
+    def plot_recall(self, ax: Any = None) -> Any:
+        """Draws the last `compute`'s recall against k, as deep as it searched. Returns the figure and the axes."""
+        require_matplotlib()
+        from matplotlib import pyplot, ticker
+
+        curve = self._outcome("plot_recall").curve
+        ax = pyplot.subplots()[1] if ax is None else ax
+        ax.plot(np.arange(1, len(curve) + 1), curve, drawstyle="steps-post", marker="o" if len(curve) <= 30 else None)
+        ax.set(xlabel="k", ylabel="recall@k (a positive in the top k)", xscale="log" if len(curve) > 30 else "linear")
+        if len(curve) <= 30:
+            ax.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
+        ax.grid(alpha=0.3)
+        return ax.figure, ax
+
+
+class RecallAtK(RankMetric):
+    """The share of queries with a positive among their k nearest gallery rows.
+
+    Distances are decided in float64 and ties go to the lower id, so no backend changes a bit. A k beyond the
+    gallery searches all of it. See `EmbeddingMetric` for the options and for `update`.
+
+    Example:
+        >>> recall = RecallAtK(k=1)
+        >>> recall.update([[0.0], [1.0], [3.0], [7.0]], ["cat", "cat", "dog", "dog"])
+        >>> recall.compute()
+        tensor(0.7500, dtype=torch.float64)
+    """
+
+    def __init__(self, k: int = 1, **options: Any) -> None:
+        super().__init__(f"recall@{whole_number(k, 'k')}", **options)
+        self.k = int(k)
+
+
+class RetrievalMetrics(MetricCollection):
+    """Any number of retrieval metrics from one store and one search. The results' keys are the names as given.
+
+    Args:
+        names: such as `"recall@1"`, `"map@r"`, `"ndcg@10"`.
+        prefix: put before each key, as in any `MetricCollection`.
+        postfix: put after each key.
+        **options: those of `EmbeddingMetric`.
+
+    Example:
+        >>> metrics = RetrievalMetrics(["recall@1", "mrr"])
+        >>> metrics.update([[0.0], [1.0], [3.0], [7.0]], [0, 0, 1, 1])
+        >>> {name: round(value.item(), 4) for name, value in metrics.compute().items()}
+        {'recall@1': 0.75, 'mrr': 0.8333}
+        >>> metrics.per_query()["recall@1"]
+        tensor([1., 1., 0., 1.], dtype=torch.float64)
+    """
+
+    def __init__(
+        self, names: Sequence[str], *, prefix: str | None = None, postfix: str | None = None, **options: Any
+    ) -> None:
+        super().__init__({}, prefix=prefix, postfix=postfix, compute_groups=False)
+        names = [names] if isinstance(names, str) else list(names)
+        if not names:
+            raise InputError('RetrievalMetrics needs at least one name, such as ["recall@1", "map@r"].')
+        members = list({name: RankMetric(name, **options) for name in names}.values())
+        shared = _Shared([member.name for member in members])
+        shared.members = members
+        for member in members:
+            member._set(_shared=shared, _lineage=members[0]._lineage, qrels=members[0].qrels)
+            self[member.name] = member
+
+    def _members(self) -> list[Any]:
+        members = list(self.children())
+        if not all(isinstance(member, RankMetric) and member._shared is members[0]._shared for member in members):
+            raise InputError("RetrievalMetrics holds only its own names. Put it and others in a MetricCollection.")
+        return members
+
+    def _store(self) -> RankMetric:
+        """The first member, after all have been given the state of the one that was fed most."""
+        members = self._members()
+        fed = max(members, key=lambda member: member.update_count)
+        for member in members:
+            member._set(_state=fed._state, _update_count=fed.update_count)
+        return members[0]
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        """Stores a batch once for all names; see `EmbeddingMetric.update`."""
+        self._store().update(*args, **kwargs)
+        self._store()
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        self._store()
+        try:
+            return super().forward(*args, **kwargs)
+        finally:
+            self._store()
+
+    def compute(self) -> dict[str, Any]:
+        self._store()
+        return super().compute()
+
+    def coverage(self) -> Coverage:
+        """Which rows went into the last `compute`."""
+        return next(m for m in sorted(self._members(), key=lambda member: member._last is None)).coverage()
+
+    def per_query(self) -> dict[str, Tensor | list[str]]:
+        """The last `compute` query by query, in id order: `"index"`, and a column per name; NaN where skipped."""
+        return self._members()[0].per_query()
+
+    def plot_recall(self, ax: Any = None) -> Any:
+        """Draws the last `compute`'s recall against k, as deep as it searched. Returns the figure and the axes."""
+        return self._members()[0].plot_recall(ax)
+
+    def plot(self, val: Any = None, ax: Any = None, together: bool = False) -> Any:
+        last = {name: member._to_plot() for name, member in self.items()} if val is None else val  # type: ignore[operator]
+        return super().plot(last, ax, together)
+
+    def snapshot(self) -> dict[str, Any]:
+        """The whole job's store; see `ExactMetric.snapshot`."""
+        return self._store().snapshot()
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        """Replaces the store with a snapshot; see `ExactMetric.restore`."""
+        self._store().restore(snapshot)
+
+    def merge_state(self, incoming_state: Any) -> None:
+        """Takes in the rows of another `RetrievalMetrics`, as of another rank."""
+        mine = isinstance(incoming_state, RetrievalMetrics)
+        self._store().merge_state(incoming_state._store() if mine else incoming_state)
+
+    def persistent(self, mode: bool = True) -> None:
+        """Whether `state_dict` holds the store, which it does once."""
+        self._members()[0].persistent(mode)

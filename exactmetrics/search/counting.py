@@ -1,0 +1,174 @@
+"""The ranks of a few given pairs, as counts of the gallery rows that come before them.
+
+Counts add up over parts and over shards of the gallery, one pass serves every k, and a query drops out of the
+search as soon as all its pairs are known to lie too deep to matter.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .pairs import Hidden
+from .space import Space
+from .tiles import Found, Tile, masked, sweep
+from .vectors import on
+
+
+class Probes(NamedTuple):
+    """For each query a row of probes in ranking order, filled up with infinite keys.
+
+    A gallery row is ahead of a probe if its key is lower, or equal and its number is below the probe's `cut`.
+    """
+
+    keys: np.ndarray
+    cuts: np.ndarray
+    enough: np.ndarray  # from this count on, a probe's exact count is of no interest; 0 for fillers
+
+
+def count_ahead(space: Space, probes: Probes, hidden: Hidden) -> np.ndarray:
+    """How many visible rows of this part are ahead of each probe; at least `enough` where that many are."""
+    if not probes.keys.size or not len(space.gallery):
+        return np.zeros(probes.keys.shape, np.int64)
+    counter = _Counter(space, probes, hidden)
+    sweep(space, counter)
+    counter.resolve()
+    return counter.steps.cumsum(1)[:, :-1]
+
+
+class _Counter:
+    """A row that is ahead of one probe is ahead of all later ones, so it is entered once, at the first."""
+
+    def __init__(self, space: Space, probes: Probes, hidden: Hidden) -> None:
+        self.space, self.probes, self.hidden = space, probes, hidden
+        queries, self.width = probes.keys.shape
+        self.levels = space.estimated(probes.keys)
+        self.steps = np.zeros((queries, self.width + 1), np.int64)
+        self.live = np.zeros(queries, np.int64)  # how many of its first probes a query still counts for
+        self.doubts: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        self.waiting = 0
+        self._review(np.arange(queries))
+
+    def open(self, queries: np.ndarray) -> np.ndarray:
+        return np.flatnonzero(self.live[queries])
+
+    def _review(self, queries: np.ndarray) -> None:
+        wanted = self.steps[queries].cumsum(1)[:, :-1] < self.probes.enough[queries]
+        self.live[queries] = (wanted * np.arange(1, self.width + 1)).max(1)
+
+    def visit(self, tile: Tile) -> None:
+        if not self._count(tile, patient=False):
+            if (keys := self.space.key_matrix(tile.queries, tile.rows)) is not None and self.width <= 64:
+                self._count_keys(tile, keys)
+            else:
+                self._count(tile.refined(self.space), patient=True)
+        if self.waiting > min(2**17, self.space.memory // 512):
+            self.resolve()
+
+    def _count(self, tile: Tile, patient: bool) -> bool:
+        """Counts the tile in, unless (and if not `patient`) it leaves too many pairs in doubt."""
+        live = self.live[tile.queries]
+        width, size = int(live.max()), tile.values.numel()
+        doubts = np.inf if patient else 256 + size / 64
+        bounds = np.where(live > 0, self.levels[tile.queries, live - 1], -np.inf)
+        # A pass over the tile for each probe costs as much as handling one pair in 200 by itself.
+        found = tile.below(bounds, self.hidden, size * width / 200 if width <= 64 else np.inf)
+        if found is None:
+            return self._count_densely(tile.without(self.hidden), width, doubts)
+        sure = self._first_above(found.query, found.high)
+        doubtful = self._in_doubt(found, sure)
+        if np.count_nonzero(doubtful) > doubts:
+            return False
+        np.add.at(self.steps.reshape(-1), found.query * (self.width + 1) + sure, 1)
+        self._review(found.query[np.diff(found.query, prepend=-1) != 0])
+        self._defer(found.query[doubtful], found.row[doubtful], sure[doubtful])
+        return True
+
+    def _count_densely(self, tile: Tile, width: int, doubts: float) -> bool:
+        levels = np.where(self._is_live(tile, width), self.levels[tile.queries, :width], -np.inf)
+        lows, marks = levels - tile.slack()[:, None], torch.empty_like(tile.values)
+        sure = np.stack([_tally(torch.lt(tile.values, tile.column(low), out=marks)) for low in lows.T], 1)
+        unsure = np.stack([_tally(torch.le(tile.values, tile.column(high), out=marks)) for high in levels.T], 1) - sure
+        # Doubts about a probe that lies too deep anyway need no answer.
+        counts = self.steps[tile.queries, :width].cumsum(1) + sure
+        unsure[counts >= self.probes.enough[tile.queries, :width]] = 0
+        if unsure.sum() > doubts:
+            return False
+        self._add(tile.queries, sure)
+        for probe in np.flatnonzero(unsure.any(0)):
+            places = np.flatnonzero(unsure[:, probe])
+            at = on(tile.values.device, places)
+            values = tile.values[at]
+            between = (values >= tile.column(lows[:, probe])[at]) & (values <= tile.column(levels[:, probe])[at])
+            i, j = np.divmod(np.flatnonzero(between.cpu().numpy()), len(tile.rows))
+            self._defer(tile.queries[places[i]], tile.rows[j], np.full(len(i), ~probe))
+        return True
+
+    def _count_keys(self, tile: Tile, keys: Tensor) -> None:
+        width = int(self.live[tile.queries].max())
+        keys = masked(keys, tile.queries, tile.rows, self.hidden)
+        marks, columns = torch.empty_like(keys), torch.arange(len(tile.rows), device=keys.device)
+        counts = np.empty((len(tile.queries), width), np.int64)
+        for probe in range(width):
+            key = on(keys.device, self.probes.keys[tile.queries, probe])[:, None]
+            cuts = np.searchsorted(tile.rows, self.probes.cuts[tile.queries, probe])
+            # Before its cut, a probe also yields to equal keys: its limit there is the next float up.
+            limit = torch.where(on(keys.device, cuts)[:, None] > 0, key.nextafter(key.new_tensor(torch.inf)), key)
+            counts[:, probe] = _tally(torch.lt(keys, limit, out=marks))
+            if len(split := np.flatnonzero((cuts > 0) & (cuts < len(tile.rows)))):
+                at = on(keys.device, split)
+                late = (keys[at] == key[at]) & (columns >= on(keys.device, cuts[split])[:, None])
+                counts[split, probe] -= _tally(late)
+        self._add(tile.queries, counts * self._is_live(tile, width))
+
+    def _is_live(self, tile: Tile, width: int) -> np.ndarray:
+        return np.arange(width) < self.live[tile.queries, None]
+
+    def _add(self, queries: np.ndarray, counts: np.ndarray) -> None:
+        """Adds to the counts of the first probes."""
+        self.steps[queries, : counts.shape[1] + 1] += np.diff(counts, prepend=0, append=0)
+        self._review(queries)
+
+    def _first_above(self, queries: np.ndarray, values: np.ndarray) -> np.ndarray:
+        levels = self.levels.reshape(-1)
+        return self._bisect(queries, lambda at: levels[at] > values)
+
+    def _bisect(self, queries: np.ndarray, holds: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """For each query, the first of its probes (as a flat index) for which a monotone condition holds."""
+        start, first = queries * self.width, np.zeros(len(queries), np.int64)
+        for power in reversed(range(self.width.bit_length())):
+            beyond = np.minimum(first + 2**power, self.width)
+            first = np.where(holds(start + beyond - 1), first, beyond)
+        return first
+
+    def _in_doubt(self, found: Found, sure: np.ndarray) -> np.ndarray:
+        return (sure > 0) & (self.levels[found.query, sure - 1] >= found.low)
+
+    def _defer(self, queries: np.ndarray, rows: np.ndarray, probes: np.ndarray) -> None:
+        self.doubts.append((queries, rows, probes))
+        self.waiting += len(queries)
+
+    def resolve(self) -> None:
+        """Decides the pairs in doubt by their true keys.
+
+        Each comes with the probe at which it was entered for now or, inverted, with the one probe in question.
+        """
+        if not self.waiting:
+            return
+        queries, rows, probes = (np.concatenate(column) for column in zip(*self.doubts, strict=True))
+        self.doubts, self.waiting = [], 0
+        queries, rows, probes = (column[self.live[queries] > 0] for column in (queries, rows, probes))
+        keys = self.space.keys(queries, rows)
+        limits, cuts = self.probes.keys.reshape(-1), self.probes.cuts.reshape(-1)
+        first = self._bisect(queries, lambda at: (keys < limits[at]) | ((keys == limits[at]) & (rows < cuts[at])))
+        end = np.where(probes < 0, ~probes + 1, probes)
+        first = np.clip(first, np.where(probes < 0, ~probes, 0), end)
+        np.add.at(self.steps.reshape(-1), queries * (self.width + 1) + first, 1)
+        np.add.at(self.steps.reshape(-1), queries * (self.width + 1) + end, -1)
+        self._review(np.unique(queries))
+
+
+def _tally(marks: Tensor) -> np.ndarray:
+    return marks.sum(1).cpu().numpy().astype(np.int64)

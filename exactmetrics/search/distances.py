@@ -1,0 +1,153 @@
+"""The key of a pair: a fixed float64 formula of elementwise operations, in a fixed order.
+
+So it has the same bits on any device and wherever the pair lies in a batch. Each key is, up to its own
+rounding, `|p|² + |r|² - 2 p·r` or `-2 p·r` for the *points* p and r of its two rows, which a matrix product can
+estimate for many pairs at once.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+ROUNDING = 2.0**-53
+
+
+def fold(terms: Tensor) -> Tensor:
+    """Sums each row by halves, in place. `Tensor.sum` chooses its order by shape, threads and device."""
+    width = terms.shape[1]
+    while width > 1:
+        half = width // 2
+        terms[:, :half] += terms[:, width - half : width]
+        width -= half
+    return terms[:, 0]
+
+
+class Distance:
+    """`scale` is a power of two by which rows are multiplied, if squares would leave the range of float64."""
+
+    euclidean = True  # whether the key is the squared distance of the points, or -2 times their product
+
+    def __init__(self, largest: float) -> None:
+        exponent = int(np.frexp(largest)[1])
+        self.scale = 2.0 ** min(-exponent, 1000) if abs(exponent) > 200 else 1.0
+
+    def points(self, rows: Tensor) -> Tensor:
+        """Float64 points. Like all methods here it may overwrite `rows`."""
+        return rows.double() if self.scale == 1 else rows.double().mul_(self.scale)
+
+    def reach(self, largest: float) -> float:
+        """Bounds the elements of the points, given a bound on those of the scaled rows."""
+        return largest
+
+    def blank(self, points: Tensor) -> Tensor | None:
+        """What to add to the squared length of each point."""
+        return None
+
+    def error(self, dim: int) -> float:
+        """Bounds the key's own rounding, relative to the key if euclidean, else to `|p|² + |r|²`.
+
+        A sum of d rounded products of rounded differences is off by at most (d + 2) roundings of their total size.
+        """
+        return (dim + 4) * ROUNDING
+
+    def keys(self, queries: Tensor, gallery: Tensor) -> Tensor:
+        """The key of each row of `queries` with the same row of `gallery`."""
+        raise NotImplementedError
+
+    def from_products(self, products: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        """The same keys from exact products and squared lengths of the scaled rows; NaN where they do not tell."""
+        raise NotImplementedError
+
+    def measure(self, keys: np.ndarray) -> np.ndarray:
+        """What a user calls the distance or the similarity."""
+        raise NotImplementedError
+
+    def similarity(self, keys: np.ndarray) -> np.ndarray:
+        return self.measure(keys)
+
+
+class L2(Distance):
+    """The sum of squared differences."""
+
+    def keys(self, queries: Tensor, gallery: Tensor) -> Tensor:
+        difference = self.points(queries).sub_(self.points(gallery))
+        return fold(difference.mul_(difference))
+
+    def from_products(self, products: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        return products.mul_(-2).add_(left).add_(right)
+
+    def measure(self, keys: np.ndarray) -> np.ndarray:
+        return np.sqrt(keys) / self.scale
+
+    def similarity(self, keys: np.ndarray) -> np.ndarray:
+        return -self.measure(keys)
+
+
+class Dot(Distance):
+    """Minus twice the sum of products."""
+
+    euclidean = False
+
+    def keys(self, queries: Tensor, gallery: Tensor) -> Tensor:
+        return 0.0 - 2 * fold(self.points(queries).mul_(self.points(gallery)))
+
+    def from_products(self, products: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        return 0.0 - 2 * products
+
+    def measure(self, keys: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return (0.0 - keys / 2) / self.scale / self.scale
+
+
+class Cosine(Distance):
+    """`2 - 2 cos`, which is the squared distance of the unit vectors. A zero vector has cosine 0 with all.
+
+    The cosine is the root of one ratio, so integer rows whose cosines are equal tie exactly. Near 1 a cosine has
+    no digits left, so there the key is taken from the difference of the unit vectors instead.
+    """
+
+    _NEAR = 2.0**-9
+
+    def points(self, rows: Tensor) -> Tensor:
+        # Dividing by the largest element first makes parallel rows equal, bit for bit.
+        rows = rows.double()
+        rows /= rows.abs().amax(1, keepdim=True).clamp_(min=5e-324)
+        return rows.div_(fold(rows * rows).clamp_(min=1).sqrt_()[:, None])
+
+    def reach(self, largest: float) -> float:
+        return 1.0
+
+    def blank(self, points: Tensor) -> Tensor:
+        return (~points.any(1)).double()
+
+    def error(self, dim: int) -> float:
+        # The ratio and the unit vectors are each within 2d + 10 roundings of the true cosine's; doubled, and
+        # relative to a key of at least _NEAR. A nearer key is a plain sum of squares.
+        return 8 * (dim + 8) * ROUNDING / self._NEAR
+
+    def keys(self, queries: Tensor, gallery: Tensor) -> Tensor:
+        left, right = _tamed(queries), _tamed(gallery)
+        keys = self.from_products(fold(left * right), fold(left * left), fold(right * right))
+        if (near := keys.isnan()).any():
+            difference = self.points(left[near]).sub_(self.points(right[near]))
+            keys[near] = fold(difference.mul_(difference))
+        return keys
+
+    def from_products(self, products: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        cosines = (products * products).div_((left * right).clamp_(min=5e-324)).sqrt_().copysign_(products)
+        keys = cosines.mul_(-2).add_(2)
+        return keys.masked_fill_(keys < self._NEAR, torch.nan)
+
+    def measure(self, keys: np.ndarray) -> np.ndarray:
+        return np.maximum(1 - keys / 2, -1)
+
+
+def _tamed(rows: Tensor) -> Tensor:
+    """Float64 rows whose fourth powers stay in range. Dividing by a power of two changes no cosine."""
+    if rows.dtype != torch.float64:
+        return rows.double()
+    largest = rows.abs().amax(1, keepdim=True).clamp_(min=2.0**-1022)
+    return rows.div_((largest.view(torch.int64) & (2047 << 52)).view(torch.float64))
+
+
+DISTANCES: dict[str, type[Distance]] = {"l2": L2, "cosine": Cosine, "dot": Dot}

@@ -1,0 +1,128 @@
+"""Shortlists from scikit-learn's KD-tree and from FAISS, each with a floor under every key that it leaves out."""
+
+import importlib.util
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from ..errors import InputError
+from .distances import ROUNDING
+from .space import Space
+from .vectors import Vectors
+
+BACKENDS = ("auto", "kdtree", "faiss", "torch")
+
+
+def check_backend(backend: str) -> None:
+    if backend == "faiss" and importlib.util.find_spec("faiss") is None:
+        raise InputError(
+            'backend="faiss" needs FAISS, which is not installed. Install faiss-cpu (the `faiss` extra), or leave '
+            'backend="auto", which gives the same result without it.'
+        )
+
+
+def choose_backend(backend: str, queries: int, rows: int, dim: int, k: int, distance: str, on_cpu: bool) -> str:
+    """A tree wins where it visits few of the rows: about 2**dim times k of them. Tiles win elsewhere."""
+    if backend != "auto":
+        return backend
+    visited = 2 ** min(dim, 40) * (k + 4) * 40
+    return "kdtree" if on_cpu and distance != "dot" and queries >= 2000 and visited < rows else "torch"
+
+
+class Library:
+    """An index over a space's whole gallery."""
+
+    def __init__(self, space: Space) -> None:
+        self.space = space
+
+    @staticmethod
+    def row_bytes(dim: int) -> int:
+        return 16 * (dim + 4)
+
+    def propose(self, queries: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """`width` gallery rows for each query, and a floor under the keys of all others."""
+        raise NotImplementedError
+
+    def in_units(self, keys: np.ndarray) -> np.ndarray:
+        """True keys in the units of the floor."""
+        return keys
+
+
+class KDTree(Library):
+    """A float64 tree of the points. Extra coordinates turn every key into a euclidean distance."""
+
+    def __init__(self, space: Space) -> None:
+        from sklearn.neighbors import KDTree
+
+        super().__init__(space)
+        points = self._points(space.gallery, np.arange(len(space.gallery)), 0)
+        self.radius = 0.0
+        if not space.distance.euclidean:  # on a sphere, the nearest point has the largest product
+            squares = np.square(points).sum(1)
+            self.radius = squares.max()
+            points[:, -1] = np.sqrt(self.radius - squares)
+        self.tree = KDTree(points, leaf_size=24)
+
+    def _points(self, vectors: Vectors, numbers: np.ndarray, axis: int) -> np.ndarray:
+        distance = self.space.distance
+        points = distance.points(vectors.take(numbers))
+        blank = distance.blank(points)
+        extra = points.new_zeros(len(points), 2 if blank is not None else int(not distance.euclidean))
+        if blank is not None:  # zero vectors stand at right angles to everything, each other included
+            extra[:, axis] = blank
+        return torch.cat([points, extra], 1).cpu().numpy()
+
+    def propose(self, queries: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+        points = self._points(self.space.queries, queries, 1)
+        distances, rows = np.empty((len(points), width)), np.empty((len(points), width), np.int64)
+
+        def query(part: np.ndarray) -> None:
+            distances[part], rows[part] = self.tree.query(points[part], width)
+
+        in_threads(query, points)
+        # The tree's distances, and the bounds by which it prunes, are sums of d squares too.
+        error = 4 * (points.shape[1] + 8) * ROUNDING + 2 * self.space.distance.error(self.space.dim)
+        farthest = np.square(distances[:, -1])
+        lengths = 0.0 if self.space.distance.euclidean else np.square(points).sum(1) + self.radius
+        return rows, farthest - lengths - error * (farthest + lengths) - 2.0**-1000
+
+
+def in_threads(query: Callable[[np.ndarray], None], points: np.ndarray) -> None:
+    """Deals out the points' numbers. Neighbours go together, so that a tree's nodes stay in the cache."""
+    if not len(points):
+        return
+    cells = np.zeros(len(points), np.int64)
+    for axis in points.T[:3]:
+        edges = np.quantile(axis[:: max(1, len(axis) // 1024)], np.linspace(0, 1, 33)[1:-1])
+        cells = cells * 32 + np.searchsorted(edges, axis)
+    threads = min(torch.get_num_threads(), 1 + len(points) // 1000)
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(query, np.array_split(np.argsort(cells), threads)))
+
+
+class Faiss(Library):
+    """A flat inner-product index of the operands of our own estimates, so that their bound holds for it."""
+
+    def __init__(self, space: Space) -> None:
+        import faiss
+
+        super().__init__(space)
+        self.index = faiss.IndexFlatIP(space.dim + 2)
+        self.index.add(space.operand("gallery", np.arange(len(space.gallery)), torch.float32).matrix.cpu().numpy())
+
+    @staticmethod
+    def row_bytes(dim: int) -> int:
+        return 8 * (dim + 4)
+
+    def propose(self, queries: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+        left = self.space.operand("queries", queries, torch.float32).matrix
+        products, rows = self.index.search(left.neg_().cpu().numpy(), width)
+        return rows, -products[:, -1].astype(np.float64)
+
+    def in_units(self, keys: np.ndarray) -> np.ndarray:
+        return self.space.estimated(keys)
+
+
+LIBRARIES: dict[str, type[Library]] = {"kdtree": KDTree, "faiss": Faiss}

@@ -1,0 +1,153 @@
+"""The k nearest gallery rows of each query."""
+
+import numpy as np
+import torch
+
+from . import libraries
+from .pairs import NOTHING_HIDDEN, Hidden, Pairs, places, ranges
+from .space import Space
+from .tiles import Found, Tile, sweep
+from .vectors import spans
+
+
+def nearest(space: Space, k: int, hidden: Hidden, backend: str) -> Pairs:
+    """At most k visible pairs of each query, with their true keys, in order.
+
+    The `best(k)` of all parts' pairs together are the k nearest.
+    """
+    if not len(space.queries) or not len(space.gallery):
+        return Pairs.join([])
+    queries, rows = _stand_ins(space, k + hidden.most)
+    if rows is None and queries is None:
+        return _search(space, k, hidden, backend)
+    rows = np.arange(len(space.gallery)) if rows is None else rows
+    gallery = space.gallery.subset(rows)
+    if queries is None:
+        everyone = np.arange(len(space.queries))
+        found = _search(space.between(space.queries, gallery), k, hidden.within(everyone, rows), backend)
+        return found._replace(row=rows[found.row])
+    # Equal queries share one list, long enough to lose what is hidden from any of them.
+    distinct, stand_in = queries
+    found = _search(space.between(space.queries.subset(distinct), gallery), k + hidden.most, NOTHING_HIDDEN, backend)
+    counts = np.bincount(found.query, minlength=len(distinct))
+    query, source = ranges((np.cumsum(counts) - counts)[stand_in], counts[stand_in])
+    found = Pairs(query, rows[found.row[source]], found.key[source])
+    found = found.take(hidden.visible(found.query, found.row))
+    return found.take(places(found.query) < k)
+
+
+def _stand_ins(space: Space, depth: int) -> tuple[tuple[np.ndarray, np.ndarray] | None, np.ndarray | None]:
+    """Fewer queries and gallery rows that give the same answer, where many rows are equal."""
+    queries = rows = None
+    if (twins := space.gallery.twins) is not None:
+        sizes = np.bincount(twins)
+        if np.dot(sizes, (sizes - depth).clip(min=0)) * 500 > len(twins) ** 2:
+            order = np.argsort(twins, kind="stable")
+            rows = np.sort(order[places(twins[order]) < depth])  # of equal rows, later ones never make the list
+    if space.queries.twins is not None and depth * len(space.queries) * 64 < 2 * space.memory:
+        distinct, stand_in = space.queries.distinct(np.arange(len(space.queries)))
+        if rows is not None or 2 * len(distinct) < len(stand_in):
+            queries = distinct, stand_in
+    return queries, rows
+
+
+def _search(space: Space, k: int, hidden: Hidden, backend: str) -> Pairs:
+    if backend == "torch":
+        shortlists = _Shortlists(space, min(k, len(space.gallery)), hidden)
+        sweep(space, shortlists)
+        return shortlists.settle()
+    found = Pairs.join([])
+    queries = space.own_queries()
+    library = libraries.LIBRARIES[backend]
+    for rows in spans(len(space.gallery), max(64, space.memory // (4 * library.row_bytes(space.dim)))):
+        whole = len(rows) == len(space.gallery)
+        panel = space.between(space.queries, space.gallery if whole else space.gallery.subset(rows), (0, 1))
+        best = _certified(panel, library(panel), queries, k, hidden.within(np.arange(len(space.queries)), rows))
+        found = Pairs.join([found, best._replace(row=rows[best.row])]).best(k)
+        space.advance(len(rows) / len(space.gallery))
+    return found
+
+
+def _certified(space: Space, library: libraries.Library, queries: np.ndarray, k: int, hidden: Hidden) -> Pairs:
+    """A library's shortlists, rescored, and widened until no row outside them can belong."""
+    proven = []
+    size = len(space.gallery)
+    width = k + min(hidden.most, k) + 1
+    for _ in range(3):
+        width = min(width, size)
+        unproven = [queries[:0]]
+        for span in spans(len(queries), max(1, space.memory // (8 * (128 * width + 16 * space.dim)))):
+            block = queries[span]
+            rows, floor = library.propose(block, width)
+            place = np.repeat(np.arange(len(block)), width)
+            visible = hidden.visible(block[place], rows.ravel())
+            place, rows = place[visible], rows.ravel()[visible]
+            best = Pairs(place, rows, space.keys(block[place], rows)).best(k)
+            last = best.take(places(best.query) == k - 1)
+            complete = np.full(len(block), width == size)
+            complete[last.query] |= library.in_units(last.key) < floor[last.query]
+            best = best.take(complete[best.query])
+            proven.append(best._replace(query=block[best.query]))
+            unproven.append(block[~complete])
+        queries, width = np.concatenate(unproven), 4 * width
+    if len(queries):  # crowds of ties, or of hidden rows
+        rest = Space(space.queries.subset(queries), space.gallery, space.distance, space.memory)
+        best = _search(rest, k, hidden.within(queries, np.arange(size)), "torch")
+        proven.append(best._replace(query=queries[best.query]))
+    return Pairs.join(proven)
+
+
+class _Shortlists:
+    """Keeps the pairs that may be among the k nearest, and takes their true keys only at the end."""
+
+    def __init__(self, space: Space, k: int, hidden: Hidden) -> None:
+        self.space, self.k, self.hidden = space, k, hidden
+        self.highs = np.full((len(space.queries), k), np.inf)  # the k least upper bounds so far
+        self.bounds = np.full(len(space.queries), np.inf)  # no key above this makes the list
+        self.candidates: list[Found] = []
+        self.waiting = 0
+        self.settled = Pairs.join([])
+
+    def open(self, queries: np.ndarray) -> np.ndarray:
+        return np.arange(len(queries))
+
+    def visit(self, tile: Tile) -> None:
+        bounds = self.bounds[tile.queries]
+        crowd = len(tile.queries) * (2 * self.k + len(tile.rows) / 32)
+        found = None if np.isinf(bounds).all() else tile.below(bounds, self.hidden, crowd)
+        if found is None:
+            found = self._own_best(tile, bounds, crowd) or self._own_best(tile.refined(self.space), bounds, np.inf)
+        assert found is not None
+        if len(found.query):
+            self._tighten(found)
+            self.candidates.append(found.take(found.low <= self.bounds[found.query]))
+            self.waiting += len(self.candidates[-1].query)
+        if self.waiting > max(4 * self.highs.size, self.space.memory // 256):
+            self.settle()
+
+    def _own_best(self, tile: Tile, bounds: np.ndarray, most: float) -> Found | None:
+        """Where the bounds so far let too much through, the tile's own k-th value gives better ones."""
+        tile = tile.without(self.hidden)
+        if self.k <= len(tile.rows):
+            if tile.values.is_cpu:
+                kth = np.partition(tile.values.contiguous().numpy(), self.k - 1)[:, self.k - 1]
+            else:
+                kth = torch.kthvalue(tile.values, self.k).values.cpu().numpy()
+            bounds = np.minimum(bounds, kth + tile.slack())
+        return tile.below(bounds, NOTHING_HIDDEN, most)
+
+    def _tighten(self, found: Found) -> None:
+        place = places(found.query)
+        touched = found.query[place == 0]
+        merged = np.full((len(touched), self.k + place.max() + 1), np.inf)
+        merged[:, : self.k] = self.highs[touched]
+        merged[np.cumsum(place == 0) - 1, self.k + place] = found.high
+        merged.partition(self.k - 1)
+        self.highs[touched], self.bounds[touched] = merged[:, : self.k], merged[:, self.k - 1]
+
+    def settle(self) -> Pairs:
+        alive = [found.take(found.low <= self.bounds[found.query]) for found in self.candidates]
+        query, row, _ = Pairs.join([Pairs(*found[:3]) for found in alive])
+        self.candidates, self.waiting = [], 0
+        self.settled = Pairs.join([self.settled, Pairs(query, row, self.space.keys(query, row))]).best(self.k)
+        return self.settled

@@ -1,0 +1,185 @@
+"""The matrix of estimated keys, one tile at a time."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .pairs import Hidden
+from .space import Operand, Space
+from .vectors import on, spans
+
+_STRIP = 16
+_SIDE = 1536  # on a CPU: large enough for the product's full speed, small enough for the cache
+
+
+class Found(NamedTuple):
+    """Pairs by query, each with bounds on its key in the units of the estimates."""
+
+    query: np.ndarray
+    row: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    def take(self, which: np.ndarray | slice) -> "Found":
+        return Found(*(column[which] for column in self))
+
+
+class Tile(NamedTuple):
+    """Lower bounds on the keys of some queries with some gallery rows."""
+
+    queries: np.ndarray
+    rows: np.ndarray
+    values: Tensor
+    query_slack: np.ndarray
+    row_slack: np.ndarray
+
+    @staticmethod
+    def of(left: Operand, right: Operand, buffer: Tensor | None = None) -> "Tile":
+        shape = len(left.numbers), len(right.numbers)
+        out = left.matrix.new_empty(shape) if buffer is None else buffer[: math.prod(shape)].view(shape)
+        return Tile(
+            left.numbers, right.numbers, torch.mm(left.matrix, right.matrix.T, out=out), left.slack, right.slack
+        )
+
+    def transposed(self) -> "Tile":
+        return Tile(self.rows, self.queries, self.values.T, self.row_slack, self.query_slack)
+
+    def refined(self, space: Space) -> "Tile":
+        """The same tile in float64, whose bounds are 2**29 times tighter."""
+        left = space.operand("queries", self.queries, torch.float64)
+        return Tile.of(left, space.operand("gallery", self.rows, torch.float64))
+
+    def without(self, hidden: Hidden) -> "Tile":
+        """A copy in which hidden pairs are infinitely far."""
+        return self._replace(values=masked(self.values, self.queries, self.rows, hidden))
+
+    def slack(self) -> np.ndarray:
+        """For each query, by how much any of its values may be short."""
+        return self.query_slack + self.row_slack.max()
+
+    def column(self, bounds: np.ndarray) -> Tensor:
+        """One bound for each query, to compare with `values`.
+
+        Rounding it to their dtype is safe: it cannot carry a bound across a value that the dtype holds.
+        """
+        largest = torch.finfo(self.values.dtype).max
+        return on(self.values.device, bounds.clip(-largest, largest)).to(self.values.dtype)[:, None]
+
+    def below(self, bounds: np.ndarray, hidden: Hidden, most: float = math.inf) -> Found | None:
+        """The visible pairs that may have a key up to their query's bound; None if there are more than `most`."""
+        values, limits = self.values, self.column(bounds)
+        sparse = False
+        if len(self.rows) % _STRIP == 0:
+            # A minimum is several times cheaper than a comparison, so whole strips are ruled out first.
+            strips = _strips(values)
+            i, j = _nonzero(_minima(values) <= limits)
+            sparse = len(i) * _STRIP * 4 < values.numel()
+        if sparse:
+            hit, place = _nonzero(strips[i, :, j] <= limits[i, 0, None])
+            i, j = i[hit], place * strips.shape[2] + j[hit]
+        else:
+            mask = values <= limits
+            if mask.count_nonzero() > most:
+                return None
+            i, j = _nonzero(mask)
+        if len(i) > most:
+            return None
+        low = values[i, j].cpu().numpy().astype(np.float64)
+        q, g = i.cpu().numpy(), j.cpu().numpy()
+        found = Found(self.queries[q], self.rows[g], low, low + self.query_slack[q] + self.row_slack[g])
+        return found.take(hidden.visible(found.query, found.row))
+
+
+def masked(values: Tensor, queries: np.ndarray, rows: np.ndarray, hidden: Hidden) -> Tensor:
+    if hidden.test is None:
+        return values
+    flipped = values.stride(0) < values.stride(1)  # make the mask in the layout of the values
+    mask = hidden.test(queries, rows[:, None]) if flipped else hidden.test(queries[:, None], rows)
+    if not mask.any():
+        return values
+    return torch.where(on(values.device, mask).T if flipped else on(values.device, mask), torch.inf, values)
+
+
+def _strips(values: Tensor) -> Tensor:
+    return values.unflatten(1, (_STRIP, -1))
+
+
+def _minima(values: Tensor) -> Tensor:
+    if values.stride(0) < values.stride(1):
+        return values.T.unflatten(0, (_STRIP, -1)).amin(0).T
+    return _strips(values).amin(1)
+
+
+def _nonzero(mask: Tensor) -> tuple[Tensor, ...]:
+    if not mask.is_cpu:
+        return mask.nonzero(as_tuple=True)
+    return tuple(map(torch.from_numpy, np.divmod(np.flatnonzero(mask.numpy()), mask.shape[1])))
+
+
+class Visitor(Protocol):
+    def open(self, queries: np.ndarray) -> np.ndarray:
+        """The places, among these queries, of those whose answer is not yet settled."""
+
+    def visit(self, tile: Tile) -> None: ...
+
+
+def sweep(space: Space, visitor: Visitor) -> None:
+    """Shows the visitor each pair of an open query once, over all parts.
+
+    If a set is searched against itself, a tile serves its mirror image too, which halves the products.
+    """
+    symmetric = space.queries is space.gallery
+    side = tile_side(space)
+    queries = np.arange(len(space.queries)) if symmetric else space.own_queries()
+    if not len(queries) or not len(space.gallery):
+        return
+    # Few queries leave room for wider tiles.
+    width = side if symmetric else side * min(4, max(1, side // len(queries)))
+    blocks = [queries[span] for span in spans(len(queries), side)]
+    buffer = torch.empty(len(blocks[0]) * min(width, len(space.gallery)), dtype=torch.float32, device=space.device)
+    columns = list(spans(len(space.gallery), width))
+    tiles = len(blocks) * (len(blocks) + 1) / 2 if symmetric else len(blocks) * len(columns)
+    turn = 0
+    # A panel of query blocks stays prepared while the gallery streams past it.
+    for panel in spans(len(blocks), max(1, space.memory // (16 * side * (space.dim + 2)))):
+        lefts = {i: space.operand("queries", blocks[i], torch.float32) for i in panel.tolist()}
+        for j, column in enumerate(columns):
+            right = None
+            for i, left in lefts.items():
+                if symmetric and i > j:
+                    break
+                space.advance(1 / tiles)
+                turn += 1
+                if symmetric and turn % space.part[1] != space.part[0]:
+                    continue
+                own = visitor.open(left.numbers)
+                mirrored = visitor.open(column) if symmetric and i != j else column[:0]
+                if len(own) or len(mirrored):
+                    if right is None:
+                        at_hand = symmetric and j in lefts
+                        right = (
+                            space.as_gallery(lefts[j]) if at_hand else space.operand("gallery", column, buffer.dtype)
+                        )
+                    for tile in _products(left, right, own, mirrored, buffer):
+                        visitor.visit(tile)
+
+
+def _products(left: Operand, right: Operand, own: np.ndarray, mirrored: np.ndarray, buffer: Tensor) -> Iterator[Tile]:
+    if len(own) / len(left.numbers) + len(mirrored) / len(right.numbers) > 0.9:
+        tile = Tile.of(left, right, buffer)
+        yield from [tile] * bool(len(own)) + [tile.transposed()] * bool(len(mirrored))
+        return
+    if len(own):
+        yield Tile.of(left.take(own), right, buffer)
+    if len(mirrored):
+        yield Tile.of(right.take(mirrored), left, buffer)
+
+
+def tile_side(space: Space) -> int:
+    """Handling a tile can take some 64 bytes a pair, and preparing its rows 32 an element."""
+    side = min(math.isqrt(space.memory // 96), space.memory // (64 * (space.dim + 2)))
+    return max(_STRIP, min(side, _SIDE if space.device.type == "cpu" else 16384) // _STRIP * _STRIP)

@@ -1,0 +1,114 @@
+"""A matrix of embeddings that may lie in many pieces, so that a large one is never copied."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_BLOCK = 2**18  # elements that are handled at once in a pass over all rows
+_SAMPLE = 1024
+
+
+def on(device: torch.device, array: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array)).to(device)
+
+
+def spans(count: int, size: int) -> Iterator[np.ndarray]:
+    """The numbers below `count`, `size` at a time."""
+    return (np.arange(start, min(start + size, count)) for start in range(0, count, size))
+
+
+class Vectors:
+    """The rows numbered `rows` (by default all) of the concatenation of 2-D `pieces`, in their own dtype."""
+
+    def __init__(self, pieces: Sequence[Tensor], rows: np.ndarray | None = None) -> None:
+        self.pieces = pieces
+        self.starts = np.cumsum([0, *map(len, pieces)])
+        self.rows = np.arange(self.starts[-1]) if rows is None else rows
+        self.dim, self.device = pieces[0].shape[1], pieces[0].device
+        dtypes = {piece.dtype for piece in pieces}
+        self.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float64
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def subset(self, numbers: np.ndarray) -> "Vectors":
+        return Vectors(self.pieces, self.rows[numbers])
+
+    def take(self, numbers: np.ndarray) -> Tensor:
+        """A copy of the given rows."""
+        rows = self.rows[numbers]
+        if len(self.pieces) == 1:
+            return self.pieces[0].index_select(0, on(self.device, rows))
+        taken = torch.empty(len(rows), self.dim, dtype=self.dtype, device=self.device)
+        order = np.argsort(rows)
+        rows = rows[order]
+        cuts = np.searchsorted(rows, self.starts)
+        for number in np.flatnonzero(np.diff(cuts)):
+            piece, span = self.pieces[number], slice(cuts[number], cuts[number + 1])
+            taken[span] = piece.index_select(0, on(piece.device, rows[span] - self.starts[number]))
+        if (order[1:] > order[:-1]).all():
+            return taken
+        return torch.empty_like(taken).index_copy_(0, on(self.device, order), taken)
+
+    def blocks(self) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """Every row once, with its number, in the order of storage."""
+        order = np.argsort(self.rows, kind="stable")
+        for span in spans(len(self), max(1, _BLOCK // self.dim)):
+            yield order[span], self.take(order[span])
+
+    def sample(self) -> Tensor:
+        return self.take(np.linspace(0, len(self) - 1, min(len(self), _SAMPLE)).astype(np.int64))
+
+    @functools.cached_property
+    def extent(self) -> tuple[float, float]:
+        """Bounds on all elements; NaN if one is NaN."""
+        ends = [torch.stack(piece.aminmax()).double().cpu() for piece in self.pieces if len(piece)]
+        low, high = torch.cat(ends).aminmax() if ends else (0.0, 0.0)
+        return float(low), float(high)
+
+    @functools.cached_property
+    def grid(self) -> float | None:
+        """The largest power of two of which all elements are multiples, if none is beyond 2**20 times that."""
+        step = 2.0 ** max(int(np.frexp(max(-self.extent[0], self.extent[1]))[1]) - 20, -1000)
+        bits = 0
+        for _, block in self.blocks():
+            scaled = block.double() / step
+            if scaled.frac().any() or scaled.count_nonzero() != block.count_nonzero():
+                return None
+            bits |= int(np.bitwise_or.reduce(scaled.int().cpu().numpy(), axis=None))
+        return step * (bits & -bits or 1)
+
+    @functools.cached_property
+    def twins(self) -> np.ndarray | None:
+        """For each row the first row equal to it (as a rule; never an unequal one), or None if repeats are rare.
+
+        Equal rows have equal keys, so one of them can stand for all.
+        """
+        if len(np.unique(sampled := _hash(self.sample()))) == len(sampled):
+            return None
+        hashes = np.empty(len(self), np.int64)
+        for numbers, block in self.blocks():
+            hashes[numbers] = _hash(block)
+        _, first, inverse = np.unique(hashes, return_index=True, return_inverse=True)
+        twins = first[inverse]
+        suspects = np.flatnonzero(twins != np.arange(len(self)))
+        for span in spans(len(suspects), max(1, _BLOCK // self.dim)):
+            rows = suspects[span]
+            unequal = rows[(self.take(rows) != self.take(twins[rows])).any(1).cpu().numpy()]
+            twins[unequal] = unequal
+        return twins
+
+    def distinct(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Rows that stand for the given ones, and which of them stands for each."""
+        if self.twins is None:
+            return numbers, np.arange(len(numbers))
+        return np.unique(self.twins[numbers], return_inverse=True)
+
+
+def _hash(rows: Tensor) -> np.ndarray:
+    bits = rows.double().view(torch.int64)
+    weights = np.random.default_rng(0).integers(2**62, size=rows.shape[1]) * 2 + 1
+    return ((bits ^ (bits >> 31)) * on(rows.device, weights)).sum(1).cpu().numpy()
