@@ -7,17 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..distributed.transport import world_size
 from ..errors import InputError
 from . import columns
 from .columns import DIGEST, ID, POSITION, Chunk, Column
 from .cursor import Cursor, Pass, Placement
 from .hashing import digest, mix
-from .inputs import as_ids, as_part, id_kind, same_rows
+from .inputs import as_ids, as_part, common_rows, id_kind, same_rows
 from .state import Share, State
-from .terms import Spec, Term
+from .terms import Spec, Term, Total
 
-_UNMARKED: frozenset[str] = frozenset()
+_UNMARKED, _PARTIAL, _TRAINING = frozenset[str](), frozenset(["partial"]), frozenset(["training"])
 
 
 class Batch:
@@ -40,19 +39,25 @@ class Batch:
         self.target, self.ignore, self.facts = target, ignore, facts
         self.ids = None if index is None else as_ids(index)
         self.part = None if part is None else as_part(part)
+        inputs: list[Any] = [target, self.ids]
         for name, item in contributions.items():
             if isinstance(item, Term):
                 self.terms[name], self.specs[name] = item, item.spec
+                inputs.append(item.elements)
             elif isinstance(item, (Tensor, list)):
                 self.columns[name] = item
+                inputs.append(item)
             else:
                 raise InputError(f"{name!r} is a {type(item).__name__}; contribute a Sum, a Count or a tensor.")
-        named = {f"the batch's {name}": item for name, item in contributions.items()}
-        self.size = same_rows(target=target, **named, index=self.ids)
+        if (size := common_rows(inputs)) is None:
+            named = {f"the batch's {name}": item for name, item in contributions.items()}
+            size = same_rows(target=target, **named, index=self.ids)
+        self.size = size
 
     def added_to(self, state: State, cursor: Cursor | None, on_cpu: bool) -> State:
         """The state with these rows in it."""
-        marks = _UNMARKED if cursor is None or not cursor.origin.partial else frozenset(["partial"])
+        marks = _UNMARKED if cursor is None or not cursor.origin.partial else _PARTIAL
+        padding = None
         if self.ids is None and cursor is not None and cursor.draw is not None:
             state, share = self._tracked(state, cursor, marks)
         elif not self.size:
@@ -62,25 +67,32 @@ class Batch:
             share = self._indexed(self.ids, marks)
         else:
             state = state.admit("anonymous", self.specs, self.facts)
-            share = self._anonymous(_UNMARKED if cursor is None else frozenset(["training"]), {})
+            fresh = (self._own_columns(),) if self.columns else ()
+            marks = _UNMARKED if cursor is None else _TRAINING
+            share = Share("anonymous", (), self.size, 0, 0, None, self._totals(None), (), fresh, marks)
         if on_cpu:
             share = share._replace(fresh=columns.moved(share.fresh, "cpu"))
         if (held := state.live.get(share.stream)) is not None:
-            # No sampler pads by more than a batch on each rank.
-            share = held.plus(share, self.specs, max(held.padding, self.size) if share.mode == "indexed" else None)
+            if self.ids is not None:  # no sampler pads by more than a batch on each rank
+                padding = max(held.padding, self.size)
+            share = held.plus(share, self.specs, padding)
         return state.with_share(share)
 
     def as_given(self) -> Share:
         """These rows alone, padding and all."""
-        return self._anonymous(_UNMARKED, {} if self.ids is None else {ID: self.ids})
-
-    def _anonymous(self, marks: frozenset[str], keys: Chunk) -> Share:
-        totals = {name: term.total() for name, term in self.terms.items()}
+        totals: dict[str, Total] = {name: term.total() for name, term in self.terms.items()}
+        keys = {} if self.ids is None else {ID: self.ids}
         fresh = ({**self._own_columns(), **keys},) if self.columns else ()
-        return Share("anonymous", (), self.size, 0, 0, None, totals, (), fresh, marks)
+        return Share("anonymous", (), self.size, totals=totals, fresh=fresh)
+
+    def _totals(self, rows: np.ndarray | None) -> dict[str, Total]:
+        totals = {}
+        for name, term in self.terms.items():
+            totals[name] = (term if rows is None else term.take(rows)).deferred()
+        return totals
 
     def _indexed(self, ids: Column, marks: frozenset[str]) -> Share:
-        chunk = {ID: ids, **self._own_columns()}
+        chunk = {ID: ids, **self._own_columns()} if self.columns else {ID: ids}
         for name, term in self.terms.items():
             chunk.update(term.stored(name))
         if self.target is not None:
@@ -94,23 +106,20 @@ class Batch:
         state = state.admit("tracked", self.specs, self.facts)
         if (number := state.number_of(origin)) is None:  # reset within the loop: the rows before are gone on purpose
             state, number = state.begin(origin), state.passes
-            marks |= {"partial"} if cursor.step else set()
+            marks = _PARTIAL if cursor.step else marks
         stream = (number, self.part, 0)
         while (held := state.live.get(stream)) is not None and held.step == cursor.step:
             stream = (number, self.part, stream[2] + 1)
         marks = self._first_marks(state, origin, marks) if held is None else held.marks
 
         real, rows = placement.real, len(placement.ids)
-        totals: dict[str, Tensor] = {}
+        totals = self._totals(real) if rows else {}
         fresh: tuple[Chunk, ...] = ()
-        if rows:
-            totals = {name: (t if real is None else t.take(real)).total() for name, t in self.terms.items()}
         if rows and self.columns:
             kept = self._own_columns() if real is None else columns.take_all(self._own_columns(), real)
             keys = {ID: placement.ids, POSITION: placement.positions}
             fresh = ({**kept, **{name: torch.from_numpy(key.copy()) for name, key in keys.items()}},)
-        assert origin.source is not None
-        evidence = self._evidence(placement) if rows and origin.source.shards < world_size() else None
+        evidence = self._evidence(placement) if rows and cursor.replicated else None
         return state, Share(
             "tracked",
             stream,
@@ -137,7 +146,8 @@ class Batch:
 
     def _evidence(self, placement: Placement) -> Tensor:
         """A checksum of (id, target) pairs; of (id, value) pairs for a metric that has no target."""
-        witnesses = [*(term.elements for term in self.terms.values()), *self.columns.values()]
+        parts = [part for term in self.terms.values() for part in term.parts if part is not None]
+        witnesses = [*parts, *self.columns.values()]
         weights = torch.from_numpy(mix(placement.ids).view(np.int64) | 1)
         sums = []
         for witness in witnesses if self.target is None else [self.target]:

@@ -58,12 +58,23 @@ def pack(chunks: Iterable[Chunk]) -> tuple[Chunk, ...]:
     """Joins runs of small chunks that are alike, so that tiny batches cost no more than large ones."""
 
     def form(chunk: Chunk) -> Any:
-        tensors = {name: column for name, column in chunk.items() if isinstance(column, Tensor)}
-        if sum(column.nbytes for column in tensors.values()) > _SMALL:
-            return object()
-        return list(chunk), [(name, t.dtype, t.shape[1:], t.device) for name, t in tensors.items()]
+        described: list[Any] = []
+        for name, column in chunk.items():
+            if isinstance(column, list):
+                described.append(name)
+            elif column.nbytes > _SMALL:
+                return object()
+            else:
+                described.append((name, column.dtype, column.device, column.ndim == 1 or column.shape[1:]))
+        return described
 
-    return tuple(join_all(list(run)) for _, run in itertools.groupby(chunks, form))
+    def joined(pieces: list[Any]) -> Column:
+        if len(pieces) == 1:
+            return pieces[0]
+        return list(itertools.chain.from_iterable(pieces)) if isinstance(pieces[0], list) else torch.cat(pieces)
+
+    runs = [list(run) for _, run in itertools.groupby(chunks, form)]
+    return tuple({name: joined([chunk[name] for chunk in run]) for name in run[0]} for run in runs)
 
 
 def moved(value: Any, device: torch.device | str) -> Any:

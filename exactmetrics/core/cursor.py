@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..distributed.transport import world_size
 from ..errors import CoverageError
 from .hashing import MODULUS, mix
 
@@ -50,8 +51,15 @@ class Plan:
     def __len__(self) -> int:
         return len(self._ends) - 1
 
+    def unpadded(self, step: int) -> tuple[int, int] | None:
+        """The size and checksum of a batch, if it is there and all of its rows are real."""
+        if step + 1 >= len(self._ends):
+            return None
+        size, checksum = self._ends[step + 1] - self._ends[step], self._checksums[step + 1] - self._checksums[step]
+        return (size, checksum % MODULUS) if self._real[step + 1] - self._real[step] == size else None
+
     def __getitem__(self, step: int) -> Placement:
-        if step >= len(self):
+        if step + 1 >= len(self._ends):
             raise CoverageError(
                 f"The loader gave more than the {len(self)} batches of its sampler, so its rows cannot be "
                 "placed. Pass `index=` to update instead."
@@ -87,7 +95,12 @@ class Cursor:
     def __init__(self, origin: Pass, draw: Callable[[], Plan] | None = None) -> None:
         self.origin, self.draw = origin, draw
         self.step = -1
+        self.replicated = False  # whether other ranks may hold the same shard; known with the plan
         self._plan: Plan | None = None
+
+    def plain(self) -> tuple[int, int] | None:
+        """The size and checksum of the batch in hand, if that is all there is to know of it."""
+        return None if self._plan is None or self.replicated else self._plan.unpadded(self.step)
 
     def placement(self) -> Placement:
         """The batch in hand. The plan is drawn, and a loader refused, only when an update relies on it."""
@@ -95,4 +108,5 @@ class Cursor:
             assert self.draw is not None
             self._plan = self.draw()
             self.origin.source = self._plan.source
+            self.replicated = self._plan.source.shards < world_size()
         return self._plan[self.step]

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..errors import InputError
 
 _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # torch has few operations for these
+_USUAL = frozenset([torch.float32, torch.int64, torch.float16, torch.bfloat16, torch.float64])
 
 
 def as_tensor(value: Any, name: str) -> Tensor:
@@ -74,11 +75,23 @@ def as_strings(value: Any) -> list[str] | None:
 
 def as_column(value: Any, name: str) -> Tensor | list[str]:
     """A tensor as `as_tensor` makes it, or a list of strings."""
-    return as_tensor(value, name) if isinstance(value, Tensor) else as_strings(value) or as_tensor(value, name)
+    return as_strings(value) or as_tensor(value, name)
+
+
+def as_pair(preds: Any, target: Any) -> tuple[Any, Any]:
+    """Two columns with the same number of rows."""
+    usual = type(preds) is type(target) is Tensor and preds.dtype in _USUAL and target.dtype in _USUAL
+    if not usual or preds.requires_grad or target.requires_grad:
+        preds, target = as_column(preds, "preds"), as_column(target, "target")
+    if not (usual and preds.ndim and target.ndim and preds.shape[0] == target.shape[0]):
+        same_rows(preds=preds, target=target)
+    return preds, target
 
 
 def as_ids(value: Any, name: str = "index") -> Tensor | list[str]:
     """One id per row: a 1-D int64 tensor of its own, or a list of strings."""
+    if type(value) is Tensor and value.dtype is torch.int64 and value.ndim == 1:
+        return value.clone()
     if (strings := as_strings(value)) is not None:
         return strings
     ids = as_tensor(value, name)
@@ -104,6 +117,18 @@ def as_part(part: Any) -> int | str | None:
 
 def id_kind(ids: Tensor | list[str]) -> str:
     return "integers" if isinstance(ids, Tensor) else "strings"
+
+
+def common_rows(inputs: Iterable[Any]) -> int | None:
+    """The quick form of `same_rows`: None where that has something to say."""
+    count = None
+    for value in inputs:
+        if value is not None:
+            shape = (len(value),) if isinstance(value, list) else value.shape
+            if not shape or (count != shape[0] and count is not None):
+                return None
+            count = shape[0]
+    return count
 
 
 def same_rows(**inputs: Any) -> int:

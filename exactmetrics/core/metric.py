@@ -14,11 +14,12 @@ from .batch import Batch
 from .columns import Column
 from .cursor import Cursor
 from .data import Data
-from .inputs import as_column, one_of, positive_number, same_rows, suggestion, whole_number
+from .inputs import as_pair, one_of, positive_number, suggestion, whole_number
 from .plotting import plot_values
 from .reconcile import Coverage, Ledger, as_given, counted_against, reconcile
 from .results import delivered
 from .shell import Shell, plainly, stored_in
+from .shortcut import continued
 from .state import State
 from .terms import Term
 
@@ -128,8 +129,7 @@ class ExactMetric(Shell):
             index: each row's id, integers or strings; an id counts once. Not needed under `track`.
             part: an integer or string that tells apart several updates with the same ids.
         """
-        preds, target = as_column(preds, "preds"), as_column(target, "target")
-        same_rows(preds=preds, target=target)
+        preds, target = as_pair(preds, target)
         self.accumulate(self.contribute(preds, target), target=target, index=index, part=part)
 
     def accumulate(
@@ -150,6 +150,11 @@ class ExactMetric(Shell):
             part: as given to `update`.
             facts: numbers or strings, by name, that must be the same in every update on every rank.
         """
+        if index is None and part is None and self._captured is None:
+            state = continued(self._state, contributions, target, facts, self._cursor)
+            if state is not None:
+                self.__dict__["_state"] = state
+                return
         batch = Batch(contributions, target, self.ignore_index, index, part, facts or {})
         self.__dict__["_state"] = batch.added_to(self._state, self._cursor, self.compute_on_cpu)
         if self._captured is not None:

@@ -49,7 +49,7 @@ class Ledger(NamedTuple):
 def reconcile(state: State, peers: Peers, whole_job: bool, keep_first: bool) -> Ledger:
     """Collective. Tracked and anonymous rows take one header and one reduction."""
     # Whatever can fail on one rank alone must come before a header, and the reduction has none of its own.
-    shares = [share._replace(totals=columns.moved(share.totals, "cpu")) for share in state.shares]
+    shares = [share._replace(totals=columns.moved(share.sums(), "cpu")) for share in state.shares]
     manifests = peers.gather([state.mode, state.specs, state.facts, [_report(share) for share in shares]])
     mode, specs, facts = _common_form(manifests)
     reports = _once_each(manifests)

@@ -201,14 +201,15 @@ class _Carried:
     def __init__(self, state: State, dump: Callable[[State], Tensor]) -> None:
         self.state, self.dump = state, dump
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.dump(self.state).__reduce_ex__(protocol)
+    def __reduce__(self) -> Any:
+        # Not a tensor: multiprocessing would share that by a file descriptor, which closes when the tensor dies.
+        return bytearray, (self.dump(self.state).numpy().tobytes(),)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Carried":
         return self
 
 
-def stored_in(metric_state: Any) -> Tensor | None:
+def stored_in(metric_state: Any) -> Tensor | bytearray | None:
     """The stored form of the state behind an exact metric's `metric_state`."""
     for handle in metric_state.values() if isinstance(metric_state, dict) else ():
         if (carried := getattr(handle, STATE_KEY, None)) is not None:
@@ -219,17 +220,21 @@ def stored_in(metric_state: Any) -> Tensor | None:
 def plainly(method: Callable[..., Any]) -> Callable[..., Any]:
     """Runs a method outside `torch.compile` and autocast, which would change or retrace it."""
 
-    @functools.wraps(method)
-    def without_autocast(*args: Any, **kwargs: Any) -> Any:
-        if not torch._C._is_any_autocast_enabled():
-            return method(*args, **kwargs)
+    @uncompiled
+    def shielded(*args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             for kind in ("cpu", "cuda", "mps", "xpu"):
                 if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, enabled=False))
             return method(*args, **kwargs)
 
-    return uncompiled(without_autocast)
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or torch._C._is_any_autocast_enabled():
+            return shielded(*args, **kwargs)
+        return method(*args, **kwargs)
+
+    return call
 
 
 _UNSERVED = {

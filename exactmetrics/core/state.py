@@ -7,6 +7,7 @@ free, and the members of a `MetricCollection` can share one.
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from . import columns
 from .columns import Chunk
 from .cursor import Pass
 from .hashing import MODULUS
-from .terms import Spec
+from .terms import Spec, Total, settled
 
 Mode = Literal["anonymous", "indexed", "tracked"]
 Stream = tuple[Any, ...]  # () if anonymous, (part,) if indexed, (pass, part, update of the batch) if tracked
@@ -32,7 +33,7 @@ class Share(NamedTuple):
     padding: int = 0  # tracked: rows dropped; indexed: how many copies padding could explain
     checksum: int = 0  # of the tracked ids
     evidence: Tensor | None = None  # tracked: tells ranks with the same shard from ranks with other data
-    totals: dict[str, Tensor] = {}  # noqa: RUF012
+    totals: dict[str, Any] = {}  # noqa: RUF012  each a `Total`, or counts in NumPy
     packed: tuple[tuple[Chunk, ...], ...] = ()
     fresh: tuple[Chunk, ...] = ()
     marks: frozenset[str] = frozenset()  # "partial", "training", "repeated", "targetless", "unguarded"
@@ -49,39 +50,34 @@ class Share(NamedTuple):
 
     def plus(self, later: "Share", specs: Mapping[str, Spec], padding: int | None = None) -> "Share":
         """This share followed by another of its stream."""
-        totals = self.totals.copy()
+        mode, stream, rows, dropped, checksum, evidence, totals, packed, fresh, marks, origin, _, _ = self
+        totals = totals.copy()
         for name, total in later.totals.items():
-            totals[name] = specs[name].combine(totals[name], total) if name in totals else total
-        packed, fresh = self.packed, self.fresh
+            totals[name] = specs[name].combine(unstashed(totals[name]), unstashed(total)) if name in totals else total
         if later.packed:
             packed, fresh = (*packed, fresh, *later.packed), ()
         fresh += later.fresh
         if len(fresh) >= _PACK_EVERY:
             packed, fresh = (*packed, columns.pack(fresh)), ()
-        evidence = later.evidence if self.evidence is None else self.evidence
-        if self.evidence is not None and later.evidence is not None:
-            evidence = self.evidence.to(later.evidence.device) + later.evidence
-        marks = self.marks
+        if later.evidence is not None:
+            evidence = later.evidence if evidence is None else evidence.to(later.evidence.device) + later.evidence
         if later.marks != marks:  # one row from outside training is enough to need the warning
             marks = (marks | later.marks) - ({"training"} - (marks & later.marks))
-        return Share(
-            self.mode,
-            self.stream,
-            self.rows + later.rows,
-            self.padding + later.padding if padding is None else padding,
-            (self.checksum + later.checksum) % MODULUS,
-            evidence,
-            totals,
-            packed,
-            fresh,
-            marks,
-            self.origin,
-            later.step,
-        )
+        rows, checksum = rows + later.rows, (checksum + later.checksum) % MODULUS
+        padding = dropped + later.padding if padding is None else padding
+        return Share(mode, stream, rows, padding, checksum, evidence, totals, packed, fresh, marks, origin, later.step)
+
+    def sums(self) -> dict[str, Tensor]:
+        """The totals, with whatever was pending in them."""
+        return {name: settled(unstashed(total)) for name, total in self.totals.items()}
 
     def to(self, device: torch.device | str) -> "Share":
-        parts = {name: getattr(self, name) for name in ("evidence", "totals", "packed", "fresh")}
+        parts = {"evidence": self.evidence, "totals": self.sums(), "packed": self.packed, "fresh": self.fresh}
         return self._replace(**columns.moved(parts, device))
+
+
+def unstashed(total: Total | np.ndarray) -> Total:
+    return torch.from_numpy(total) if isinstance(total, np.ndarray) else total
 
 
 class State(NamedTuple):
@@ -161,9 +157,6 @@ class State(NamedTuple):
             closed=tuple(share.to(device) for share in self.closed),
             live={stream: share.to(device) for stream, share in self.live.items()},
         )
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "State":
-        return self
 
 
 Form = tuple[Mapping[str, Spec], Mapping[str, Any]]

@@ -1,6 +1,6 @@
 """The stored form of a state, shared by snapshots, state dicts and pickles.
 
-Version 1 is one uint8 tensor: the SHA-256 of the rest, then `codec.encode` of a dict with the version, the
+Version 1 is one row of bytes: the SHA-256 of the rest, then `codec.encode` of a dict with the version, the
 metric's name and configuration, and the shares. Every later release opens it; tests/fixtures holds one of each.
 """
 
@@ -49,9 +49,12 @@ def load(stored: Any, owner: tuple[str, dict[str, str]] | None = None, shared: b
 
     If `shared`, other ranks may open it too, and it will count once.
     """
-    if not (isinstance(stored, Tensor) and stored.dtype == torch.uint8 and stored.ndim == 1):
+    if isinstance(stored, bytearray):
+        raw = np.frombuffer(stored, np.uint8).copy()
+    elif isinstance(stored, Tensor) and stored.dtype == torch.uint8 and stored.ndim == 1:
+        raw = columns.host(stored).copy()
+    else:
         raise _damaged("its state is not a row of bytes")
-    raw = columns.host(stored).copy()
     seal, body = raw[:_SEAL].tobytes(), raw[_SEAL:]
     if hashlib.sha256(body.data).digest() != seal:
         raise _damaged("its checksum does not match")
@@ -100,6 +103,7 @@ def _plain(share: Share) -> dict[str, Any]:
     origin = share.origin
     return {
         **{field: getattr(share, field) for field in _PLAIN},
+        "totals": share.sums(),
         "chunks": list(columns.pack(share.chunks)),
         "marks": sorted(share.marks),
         "origin": None if origin is None else [origin.finished, origin.source],

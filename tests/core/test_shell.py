@@ -5,6 +5,7 @@ import io
 import pickle
 import subprocess
 import sys
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -132,6 +133,12 @@ def test_the_state_is_in_a_state_dict_only_if_persistent():
     twin.load_state_dict(stored, strict=True)
     assert twin["metric"].compute() == 3
     assert list(stored) == ["metric.exact_state"]
+
+
+def test_a_metric_can_be_handed_to_another_process():
+    sent = bytes(ForkingPickler.dumps(given(Total(), [3])))
+    assert b"rebuild_storage" not in sent  # a tensor would travel as a file descriptor that is closed too early
+    assert pickle.loads(sent).compute() == 3
 
 
 def test_metric_state_can_be_saved_and_loaded_as_weights():
