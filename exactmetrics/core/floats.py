@@ -55,12 +55,7 @@ def products(x: Tensor, y: Tensor | None, pairs: Pairs) -> Tensor:
     elif on_host:
         totals = _products_on_host(host(x), host(y), pairs)
     else:
-        rows = x.shape[:-1].numel()
-        totals = x.new_zeros((rows, size, WIDE), dtype=torch.int64)
-        left, right = x.reshape(rows, length), y.reshape(rows, length)
-        for block in _blocks(rows, length, _DEVICE_BLOCK):
-            _add_products(totals[block[0]], left[block], right[block], pairs)
-        totals = totals.view(*x.shape[:-1], size, WIDE)
+        totals = _products_on_device(x, y, pairs)
     return torch.from_numpy(totals) if on_host else totals
 
 
@@ -202,6 +197,15 @@ def _sum_on_device(values: Tensor, cells: Tensor | None, size: int, width: int) 
     for block in _blocks(rows, length, _DEVICE_BLOCK):
         _add_values(totals[block[0]], values[block], None if cells is None else cells[block])
     return totals.view(*shape, size, width)
+
+
+def _products_on_device(x: Tensor, y: Tensor, pairs: Pairs) -> Tensor:
+    shape, rows, length = x.shape[:-1], x.shape[:-1].numel(), x.shape[-1]
+    totals = x.new_zeros((rows, len(pairs), WIDE), dtype=torch.int64)
+    x, y = x.reshape(rows, length), y.reshape(rows, length)
+    for block in _blocks(rows, length, _DEVICE_BLOCK // 4):
+        _add_products(totals[block[0]], x[block], y[block], pairs)
+    return totals.view(*shape, len(pairs), WIDE)
 
 
 def _add_values(totals: Tensor, values: Tensor, cells: Tensor | None) -> None:

@@ -1,1 +1,7 @@
-__all__: list[str] = []
+"""Exactness for whatever the catalogue lacks: any metric, any function, or the outputs themselves."""
+
+from .collect import Collect
+from .epoch import EpochMetric
+from .exact import Exact
+
+__all__ = ["Collect", "EpochMetric", "Exact"]

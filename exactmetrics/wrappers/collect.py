@@ -1,0 +1,68 @@
+"""A job's outputs themselves, in dataset order."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..core import Data, ExactMetric
+from ..core.inputs import as_tensor
+from ..errors import InputError
+from .arguments import Arguments, as_facts, kinds_in, nested, path_of, private, spelt
+
+
+class Collect(ExactMetric):
+    """Every rank's outputs, in id order and without the padding, on every rank.
+
+    `update(name=column, ...)` takes tensors, arrays, lists and dicts of them, with a row per sample. `compute`
+    returns a dict with the same names, sorted, and is empty if no sample came. Tensors keep their dtype; where
+    their rows differ in shape they come back as a list of rows. A list of numbers becomes a tensor, and any other
+    list stays a list. Copies of a sample must agree in a column named `target` or `labels`.
+
+    Args:
+        **kwargs: the keywords of every `ExactMetric`.
+
+    Example:
+        >>> import torch
+        >>> outputs = Collect()
+        >>> outputs.update(index=[1, 0, 1], file=["b.png", "a.png", "b.png"], digit=torch.tensor([7, 3, 7]))
+        >>> outputs.compute()
+        {'digit': tensor([3, 7]), 'file': ['a.png', 'b.png']}
+    """
+
+    def update(self, *args: Any, index: Any = None, part: Any = None, **columns: Any) -> None:
+        """Adds a batch of named columns. `index` and `part` are as for every metric."""
+        if args:
+            raise InputError("Collect takes its columns by name, as in update(scores=..., file=..., index=...).")
+        call = Arguments.of(columns)
+        for path, value in call.settings.items():
+            raise InputError(f"`{spelt(path)}` must have a row per sample, got {value!r}. Repeat it for each row.")
+        for path, column in call.columns.items():
+            if isinstance(column, list) and all(isinstance(item, (int, float)) for item in column):
+                call.columns[path] = as_tensor(column, spelt(path))
+        chunk = call.chunk()
+        facts = as_facts(dict.fromkeys(chunk, "present"))
+        self.accumulate(chunk, target=call.target(), index=index, part=part, facts=facts)
+
+    def finish(self, data: Data) -> dict[str, Any]:
+        device = "cpu" if self.compute_on_cpu else self.device
+        whole = data.ordered(*kinds_in(data.facts))
+        # The items of a list are still the state's own.
+        return nested(
+            {
+                path_of(name): column.to(device) if isinstance(column, Tensor) else private(column, name, device)
+                for name, column in whole.items()
+            }
+        )
+
+    def plot(self, val: Any = None, ax: Any = None) -> Any:
+        """Refuses: outputs are no value to draw."""
+        raise InputError("Collect returns outputs, not a value to draw. Plot the columns that compute() gives.")
+
+    def _deliver(self, value: Any) -> Any:
+        return value
+
+    def _undefined(self) -> dict[str, Any]:
+        return {}
+
+    def _depends_on_order(self) -> bool:
+        return True

@@ -1,0 +1,73 @@
+"""Any function of the whole dataset as a metric."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import Data, ExactMetric
+from ..core.columns import Chunk, Column
+from ..errors import InputError
+from .isolation import one_thread, repeatable
+from .replay import from_first_rank
+
+
+class EpochMetric(ExactMetric):
+    """`fn(preds, target)` over the distinct samples of the whole job, in id order.
+
+    Every rank calls `fn`, on one thread and with seeded random generators, and returns rank 0's result. If it
+    raises on any rank, `compute` raises on all.
+
+    Args:
+        fn: takes two CPU tensors (lists, for strings and for rows of unequal shape) and returns numbers, arrays or
+            tensors, or tuples and dicts of them. If its first parameter is named `y_true` or `labels_true`, as in
+            scikit-learn, it gets the target first.
+        **kwargs: the keywords of every `ExactMetric`.
+
+    Example:
+        >>> from sklearn.metrics import median_absolute_error
+        >>> EpochMetric(median_absolute_error)([1.0, 2.0, 9.0], [1.5, 2.0, 3.0])
+        tensor(0.5000, dtype=torch.float64)
+    """
+
+    def __init__(self, fn: Callable[[Any, Any], Any], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if not callable(fn):
+            raise InputError(f"EpochMetric takes a function fn(preds, target), got {fn!r}.")
+        if hasattr(fn, "compute") and hasattr(fn, "update"):
+            raise InputError(f"EpochMetric takes a function, got the metric {type(fn).__name__}. Wrap that in Exact.")
+        self.fn = fn
+
+    def contribute(self, preds: Column, target: Column) -> Chunk:
+        return {"preds": preds, "target": target}
+
+    def finish(self, data: Data) -> Any:
+        preds, target = map(_for_numpy, data.ordered("preds", "target").values())
+        with repeatable(self.device), nullcontext() if data.is_batch else one_thread():
+            value = self.fn(target, preds) if _takes_target_first(self.fn) else self.fn(preds, target)
+        if value is None:
+            raise InputError("The function of this EpochMetric returned None; expected its value. Is a return missing?")
+        return from_first_rank(self._deliver(value), data.peers)
+
+    def _statistics(self) -> tuple[Any, ...]:
+        return ("inputs",)
+
+    def _depends_on_order(self) -> bool:
+        return True
+
+
+def _for_numpy(column: Any) -> Any:
+    """NumPy has no bfloat16. Ragged rows are copied, as the others have been, since `fn` may write to them."""
+    if isinstance(column, Tensor):
+        return column.float() if column.dtype == torch.bfloat16 else column
+    return [_for_numpy(row).clone() if isinstance(row, Tensor) else row for row in column]
+
+
+def _takes_target_first(fn: Callable[..., Any]) -> bool:
+    try:
+        return next(iter(inspect.signature(fn).parameters), None) in ("y_true", "labels_true")
+    except (TypeError, ValueError):  # a built-in without a signature
+        return False

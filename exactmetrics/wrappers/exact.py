@@ -1,0 +1,239 @@
+"""Exactness for any TorchMetrics metric."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torchmetrics import Metric, MetricCollection
+
+from ..core import Data, ExactMetric, columns
+from ..core.columns import Chunk
+from ..core.inputs import as_part, as_tensor, whole_number
+from ..core.plotting import require_matplotlib
+from ..distributed import codec
+from ..errors import InputError
+from . import replay, states
+from .arguments import Arguments, Path, as_facts, kinds_in, nested, path_of, private, spelt
+from .isolation import fresh_copy, metrics_in, one_thread, repeatable
+
+_SETTINGS = "settings"  # a column: each row's per-call arguments, encoded
+_STATES = "states"  # with replay=False, the one column, of one item
+_TENSOR, _LIST, _PER_CALL = "a tensor", "a list", "set of per-call arguments"  # in facts
+_CHUNK_ELEMENTS, _NETWORK_ROWS = 2**23, 64
+_INHERITED = ("higher_is_better", "plot_lower_bound", "plot_upper_bound", "plot_legend_name")
+
+
+class Exact(ExactMetric):
+    """Makes any TorchMetrics metric exact, by keeping its inputs and replaying the distinct samples in id order.
+
+    `update` takes what the metric's own takes. Tensors, arrays, lists and dicts of them have a row per sample;
+    anything else, such as FID's `real=`, holds for the whole call. In `compute`, rank 0 feeds a fresh copy of the
+    metric, on one thread and with seeded random generators, and shares the result. That has the same bits for any
+    split, and the metric's own precision. The metric sees its inputs, and can refuse them, only then.
+
+    Args:
+        metric: a stock metric or collection. It serves as a template, and is never updated itself.
+        replay: if False, padding is dropped and the other rows go straight into the metric's own states. For
+            inputs too large to keep, under tracking: the right samples, but the last bits may vary.
+        chunk_size: the rows in one replayed update. By default 64 for a metric that holds a network, else as
+            many as make 2**23 elements.
+        **kwargs: the keywords of every `ExactMetric`.
+
+    Example:
+        >>> from torchmetrics.text import WordErrorRate
+        >>> rate = Exact(WordErrorRate())
+        >>> rate.update(["a cat", "a dog"], ["a cat", "the dog"], index=[0, 1])
+        >>> rate.update(["a cat"], ["a cat"], index=[0])
+        >>> rate.compute()
+        tensor(0.2500, dtype=torch.float64)
+    """
+
+    def __init__(
+        self, metric: Metric | MetricCollection, replay: bool = True, *, chunk_size: int | None = None, **kwargs: Any
+    ) -> None:
+        if not isinstance(metric, (Metric, MetricCollection)) or not (inner := metrics_in(metric)):
+            raise InputError(
+                f"Exact takes an instance of a torchmetrics.Metric, got {metric!r}. For a function, use EpochMetric."
+            )
+        if not isinstance(replay, bool):
+            raise InputError(f"`replay` must be True or False, got {replay!r}.")
+        if not replay and any(isinstance(each, ExactMetric) for each in inner):
+            raise InputError("This metric is exact already, and drops its padding under tracking. Use it unwrapped.")
+        super().__init__(**{"process_group": inner[0].process_group, **kwargs})
+        self.to(inner[0].device)
+        self.metric, self.replay = metric, replay
+        self.chunk_size = None if chunk_size is None else whole_number(chunk_size, "chunk_size")
+        ignored = getattr(inner[0], "ignore_index", None)
+        self.ignore_index = ignored if isinstance(ignored, int) else None
+        self._set(**{name: getattr(metric, name, None) for name in _INHERITED})
+
+    # Accumulating.
+
+    def update(self, *args: Any, index: Any = None, part: Any = None, **kwargs: Any) -> None:
+        """Adds a batch, given as to the metric's own `update`. `index` and `part` are as for every metric."""
+        if index is not None and not self.replay:
+            raise InputError(
+                "With replay=False no row is kept, so copies cannot be found by index=. Loop over em.track(loader, "
+                "metric) instead, or leave replay=True."
+            )
+        call = Arguments.of(self._by_name(args, kwargs))
+        chunk = call.chunk()
+        facts = as_facts({name: _TENSOR if isinstance(column, Tensor) else _LIST for name, column in chunk.items()})
+        if call.settings:
+            chunk[_SETTINGS] = [codec.encode(call.settings).tobytes()] * columns.length(chunk)
+            facts[_PER_CALL] = ", ".join(map(spelt, call.settings))
+        # A real and a generated image may share an id. A number, such as a batch's size, may differ between copies.
+        roles = {spelt(path): value for path, value in call.settings.items() if isinstance(value, (bool, str))}
+        if roles and index is not None:
+            part = f"{as_part(part)!r} {roles}"
+        self.accumulate(chunk, target=call.target(), index=index, part=part, facts=facts)
+        if not self.replay:
+            self._drain()
+
+    def _signature(self) -> inspect.Signature:
+        return (
+            self.metric._update_signature if isinstance(self.metric, Metric) else inspect.signature(self.metric.update)
+        )
+
+    def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
+        """The arguments by name, however they were passed; by position where the metric gives them no name."""
+        signature = self._signature()
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            takes = ", ".join(signature.parameters)
+            raise InputError(f"{type(self.metric).__name__}.update takes ({takes}): {error}.") from None
+        arguments: dict[Any, Any] = {}
+        for name, value in bound.arguments.items():
+            parameter = signature.parameters[name]
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                arguments = dict(enumerate(args))
+            elif parameter.kind is parameter.VAR_KEYWORD:
+                arguments.update(value)
+            elif parameter.kind is parameter.POSITIONAL_ONLY:
+                arguments[len(arguments)] = value
+            else:
+                arguments[name] = as_tensor(value, name) if _stands_for_tensor(value, parameter) else value
+        return {
+            name: value for name, value in arguments.items() if value is not None or not _omissible(name, signature)
+        }
+
+    def _filter_kwargs(self, **kwargs: Any) -> dict[str, Any]:
+        """A collection would pass every keyword to an `update` with **kwargs."""
+        ours = {name: kwargs.pop(name) for name in ("index", "part") if name in kwargs}
+        return {**(self.metric._filter_kwargs(**kwargs) if isinstance(self.metric, Metric) else kwargs), **ours}
+
+    def _drain(self) -> None:
+        """Replaces the rows that have just come with the metric's states after seeing them."""
+        for share in self._state.live.values():
+            arrived = [chunk for chunk in share.chunks if _STATES not in chunk]
+            if not arrived:
+                continue
+            worker = fresh_copy(self.metric)
+            if held := _held(share.chunks):
+                states.write(worker, states.merged(worker, held))
+            with repeatable(self.device, seed=(share.checksum + share.rows) % 2**32):  # not one seed for all batches
+                for chunk in arrived:
+                    self._feed(worker, chunk, np.arange(columns.length(chunk)), self._state.facts)
+            drained = share.holding([{_STATES: [states.read(worker, self.metric)]}])
+            self._set(_state=self._state.with_share(drained))
+
+    def _statistics(self) -> tuple[Any, ...] | None:
+        parameters = self._signature().parameters.values()
+        if not self.replay or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            return None
+        return "inputs", [str(parameter) for parameter in parameters], self.ignore_index
+
+    def _depends_on_order(self) -> bool:
+        return True
+
+    # Computing.
+
+    def finish(self, data: Data) -> Any:
+        if self.replay or data.is_batch:
+            names = [*kinds_in(data.facts), *([_SETTINGS] if _PER_CALL in data.facts else [])]
+            rows, held = replay.all_rows(data, names), []
+        else:
+            rows, held = (
+                None,
+                [each for rank in replay.on_first_rank(_held(data.chunks()), data.peers) for each in rank],
+            )
+        value = None
+        if data.peers.rank == 0:
+            with repeatable(self.device), nullcontext() if data.is_batch else one_thread():
+                worker = fresh_copy(self.metric)
+                if rows is None:
+                    states.write(worker, states.merged(worker, columns.moved(held, self.device)))
+                else:
+                    self._feed(worker, *rows, data.facts)
+                value = self._deliver(worker.compute())
+        return replay.from_first_rank(value, data.peers)
+
+    def _feed(self, worker: Any, rows: Chunk, order: np.ndarray, facts: dict[str, Any]) -> None:
+        kinds = kinds_in(facts)
+        tensors = {name: replay.of_one_dtype(rows[name]) for name, kind in kinds.items() if kind == _TENSOR}
+        for settings, group in _by_settings(rows, order):
+            for run in replay.runs_of_one_shape(list(tensors.values()), group):
+                size = self._rows_per_chunk([rows[name][run[0]] for name in kinds])
+                for chunk in np.split(run, range(size, len(run), size)):
+                    leaves = {
+                        path_of(name): replay.stacked(tensors[name], chunk).to(self.device)
+                        if name in tensors
+                        else private(columns.take(rows[name], chunk), name, self.device)
+                        for name in kinds
+                    }
+                    named = nested({**leaves, **private(settings, _SETTINGS, self.device)})
+                    unnamed = [named.pop(place) for place in sorted(name for name in named if isinstance(name, int))]
+                    worker.update(*unnamed, **named)
+
+    def _rows_per_chunk(self, first_row: list[Any]) -> int:
+        """Large, so that a metric that looks at its whole batch sees a small dataset as one."""
+        if self.chunk_size is not None:
+            return self.chunk_size
+        if next(self.metric.parameters(), None) is not None:
+            return _NETWORK_ROWS
+        return max(1, _CHUNK_ELEMENTS // max(1, _elements(first_row)))
+
+    def plot(self, val: Any = None, ax: Any = None, **options: Any) -> Any:
+        """Draws a value, by default the last result, as the metric itself would."""
+        if not isinstance(self.metric, Metric) or type(self.metric).plot is Metric.plot:
+            return super().plot(val, ax)
+        require_matplotlib()
+        return self.metric.plot(columns.moved(self._to_plot() if val is None else val, "cpu"), ax=ax, **options)
+
+
+def _stands_for_tensor(value: Any, parameter: inspect.Parameter) -> bool:
+    """Whether this is a list where the metric asks for a tensor."""
+    if not isinstance(value, (list, tuple)):
+        return False
+    wanted = str(parameter.annotation).lower()
+    return "tensor" in wanted and not any(word in wanted for word in ("list", "sequence", "tuple", "dict", "iterable"))
+
+
+def _omissible(name: Any, signature: inspect.Signature) -> bool:
+    return name in signature.parameters and signature.parameters[name].default is None
+
+
+def _held(chunks: list[Chunk]) -> list[states.Held]:
+    return [held for chunk in chunks for held in chunk.get(_STATES, ())]
+
+
+def _by_settings(rows: Chunk, order: np.ndarray) -> Iterator[tuple[dict[Path, Any], np.ndarray]]:
+    """The rows that share their per-call arguments, each group in id order."""
+    if _SETTINGS not in rows:
+        yield {}, order
+        return
+    groups: dict[Any, list[int]] = {}
+    for row in order.tolist():
+        groups.setdefault(rows[_SETTINGS][row], []).append(row)
+    for encoded, group in groups.items():
+        yield codec.decode(np.frombuffer(encoded, np.uint8).copy()), np.array(group)
+
+
+def _elements(value: Any) -> int:
+    if isinstance(value, (dict, list, tuple)):
+        return sum(map(_elements, value.values() if isinstance(value, dict) else value))
+    return value.numel() if isinstance(value, Tensor) else len(value) if isinstance(value, str) else 1

@@ -1,0 +1,90 @@
+"""Exact on TorchMetrics' MeanAveragePrecision, against pycocotools called directly. A test runs this as a script.
+
+TorchMetrics needs torchvision only for `box_convert`, which is plain Python. PyPI's torchvision is built for
+CUDA, so beside a CPU build of torch its compiled library does not load, and its import then trips over two
+operators that the library would have declared. They are declared here, without any kernel: calling one raises.
+"""
+
+import importlib.util
+from pathlib import Path
+
+import numpy as np
+import torch
+
+
+def import_torchvision():
+    found = importlib.util.find_spec("torchvision")
+    assert found, "torchvision is missing: `make test` installs it in the folder `vision` of the environment"
+    try:
+        torch.ops.load_library(next(Path(found.origin).parent.glob("_C.*")))
+    except OSError:
+        for name in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
+    importlib.import_module("torchvision")
+
+
+def scenes(count):
+    """Images with no to three objects, found roughly, and one false alarm. Scores tie, so order matters."""
+    rng, preds, target = np.random.default_rng(0), [], []
+    for number in range(count):
+        corners = rng.integers(0, 100, (number % 4 + 1, 2))
+        boxes = torch.from_numpy(np.hstack([corners, corners + rng.integers(20, 120, corners.shape)])).float()
+        labels = torch.from_numpy(rng.integers(1, 3, len(boxes)))
+        target.append({"boxes": boxes[1:], "labels": labels[1:]})
+        found = boxes + torch.from_numpy(rng.integers(-6, 7, boxes.shape))
+        preds.append({"boxes": found, "labels": labels, "scores": torch.from_numpy(rng.integers(1, 5, len(boxes)) / 4)})
+    return {"preds": preds, "target": target}
+
+
+def by_pycocotools(preds, target):
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    def dataset(images):
+        objects = []
+        for number, image in enumerate(images):
+            for place, (left, top, right, bottom) in enumerate(image["boxes"].tolist()):
+                box = [left, top, right - left, bottom - top]
+                common = {"id": len(objects) + 1, "image_id": number, "bbox": box, "area": box[2] * box[3]}
+                score = {"score": image["scores"][place].item()} if "scores" in image else {}
+                objects.append({**common, **score, "category_id": image["labels"][place].item(), "iscrowd": 0})
+        coco, numbers = COCO(), [{"id": number} for number in range(len(images))]
+        coco.dataset = {"images": numbers, "annotations": objects, "categories": [{"id": 1}, {"id": 2}]}
+        coco.createIndex()
+        return coco
+
+    evaluation = COCOeval(dataset(target), dataset(preds), "bbox")
+    evaluation.params.iouThrs, evaluation.params.recThrs = (np.array(each) for each in THRESHOLDS.values())
+    evaluation.evaluate()
+    evaluation.accumulate()
+    evaluation.summarize()
+    return evaluation.stats
+
+
+# COCO's own, in float64; TorchMetrics' defaults are rounded to float32.
+THRESHOLDS = {"iou_thresholds": np.linspace(0.5, 0.95, 10).tolist(), "rec_thresholds": np.linspace(0, 1, 101).tolist()}
+
+
+def main():
+    import_torchvision()  # before TorchMetrics, which imports it if it is there
+
+    from torchmetrics.detection import MeanAveragePrecision
+
+    import exactmetrics as em
+    from tests.helpers import alone, assert_close, feed
+
+    def make(**options):
+        return em.Exact(MeanAveragePrecision(backend="pycocotools", **THRESHOLDS), **options)
+
+    inputs = scenes(13)
+    result, stats = alone(make(), inputs), by_pycocotools(**inputs)
+    assert 0.1 < result["map"] < 0.9
+    assert_close([result[name] for name in ("map", "map_50", "map_75", "mar_100")], stats[[0, 1, 2, 8]], 1e-6)
+    em.testing.assert_rank_invariant(make, **inputs)
+    streamed = em.testing.simulate(3, lambda rank: feed(make(replay=False), inputs, rank, 3, batch_size=2).compute())
+    assert streamed[0]["mar_100"] == result["mar_100"]
+    print("agrees with pycocotools")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,148 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from sklearn import metrics
+from torch.utils.data import DataLoader, DistributedSampler
+
+import exactmetrics as em
+from tests.helpers import alone, assert_close, bits, feed
+
+simulate = em.testing.simulate
+RNG = np.random.default_rng(0)
+SCORES, LABELS, GUESSES = RNG.random(17), RNG.integers(0, 2, 17), RNG.integers(0, 2, 17)
+NAMES = np.array(["cat", "dog"])
+
+
+@pytest.mark.parametrize(
+    ("fn", "preds", "target"),
+    [
+        (metrics.roc_auc_score, SCORES, LABELS),
+        (metrics.precision_recall_curve, SCORES, LABELS),
+        (metrics.homogeneity_score, GUESSES, np.arange(17) % 3),
+        (metrics.confusion_matrix, NAMES[GUESSES].tolist(), NAMES[LABELS].tolist()),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_scikit_learn_function_gets_the_target_first(fn, preds, target):
+    assert_close(em.EpochMetric(fn)(preds, target), fn(target, preds))
+    assert_close(em.EpochMetric(lambda preds, target: fn(target, preds))(preds, target), fn(target, preds))
+    em.testing.assert_rank_invariant(lambda: em.EpochMetric(fn), preds, target)
+
+
+def test_the_function_sees_the_rows_in_id_order_and_may_change_them():
+    metric = em.EpochMetric(lambda preds, target: {"preds": preds.numpy().copy(), "target": target.mul_(2)})
+    metric.update(torch.tensor([3.0, 1.0], dtype=torch.bfloat16), [30, 10], index=[2**60, -4])
+    metric.update(torch.tensor([2.0, 9.0], dtype=torch.bfloat16), [20, 10], index=[0, -4])
+    for _ in range(2):
+        assert {name: x.tolist() for name, x in metric.compute().items()} == {
+            "preds": [1, 2, 3],
+            "target": [20, 40, 60],
+        }
+
+
+def test_every_rank_returns_the_first_ranks_result():
+    def evaluate(rank):
+        return alone(em.EpochMetric(lambda preds, target: rank + 5), {"preds": [1], "target": [1], "index": [rank]})
+
+    assert simulate(3, evaluate) == [5, 5, 5]
+
+
+def fails_once(rank, failing):
+    attempts = []
+
+    def count(preds, target):
+        attempts.append(None)
+        if rank == failing and len(attempts) == 1:
+            raise ZeroDivisionError("no luck")
+        return len(preds)
+
+    metric = feed(em.EpochMetric(count), {"preds": torch.ones(5), "target": torch.ones(5)}, rank, 3)
+    with pytest.raises(ZeroDivisionError if rank == failing else em.SyncError, match="no luck"):
+        metric.compute()
+    return metric.compute().item()
+
+
+@pytest.mark.parametrize("failing", [0, 2])
+def test_an_exception_on_one_rank_is_raised_on_all(pool, failing):
+    assert pool.run(3, fails_once, failing) == [5, 5, 5]
+
+
+def test_what_is_no_function_of_the_data_is_refused():
+    with pytest.raises(em.InputError, match="Exact"):
+        em.EpochMetric(em.MeanMetric())
+    with pytest.raises(em.InputError, match="returned None"):
+        em.EpochMetric(lambda preds, target: None)([1], [1])
+
+
+FILES = [f"{name}.png" for name in "edcba"]
+
+
+def collect_files(rank, way):
+    collect, data = em.Collect(), em.Indexed(FILES)
+    loader = DataLoader(data, 2, sampler=DistributedSampler(data, 2, rank))
+    for index, file in em.track(loader, collect) if way == "tracked" else loader:
+        collect.update(index=index if way == "indexed" else None, file=file, ones=[torch.ones(n) for n in index])
+    return bits(collect.compute())
+
+
+@pytest.mark.parametrize("way", ["tracked", "indexed"])
+def test_file_names_and_ragged_tensors_from_two_processes(pool, way):
+    assert pool.run(2, collect_files, way) == [bits({"file": FILES, "ones": [torch.ones(n) for n in range(5)]})] * 2
+
+
+def test_columns_come_back_as_they_came():
+    dtypes = [torch.bool, torch.uint8, torch.int16, torch.uint16, torch.float16, torch.bfloat16, torch.complex64]
+    columns = {str(dtype): torch.arange(10).reshape(5, 2).to(dtype) for dtype in dtypes}
+    columns |= {"tokens": [[1] * n for n in range(5)], "notes": [{"text": "é", "size": (n, None)} for n in range(5)]}
+
+    def evaluate(rank):
+        collect = em.Collect()
+        for row in [[], [4, 0, 2], [3, 1, 0]][rank]:
+            collect.update(index=[row], **{name: column[row : row + 1] for name, column in columns.items()})
+        return bits(collect.compute())
+
+    assert simulate(3, evaluate) == [bits(columns)] * 3
+
+
+def test_ordinary_spellings():
+    collect = em.Collect()
+    collect.update(file=Path("a.png"), out={"score": [0.5]}, digit=np.array([3], np.int8))
+    collect.update(digit=torch.tensor([4], dtype=torch.int8), file=np.array(["b.png"]), out={"score": np.ones(1)})
+    scores, digits = torch.tensor([0.5, 1], dtype=torch.float64), torch.tensor([3, 4], dtype=torch.int8)
+    assert bits(collect.compute()) == bits({"digit": digits, "file": ["a.png", "b.png"], "out": {"score": scores}})
+
+
+def test_one_sample_is_not_squeezed():
+    assert em.Collect()(score=torch.ones(1, 1))["score"].shape == (1, 1)
+
+
+def test_batches_padded_to_their_own_lengths_become_rows():
+    collect = em.Collect()
+    collect.update(tokens=torch.ones(2, 3), index=[2, 0])
+    collect.update(tokens=torch.ones(1, 5), index=[1])
+    assert [len(row) for row in collect.compute()["tokens"]] == [3, 5, 3]
+
+
+def test_the_result_is_the_callers_own():
+    collect = em.Collect()
+    collect.update(whole=torch.ones(1), ragged=[{"x": torch.ones(1)}])
+    expected, result = bits(collect.compute()), collect.compute()
+    result["whole"].zero_()
+    result["ragged"][0].pop("x").zero_()
+    assert bits(collect.compute()) == expected
+
+
+def test_bad_columns():
+    collect = em.Collect()
+    collect.update(labels=[1, 2], index=[0, 1])
+    with pytest.raises(em.InputError, match="by name"):
+        collect.update([1])
+    with pytest.raises(em.InputError, match="`epoch` must have a row per sample"):
+        collect.update(labels=[1], epoch=3, index=[2])
+    with pytest.raises(em.InputError, match=r"score.*missing"):
+        collect.update(labels=[1], score=[0.5], index=[2])
+    collect.update(labels=[5], index=[1])
+    with pytest.raises(em.CoverageError, match="id 1"):
+        collect.compute()
