@@ -1,5 +1,6 @@
 """TorchMetrics' retrieval classes, which rank scores that are given, on the same formulas."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Literal
@@ -21,6 +22,18 @@ _WHICH_ID = (
     "`indexes` says which query a row belongs to, as in TorchMetrics, and repeats. `index` is the row's own id, by "
     "which copies are dropped, and does not."
 )
+
+
+def _asks_for_indexes(update: Callable[..., None]) -> Callable[..., None]:
+    """Keeps TorchMetrics' signature, yet explains the mix-up that Python would report as a missing argument."""
+
+    @functools.wraps(update)
+    def checked(self: ExactMetric, *args: Any, **kwargs: Any) -> None:
+        if (args[2] if len(args) > 2 else kwargs.get("indexes")) is None:
+            raise InputError(f"`indexes` is missing. {_WHICH_ID}")
+        update(self, *args, **kwargs)
+
+    return checked
 
 
 class ScoreMetric(ExactMetric):
@@ -62,7 +75,8 @@ class ScoreMetric(ExactMetric):
         self.aggregation = aggregation if callable(aggregation) else one_of(aggregation, named, "aggregation")
         self.validate_args = validate_args
 
-    def update(self, preds: Any, target: Any, indexes: Any = None, *, index: Any = None, part: Any = None) -> None:
+    @_asks_for_indexes
+    def update(self, preds: Any, target: Any, indexes: Any, *, index: Any = None, part: Any = None) -> None:
         """Adds scored rows.
 
         Args:
@@ -72,8 +86,6 @@ class ScoreMetric(ExactMetric):
             index: the *sample* id of each of the N rows. Not needed under `track`.
             part: an integer or string that tells apart several updates with the same ids.
         """
-        if indexes is None:
-            raise InputError(f"`indexes` is missing. {_WHICH_ID}")
         preds, target = as_tensor(preds, "preds"), as_tensor(target, "target")
         queries = as_strings(indexes) or as_integers(indexes, "indexes", self.validate_args)
         shapes = [x.shape if isinstance(x, Tensor) else torch.Size([len(x)]) for x in (preds, target, queries)]

@@ -21,6 +21,7 @@ from .table import Table
 
 _PAIR = np.dtype([("query", np.int64), ("row", np.int64), ("key", np.float64)])
 _MANY_PIECES = 16
+_LONG = 5  # seconds, after which a search shows its progress
 
 
 def default_memory(device: torch.device) -> int:
@@ -69,7 +70,7 @@ class Spread:
             desc="Searching",
             total=len(table.queries),
             bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
-            delay=5,
+            delay=_LONG,
             leave=False,
             disable=not bar or self.peers.rank != 0,
         )

@@ -88,3 +88,17 @@ def one_set(names, embeddings, labels, **options):
     return evaluate(
         names, embeddings, embeddings, labels[:, None] == labels, np.eye(len(labels), dtype=bool), **options
     )
+
+
+def knn(embeddings, labels, k, temperature=None, ties="index"):
+    """Leave-one-out accuracy under l2, over the rows that have another of their label."""
+    embeddings, labels, right = wide(embeddings), np.asarray(labels), []
+    for q, query in enumerate(embeddings):
+        others = np.delete(np.arange(len(labels)), q)
+        away, own = np.sqrt(distances(query, embeddings[others], "l2")), labels[others] == labels[q]
+        votes = {}
+        for row in np.lexsort((others, {"index": 0, "pessimistic": 1, "optimistic": -1}[ties] * own, away))[:k]:
+            votes.setdefault(labels[others[row]], []).append(math.exp(-away[row] / temperature) if temperature else 1)
+        if own.any():
+            right.append(min(votes, key=lambda label: (-math.fsum(votes[label]), label)) == labels[q])
+    return statistics.fmean(right)

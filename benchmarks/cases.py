@@ -1,0 +1,245 @@
+"""Us beside each peer: the same data, the same threads, defaults on both sides, `update` and `compute` together."""
+
+from functools import partial
+
+import numpy as np
+import torch
+import torchmetrics
+
+import exactmetrics as em
+from benchmarks import data
+from benchmarks.measure import Case
+
+
+def retrieval(names, x, labels, **options):
+    metrics = em.RetrievalMetrics(names, progress=False, **options)
+    for batch in data.batches(256, x, labels):
+        metrics.update(*batch)
+    return [float(value) for value in metrics.compute().values()]
+
+
+def two_sets(names, queries, query_labels, gallery, gallery_labels, **options):
+    metrics = em.RetrievalMetrics(names, progress=False, **options)
+    for is_query, rows in [(True, (queries, query_labels)), (False, (gallery, gallery_labels))]:
+        for batch in data.batches(256, *rows):
+            metrics.update(*batch, is_query=is_query)
+    return [float(value) for value in metrics.compute().values()]
+
+
+def faiss_recalls(ks, queries, query_labels, gallery=None, gallery_labels=None):
+    import faiss
+
+    itself = gallery is None
+    gallery, gallery_labels = (queries, query_labels) if itself else (gallery, gallery_labels)
+    index = faiss.IndexFlatL2(gallery.shape[1])
+    index.add(gallery.numpy())
+    rows = index.search(queries.numpy(), max(ks) + itself)[1][:, int(itself) :]
+    hits = gallery_labels.numpy()[rows] == query_labels.numpy()[:, None]
+    first = np.where(hits.any(1), hits.argmax(1), max(ks))
+    return [(first < k).mean() for k in ks]
+
+
+def metric_learning(names, k, x, labels):
+    from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
+
+    found = AccuracyCalculator(include=names, k=k, device=torch.device("cpu")).get_accuracy(x, labels)
+    return [found[name] for name in names]
+
+
+def product(queries, _, gallery=None, __=None):
+    """Every query with every gallery row in float32, in tiles that stay in the cache."""
+    gallery = queries if gallery is None else gallery
+    out = torch.empty(1536 * 1536)
+    for left in queries.split(1536):
+        for right in gallery.split(1536):
+            torch.mm(left, right.T, out=out[: len(left) * len(right)].view(len(left), -1))
+
+
+def query_and_gallery(queries, rows, dim, scale):
+    x, labels = data.embeddings(int((queries + rows) * scale), dim)
+    cut = int(queries * scale)
+    return x[:cut], labels[:cut], x[cut:], labels[cut:]
+
+
+def route(scale):
+    """Places on a map, each embedded in three dimensions with an error of about the radius."""
+    rng, rows = data.generator(), int(200_000 * scale)
+    positions = torch.rand(rows, 3, generator=rng, dtype=torch.float64) * 2000 * scale ** (1 / 3)
+    return (positions + 25 * torch.randn(rows, 3, generator=rng)).float(), positions
+
+
+def within_radius(x, positions, **options):
+    recall = em.RecallAtK(k=5, radius=25.0, empty_target_action="neg", progress=False, **options)
+    for embeddings, places in data.batches(256, x, positions):
+        recall.update(embeddings, positions=places)
+    return float(recall.compute())
+
+
+def kdtree_script(x, positions):
+    from sklearn.neighbors import KDTree
+
+    rows = KDTree(x.numpy()).query(x.numpy(), k=6, return_distance=False)[:, 1:]
+    return (np.linalg.norm(positions.numpy()[rows] - positions.numpy()[:, None], axis=2) <= 25).any(1).mean()
+
+
+def scored_queries(scale):
+    preds, target = data.binary_scores(int(10_000 * scale) * 100)
+    return preds, target, torch.arange(len(preds)) // 100
+
+
+def loop(make, batch_size, *columns, indexed=False):
+    metric = make()
+    for *batch, index in data.batches(batch_size, *columns, torch.arange(len(columns[0]))):
+        metric.update(*batch, **{"index": index} if indexed else {})
+    return float(metric.compute())
+
+
+def scikit_learn(name, preds, target):
+    from sklearn import metrics
+
+    return getattr(metrics, name)(target.numpy(), preds.numpy())
+
+
+def torcheval_accuracy():
+    from torcheval.metrics import MulticlassAccuracy
+
+    return MulticlassAccuracy(num_classes=10)
+
+
+def versus(title, make_data, name, kwargs, batch_size, target, indexed=False, **more_peers):
+    """A class that TorchMetrics has too."""
+    ours, theirs = (partial(getattr(package, name), **kwargs) for package in (em, torchmetrics))
+    peers = {"TorchMetrics": partial(loop, theirs, batch_size), **more_peers}
+    return Case(title, make_data, partial(loop, ours, batch_size, indexed=indexed), peers, target)
+
+
+def self_search(title, rows, dim, ks, target):
+    return Case(
+        title,
+        lambda scale: data.embeddings(int(rows * scale), dim),
+        partial(retrieval, [f"recall@{k}" for k in ks]),
+        {"FAISS": partial(faiss_recalls, ks)},
+        target,
+        tolerance=1e-4,
+        floor=product,
+    )
+
+
+def against_metric_learning(title, make_data, names, k, target):
+    peers = {"pytorch-metric-learning": partial(metric_learning, list(names.values()), k)}
+    return Case(title, make_data, partial(retrieval, list(names)), peers, target, tolerance=1e-4, floor=product)
+
+
+def binary(scale):
+    return data.binary_scores(int(5_000_000 * scale))
+
+
+def probabilities(scale):
+    logits, target = data.class_logits(int(50_000 * scale), int(1000 * scale**0.5))
+    return logits.softmax(1), target
+
+
+def multiclass_ap(package, preds, target):
+    return loop(partial(package.AveragePrecision, task="multiclass", num_classes=preds.shape[1]), 256, preds, target)
+
+
+def floats(scale):
+    return (torch.randn(int(4_000_000 * scale), generator=data.generator()) + 1,)
+
+
+MACRO_F1 = "F1Score", {"task": "multiclass", "num_classes": 1000, "average": "macro"}, 256
+
+CASES = {
+    "recall1": self_search("recall@1, 30,000 x 128", 30_000, 128, [1], 1.5),
+    "recall10": self_search("recall@1 and @10, 30,000 x 128", 30_000, 128, [1, 10], 1.5),
+    "recall1000": self_search("recall@1 to @1000, 30,000 x 128", 30_000, 128, [1, 10, 100, 1000], 3),
+    "wide": self_search("recall@1 and @10, 60,502 x 512", 60_502, 512, [1, 10], 1.5),
+    "gallery": Case(
+        "recall@10, 5,000 queries, 200,000 x 128",
+        partial(query_and_gallery, 5000, 200_000, 128),
+        partial(two_sets, ["recall@10"], empty_target_action="neg"),
+        {"FAISS": partial(faiss_recalls, [10])},
+        1,
+        tolerance=1e-3,
+        floor=product,
+    ),
+    "map_at_r": against_metric_learning(
+        "recall@1 and map@r, 30,000 x 128",
+        lambda scale: data.embeddings(int(30_000 * scale), 128),
+        {"recall@1": "precision_at_1", "map@r": "mean_average_precision_at_r"},
+        "max_bin_count",
+        3,
+    ),
+    "map": against_metric_learning(
+        "full map, 10,000 x 128",
+        lambda scale: data.embeddings(int(10_000 * scale), 128),
+        {"map": "mean_average_precision"},
+        None,
+        15,
+    ),
+    "fashion": against_metric_learning(
+        "full map, Fashion-MNIST's test pixels",
+        lambda scale: data.fashion_mnist(int(10_000 * scale)),
+        {"map": "mean_average_precision"},
+        None,
+        4,
+    ),
+    "radius": Case("recall@5 within a radius, 200,000 x 3", route, within_radius, {"scikit-learn": kdtree_script}, 1),
+    "scores": versus("RetrievalMAP, 10,000 queries x 100", scored_queries, "RetrievalMAP", {}, 10_000, 10),
+    "ap": versus(
+        "binary AP, 5 million scores",
+        binary,
+        "AveragePrecision",
+        {"task": "binary"},
+        65_536,
+        6,
+        **{"scikit-learn": partial(scikit_learn, "average_precision_score")},
+    ),
+    "auroc": versus(
+        "binary AUROC, 5 million scores",
+        binary,
+        "AUROC",
+        {"task": "binary"},
+        65_536,
+        6,
+        **{"scikit-learn": partial(scikit_learn, "roc_auc_score")},
+    ),
+    "multiclass_ap": Case(
+        "multiclass AP, 50,000 x 1,000",
+        probabilities,
+        partial(multiclass_ap, em),
+        {
+            "TorchMetrics": partial(multiclass_ap, torchmetrics),
+            "scikit-learn": partial(scikit_learn, "average_precision_score"),
+        },
+        6,
+    ),
+    "f1": versus(
+        "macro F1, 1,000 classes, batches of 256",
+        lambda scale: data.class_logits(int(100_000 * scale), 1000),
+        *MACRO_F1,
+        3,
+    ),
+    "f1_indexed": versus(
+        "the same with index=",
+        lambda scale: data.class_logits(int(100_000 * scale), 1000),
+        *MACRO_F1,
+        2,
+        indexed=True,
+    ),
+    "accuracy": versus(
+        "accuracy, 10 classes, batches of 64",
+        lambda scale: data.class_logits(int(640_000 * scale), 10),
+        "Accuracy",
+        {"task": "multiclass", "num_classes": 10},
+        64,
+        1,
+        torcheval=partial(loop, torcheval_accuracy, 64),
+    ),
+    "mean": versus("exact mean of 4 million floats, at once", floats, "MeanMetric", {}, 4_000_000, 0.7),
+    "mean_batched": versus("the same in batches of 4,096", floats, "MeanMetric", {}, 4096, 0.7),
+}
+
+
+def find(name):
+    return CASES[name]

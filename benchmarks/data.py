@@ -1,0 +1,62 @@
+"""The data that both sides of a benchmark get."""
+
+import gzip
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+
+
+def generator(seed=0):
+    return torch.Generator().manual_seed(seed)
+
+
+def embeddings(rows, dim, per_class=5, seed=0):
+    """Shuffled classes around random centres, with enough noise for a recall@1 of about 0.8.
+
+    That is a hard case for us: a query is dropped only when it has missed, and no direction matters less.
+    """
+    rng = generator(seed)
+    labels = torch.randperm(rows, generator=rng) // per_class
+    centres = torch.randn(int(labels.max()) + 1, dim, generator=rng)
+    noise = (dim / 11.5) ** 0.25 * 0.76
+    return torch.randn(rows, dim, generator=rng).mul_(noise).add_(centres[labels]), labels
+
+
+def degenerate(kind, rows, dim):
+    x, labels = embeddings(rows, dim)
+    return {
+        "ordinary": lambda: x,
+        "untrained": lambda: torch.randn(rows, dim, generator=generator(1)),
+        "collapsed": lambda: x[:1].repeat(rows, 1),
+        "nearly collapsed": lambda: x[0] + 1e-6 * x,
+        "heavily duplicated": lambda: x[torch.randint(100, (rows,), generator=generator(1))],
+        "binary": lambda: (x > 0).float(),
+    }[kind](), labels
+
+
+def fashion_mnist(rows):
+    """The test images as float32 pixels from 0 to 1, and their labels."""
+    folder = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+    pixels = np.frombuffer(gzip.decompress((folder / "t10k-images-idx3-ubyte.gz").read_bytes()), np.uint8, offset=16)
+    labels = np.frombuffer(gzip.decompress((folder / "t10k-labels-idx1-ubyte.gz").read_bytes()), np.uint8, offset=8)
+    return torch.tensor(pixels.reshape(-1, 784)[:rows]) / 255, torch.tensor(labels[:rows]).long()
+
+
+def binary_scores(rows):
+    rng = generator()
+    target = (torch.rand(rows, generator=rng) < 0.1).long()
+    return (torch.randn(rows, generator=rng) + 1.5 * target).sigmoid(), target
+
+
+def class_logits(rows, classes):
+    rng = generator()
+    target = torch.randint(classes, (rows,), generator=rng)
+    logits = torch.randn(rows, classes, generator=rng)
+    logits[torch.arange(rows), target] += 3
+    return logits, target
+
+
+def batches(size, *columns):
+    return zip(*(column.split(size) for column in columns), strict=True)
