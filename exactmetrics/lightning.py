@@ -92,6 +92,8 @@ class ExactEvaluation(_Callback):
             self._point(pl_module, Cursor(Pass()))
 
     def _start_batch(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        if not self._loaders:  # of two of these callbacks, only the last is told of them
+            return
         while self._number < dataloader_idx:  # ranks number their passes alike, even if one has no batch of a loader
             self._number += 1
             self._point(pl_module, Cursor(self._pass(trainer), self._planner(trainer)))
@@ -99,7 +101,8 @@ class ExactEvaluation(_Callback):
         self._cursor.step += 1
 
     def _end_batch(self, trainer: Any, *_: Any, **__: Any) -> None:
-        assert self._cursor is not None
+        if not self._loaders or self._cursor is None:
+            return
         ran_out = self._cursor.step + 1 == length(self._loaders[self._number])
         self._cursor.origin.finished = ran_out or internals.is_last_batch(trainer)
 

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import BatchSampler, RandomSampler
@@ -25,7 +25,7 @@ class Recorder:
         self.recorded, self.latest = sampler, None
 
     def __iter__(self) -> "Recording":
-        return Recording(self)
+        return Recording(self.recorded, self)
 
     def __len__(self) -> int:
         return len(self.recorded)
@@ -48,56 +48,70 @@ class Recorder:
 
 
 class Recording:
-    """One pass of a sampler. It draws just when the sampler would, until `items` asks for the rest."""
+    """One pass of a sampler. It draws just when the sampler would, until `items` asks for the rest.
 
-    def __init__(self, recorder: Recorder) -> None:
-        self.sampler = running = recorder.recorded
-        self._inner: Recorder | None = None
-        if (name := _inner_name(running)) is not None:
-            running, self._inner = copy.copy(running), Recorder(getattr(running, name))
-            setattr(running, name, self._inner)
-        self._recorder, self._iterator = recorder, iter(running)
+    Attributes:
+        inner: once this pass has begun, that of the sampler within, if this one only cuts it up or deals it out.
+    """
+
+    def __init__(self, sampler: Any, recorder: Recorder | None = None) -> None:
+        self.sampler, self._recorder = sampler, recorder
+        self.inner: Recording | None = None
         self._drawn: list[Any] = []
         self._given = 0
+        if getattr(type(sampler), "__iter__", None) is BatchSampler.__iter__:
+            self._iterator = self._cut_up()
+        else:
+            self._iterator = self._deal_out() if is_a(sampler, "BatchSamplerShard") else iter(sampler)
 
     def __iter__(self) -> "Recording":
         return self
 
     def __next__(self) -> Any:
-        self._recorder.latest = self
+        if self._recorder is not None:
+            self._recorder.latest = self
         if self._given == len(self._drawn):
             self._drawn.append(_own(next(self._iterator)))
         self._given += 1
         return _own(self._drawn[self._given - 1])
 
-    @property
-    def inner(self) -> "Recording | None":
-        """The pass of the sampler within, if this one only cuts up or deals out what that gives."""
-        return None if self._inner is None else self._inner.latest
-
     def items(self, most_rows: int) -> list[Any] | None:
         """All that this pass gives, or None if that is more than `most_rows`."""
-        rest: Iterable[Any] = self._iterator
-        if type(self.sampler) is RandomSampler:  # asked beyond its last index, it draws once more for nothing
-            rest = itertools.islice(rest, len(self.sampler) - len(self._drawn))
-        for item in rest:
-            self._drawn.append(item if type(item) is int else _own(item))
-            most_rows -= 1 if type(item) is int or not is_batch(item) else max(len(item), 1)
-            if most_rows < 0:
+        if not self._drawn or not is_batch(self._drawn[0]):
+            # Asked beyond its last index, a RandomSampler draws once more for nothing.
+            self._draw_to(len(self.sampler) if type(self.sampler) is RandomSampler else most_rows + 1)
+            return self._drawn if len(self._drawn) <= most_rows else None
+        for batch in self._iterator:
+            self._drawn.append(_own(batch))
+            if (most_rows := most_rows - max(len(batch), 1)) < 0:
                 return None
         return self._drawn
+
+    def _draw_to(self, count: int) -> None:
+        self._drawn.extend(itertools.islice(self._iterator, max(count - len(self._drawn), 0)))
+
+    def _cut_up(self) -> Iterator[list[Any]]:
+        """The batches of torch's BatchSampler, by slices: a call for each index would slow small updates down."""
+        self.inner, size = Recording(self.sampler.sampler), self.sampler.batch_size
+        for start in itertools.count(0, size):
+            self.inner._draw_to(start + size)
+            batch = self.inner._drawn[start : start + size]
+            if not batch or (self.sampler.drop_last and len(batch) < size):
+                return
+            yield batch
+
+    def _deal_out(self) -> Iterator[Any]:
+        dealer = copy.copy(self.sampler)
+        dealer.batch_sampler = recorder = Recorder(dealer.batch_sampler)
+        for batch in dealer:
+            self.inner = recorder.latest
+            yield batch
 
 
 def is_batch(item: Any) -> bool:
     return isinstance(item, (list, tuple, range)) or getattr(item, "ndim", 0) > 0
 
 
-def _inner_name(sampler: Any) -> str | None:
-    if is_a(sampler, "BatchSamplerShard"):
-        return "batch_sampler"
-    return "sampler" if getattr(type(sampler), "__iter__", None) is BatchSampler.__iter__ else None
-
-
 def _own(item: Any) -> Any:
     """A sampler may refill the list that it gave, and Accelerate extends the one that it gets."""
-    return copy.copy(item) if isinstance(item, list) else item
+    return item.copy() if isinstance(item, list) else item

@@ -93,6 +93,15 @@ def test_an_update_needs_the_row_count_of_the_batch():
     assert seen(metric) == [0, 1, 2, 3]
 
 
+def test_one_value_for_a_whole_batch_is_accepted_with_one_warning():
+    metric = em.MeanMetric()
+    with pytest.warns(em.InexactWarning, match="per.sample") as caught:
+        for rows in em.track(numbers(12), metric):
+            metric.update(rows.double().mean())
+        assert metric.compute() == 5.5
+    assert len(caught) == 1
+
+
 def test_ready_made_batches_are_pointed_to_index():
     with pytest.raises(em.InputError, match="index="):
         feed(DataLoader([torch.arange(3), torch.arange(3, 6)], batch_size=None))
