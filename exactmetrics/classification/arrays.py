@@ -9,6 +9,7 @@ from torch import Tensor
 Array = Any  # an ndarray or a Tensor; use only the operators and methods that they share
 
 HALVES = (torch.float16, torch.bfloat16)
+SMALL = 2**14  # entries; below this, calls cost more than arithmetic
 
 
 def native(values: Tensor) -> Array:
@@ -44,6 +45,6 @@ def largest(values: Array) -> Any:
     """The largest entry as a Python number, NaN if there is one, and 0 if there is none. It waits for a device."""
     if type(values) is not np.ndarray:
         return values.max().item() if values.numel() else 0
-    if 0 < values.size < 2**14:
+    if 0 < values.size < SMALL:
         return values.item(values.argmax())  # a third of the overhead of a reduction
     return values.max().item() if values.size else 0

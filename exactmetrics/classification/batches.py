@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core.inputs import as_integers, refuse
 from ..errors import InputError
-from .arrays import Array, largest, native, tensor, winners
+from .arrays import SMALL, Array, largest, native, tensor, winners
 
 
 class Labelled(NamedTuple):
@@ -67,6 +67,22 @@ def multiclass(preds: Any, target: Any, classes: int | None, ignore: int | None,
     if classes is None and preds.ndim > target.ndim:
         classes = preds.shape[1]
     return _labelled(preds, target, classes, ignore, validate)
+
+
+def plain_labels(preds: Any, target: Any, classes: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """The targets and predicted labels of a small, valid batch in the commonest form; None for any other.
+
+    For such a batch the general route would cost several times the work itself.
+    """
+    if not (type(preds) is type(target) is Tensor and preds.dtype is torch.float32 and target.dtype is torch.int64):
+        return None
+    if not (preds.is_cpu and target.is_cpu):
+        return None
+    values, labels = preds.numpy(), target.numpy()
+    if values.shape != (labels.size, classes) or labels.ndim != 1 or not 0 < values.size < SMALL:
+        return None
+    top, unsigned = values.item(values.argmax()), labels.view(np.uint64)
+    return (labels, values.argmax(1)) if top == top and unsigned.item(unsigned.argmax()) < classes else None
 
 
 def scores(batch: Labelled, validate: bool) -> Tensor:

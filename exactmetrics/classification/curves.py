@@ -113,7 +113,7 @@ class Ranked(ClassificationMetric):
         """Tells of the classes that have no `side`, "positives" or "negatives"."""
         ignored = self.ignore_index if self.task == "multiclass" and self.average != "micro" else None
         lacking = [number for number, tally in enumerate(tallies) if not getattr(tally, side) and number != ignored]
-        if lacking and not data.is_batch:
+        if lacking and not (data.is_batch or data.partial):  # a few batches are expected to lack some
             kind = "classes" if self.task == "multiclass" else "labels"
             which = f" for {len(lacking)} of {len(tallies)} {kind}, such as {lacking[0]}" * (len(tallies) > 1)
             warn(f"{type(self).__name__}: the targets hold no {side}{which}, so {outcome}.", UserWarning)

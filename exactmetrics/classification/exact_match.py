@@ -1,9 +1,9 @@
 """Exact match, or subset accuracy."""
 
-import math
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from ..core import Count, Data
 from . import batches
@@ -14,7 +14,10 @@ from .options import Multidim, Task
 
 
 class _ExactMatch(Counting):
-    """Keeps "misses", which counts the units by whether any of their entries is wrong."""
+    """Keeps "misses", which counts the units by whether any of their entries is wrong.
+
+    A multilabel unit has three binary digits: a score outside [0, 1], a miss as logits, a miss as probabilities.
+    """
 
     higher_is_better = True
     plot_lower_bound = 0.0
@@ -48,9 +51,10 @@ class MulticlassExactMatch(_ExactMatch, task="multiclass"):
         self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
         self._configure(num_classes=num_classes, multidim_average=multidim_average)
 
-    def _terms(self, batch: batches.Labelled) -> dict[str, Count]:
-        wrong = _counted(self._predicted(batch) != batch.target, batch)
-        return {"misses": Count(tensor(bits(wrong.reshape(len(wrong), math.prod(wrong.shape[1:])).any(1))), 2)}
+    def _label_terms(self, target: Array, predicted: Array, where: Tensor | None) -> dict[str, Count]:
+        wrong = tensor(predicted != target)
+        wrong = wrong if where is None else wrong & where
+        return {"misses": Count(bits(wrong.reshape(len(wrong), wrong.shape[1:].numel()).any(1)), 2)}
 
 
 class MultilabelExactMatch(_ExactMatch, task="multilabel"):
@@ -74,11 +78,8 @@ class MultilabelExactMatch(_ExactMatch, task="multilabel"):
     def _terms(self, batch: batches.Labelled) -> dict[str, Count]:
         outside, *decisions = self._decisions(batch)
         masks = [outside, *(decision != (batch.target == 1) for decision in decisions)]
-        return {"misses": Count(tensor(bits(*(_counted(mask, batch).any(1) for mask in masks))), 8)}
-
-
-def _counted(mask: Array, batch: batches.Labelled) -> Array:
-    return mask if batch.counted is None else mask & batch.counted
+        units = [(mask if batch.counted is None else mask & batch.counted).any(1) for mask in masks]
+        return {"misses": Count(tensor(bits(*units)), 8)}
 
 
 class ExactMatch(TaskWrapper):

@@ -15,6 +15,7 @@ from .threads import in_threads, sort
 
 _BLOCK = 2**21  # scores that one thread sorts at a time, unless one class has more
 _RUN = 2**15  # cuts that are placed at a time, in cache
+_FEW = 2**9
 
 
 class Tally(NamedTuple):
@@ -68,7 +69,7 @@ def tally(scores: Scores, peers: Peers, every_score: bool) -> list[Tally]:
         held = _flat(in_threads(scores.negatives, blocks))
         others = _merged([_distinct(negatives)[0] for negatives in held], peers)
         cuts = [_distinct(sort(np.concatenate(both)))[0] for both in zip(positives, others, strict=True)]
-        missed = [own.searchsorted(cut) for own, cut in zip(positives, cuts, strict=True)]
+        missed = list(map(_below, positives, cuts))
         counts = list(map(_count, held, cuts))
     else:
         cuts, missed = map(list, zip(*map(_distinct, positives), strict=True))
@@ -123,6 +124,8 @@ def _count(negatives: np.ndarray, cuts: np.ndarray) -> np.ndarray:
 
 def _below(values: np.ndarray, cuts: np.ndarray) -> np.ndarray:
     """`searchsorted` for ascending cuts."""
+    if len(cuts) < _FEW:
+        return values.searchsorted(cuts)
     low, high = values.searchsorted(cuts[[0, -1]])
     between = values[low:high]
     if len(between) > 4 * len(cuts):

@@ -3,10 +3,12 @@
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ..core import Data
 from .base import divide
-from .counting import BinaryCounting, Counting, CountingTask, MulticlassCounting, MultilabelCounting
+from .counting import BinaryCounting, Counting, CountingTask, MulticlassCounting, MultilabelCounting, Outcomes
 
 
 class _StatScores(Counting):
@@ -30,6 +32,15 @@ class _StatScores(Counting):
 
     def _undefined(self) -> Any:
         return np.full((*super()._undefined().shape, 5), np.nan)
+
+    def plot(self, val: Any = None, ax: Any = None) -> Any:
+        """Draws the five counts of a result, by default the last, or of a list of results, each as a line."""
+        val = self._to_plot() if val is None else val
+        table = (val if isinstance(val, Tensor) else torch.stack(list(val))).reshape(-1, 5)
+        figure, ax = super().plot(dict(zip((*Outcomes._fields, "support"), table.T, strict=True)), ax)
+        if isinstance(val, Tensor) and len(table) > 1:
+            ax.set_xlabel("Sample" if self.multidim_average == "samplewise" else self.plot_legend_name)
+        return figure, ax
 
 
 class BinaryStatScores(_StatScores, BinaryCounting):
