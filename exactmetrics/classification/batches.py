@@ -69,20 +69,23 @@ def multiclass(preds: Any, target: Any, classes: int | None, ignore: int | None,
     return _labelled(preds, target, classes, ignore, validate)
 
 
-def plain_labels(preds: Any, target: Any, classes: int) -> tuple[np.ndarray, np.ndarray] | None:
-    """The targets and predicted labels of a small, valid batch in the commonest form; None for any other.
+def plain_pairs(preds: Any, target: Any, classes: int) -> Tensor | None:
+    """`target * classes + predicted label`, for a small and valid batch of the commonest form; else None.
 
     For such a batch the general route would cost several times the work itself.
     """
-    if not (type(preds) is type(target) is Tensor and preds.dtype is torch.float32 and target.dtype is torch.int64):
-        return None
-    if not (preds.is_cpu and target.is_cpu):
+    usual = type(preds) is type(target) is Tensor and preds.dtype is torch.float32 and target.dtype is torch.int64
+    if not (usual and preds.is_cpu and target.is_cpu):
         return None
     values, labels = preds.numpy(), target.numpy()
     if values.shape != (labels.size, classes) or labels.ndim != 1 or not 0 < values.size < SMALL:
         return None
-    top, unsigned = values.item(values.argmax()), labels.view(np.uint64)
-    return (labels, values.argmax(1)) if top == top and unsigned.item(unsigned.argmax()) < classes else None
+    if (top := values.item(values.argmax())) != top:
+        return None
+    try:
+        return torch.from_numpy(np.ravel_multi_index((labels, values.argmax(1)), (classes, classes)))
+    except ValueError:  # a label outside the classes
+        return None
 
 
 def scores(batch: Labelled, validate: bool) -> Tensor:

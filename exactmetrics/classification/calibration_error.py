@@ -7,10 +7,10 @@ first takes the entries that have a score outside [0, 1].
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..core import Data, Sum
+from ..core.columns import moved
 from ..core.inputs import refuse
 from . import batches, readings
 from .arrays import native, tensor, winners
@@ -32,32 +32,35 @@ class _CalibrationError(ClassificationMetric):
     def contribute(self, preds: Tensor, target: Tensor) -> dict[str, Sum]:
         batch, multiclass = self._read(preds, target), self.task == "multiclass"
         scores = (batches.class_scores if multiclass else batches.scores)(batch, self.validate_args)
-        outside = readings.outside(native(scores))
-        if self.from_logits is False and self.validate_args:
-            expected = "With from_logits=False, `preds` must be probabilities"
-            counted = True if batch.counted is None else batch.counted[:, None] if multiclass else batch.counted
-            refuse(tensor(outside & counted), scores, expected, "For logits, leave from_logits out.")
-        if multiclass:
-            confidence, outcome = scores.amax(1), tensor(winners(native(scores)) == batch.target)
-            outside = outside.any(1)
-        else:
-            confidence, outcome = scores, tensor(batch.target == 1)
+        outcome = tensor(winners(native(scores)) == batch.target if multiclass else batch.target == 1)
         edges, terms = self.n_bins + 1, {}
         if self.from_logits is not True:
+            confidence = scores.amax(1) if multiclass else scores
+            outside = self._outside([confidence, scores.amin(1)] if multiclass else [confidence], batch)
             confidence = confidence.clamp(0, 1)
             bins = readings.levels(confidence, edges, logits=False).sub_(1)
-            bins = bins.masked_fill_(tensor(outside), edges) if self.from_logits is None else bins
+            bins = bins.masked_fill_(outside, edges) if self.from_logits is None else bins
             terms["as_probabilities"] = self._gaps(readings.widened(confidence), outcome, bins, batch.where)
         if self.from_logits is not False:
-            confidence = readings.softmax(scores).amax(1) if multiclass else readings.sigmoid(scores)
+            confidence = readings.top_probability(scores) if multiclass else readings.sigmoid(scores)
             bins = readings.levels(confidence if multiclass else scores, edges, logits=not multiclass).sub_(1)
             terms["as_logits"] = self._gaps(confidence, outcome, bins, batch.where)
         return terms
 
+    def _outside(self, extremes: list[Tensor], batch: batches.Labelled) -> Tensor:
+        """A mask of the entries that have a score outside [0, 1]."""
+        masks = [readings.outside(native(scores)) for scores in extremes]
+        if self.from_logits is False and self.validate_args:
+            expected = "With from_logits=False, `preds` must be probabilities"
+            for mask, scores in zip(masks, extremes, strict=True):
+                bad = tensor(mask if batch.counted is None else mask & batch.counted)
+                refuse(bad, scores, expected, "For logits, leave from_logits out.")
+        return tensor(masks[0] | masks[-1])
+
     def _gaps(self, confidence: Tensor, outcome: Tensor, bins: Tensor, where: Tensor | None) -> Sum:
-        device = confidence.device
-        gaps = confidence - outcome.to(device).to(torch.float64)
-        return Sum(gaps, bins=bins.to(device), size=self.n_bins + 2, where=None if where is None else where.to(device))
+        if outcome.is_mps:  # its float64 confidences are on the host
+            outcome, bins, where = moved((outcome, bins, where), "cpu")
+        return Sum(confidence.add_(outcome, alpha=-1), bins=bins, size=self.n_bins + 2, where=where)
 
     def finish(self, data: Data) -> float:
         logits = self._are_logits(self.from_logits is None and data.count("as_probabilities")[-1])

@@ -53,9 +53,10 @@ class Counting(ClassificationMetric):
             raise InputError(f"`top_k` is {self.top_k}, but there are only {classes} classes.")
 
     def contribute(self, preds: Tensor, target: Tensor) -> dict[str, Any]:
-        plain = self.top_k == 1 and self.ignore_index is None and self.multidim_average == "global"
-        if plain and self.num_classes and (labels := batches.plain_labels(preds, target, self.num_classes)):
-            return self._label_terms(*labels, None)
+        classes = self.num_classes
+        plain = classes and self.top_k == 1 and self.ignore_index is None and self._keeps_matrix()
+        if plain and (pairs := batches.plain_pairs(preds, target, classes)) is not None:
+            return {"pairs": Count(pairs, classes * classes)}
         batch = self._read(preds, target)
         terms = self._terms(batch)
         if self.multidim_average == "global":
@@ -70,14 +71,12 @@ class Counting(ClassificationMetric):
         }
 
     def _terms(self, batch: batches.Labelled) -> dict[str, Count]:
-        if self.task == "multiclass":
-            return self._label_terms(batch.target, self._predicted(batch), batch.where)
-        outside, as_logit, as_probability = self._decisions(batch)
-        cells = tensor(bits(outside, batch.target == 1, as_logit, as_probability))
-        return {"cells": Count(cells, 16, where=batch.where, per_column=self.task == "multilabel")}
-
-    def _label_terms(self, target: Array, predicted: Array, where: Tensor | None) -> dict[str, Count]:
-        classes = self.num_classes
+        where = batch.where
+        if self.task != "multiclass":
+            outside, as_logit, as_probability = self._decisions(batch)
+            cells = tensor(bits(outside, batch.target == 1, as_logit, as_probability))
+            return {"cells": Count(cells, 16, where=where, per_column=self.task == "multilabel")}
+        classes, target, predicted = self.num_classes, batch.target, self._predicted(batch)
         if classes is None:  # a micro average needs only hits and misses: call every target 0 and every miss 1
             return {"pairs": Count(tensor(bits(predicted != target)), 4, where=where)}
         if self._keeps_matrix():

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from ..core import Count, Data
 from . import batches
@@ -23,6 +22,9 @@ class _ExactMatch(Counting):
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
     _scalar = True
+
+    def _keeps_matrix(self) -> bool:
+        return False
 
     def _statistics(self) -> tuple[Any, ...]:
         return *super()._statistics(), "misses"
@@ -51,9 +53,8 @@ class MulticlassExactMatch(_ExactMatch, task="multiclass"):
         self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
         self._configure(num_classes=num_classes, multidim_average=multidim_average)
 
-    def _label_terms(self, target: Array, predicted: Array, where: Tensor | None) -> dict[str, Count]:
-        wrong = tensor(predicted != target)
-        wrong = wrong if where is None else wrong & where
+    def _terms(self, batch: batches.Labelled) -> dict[str, Count]:
+        wrong = tensor(_counted(self._predicted(batch) != batch.target, batch))
         return {"misses": Count(bits(wrong.reshape(len(wrong), wrong.shape[1:].numel()).any(1)), 2)}
 
 
@@ -78,8 +79,11 @@ class MultilabelExactMatch(_ExactMatch, task="multilabel"):
     def _terms(self, batch: batches.Labelled) -> dict[str, Count]:
         outside, *decisions = self._decisions(batch)
         masks = [outside, *(decision != (batch.target == 1) for decision in decisions)]
-        units = [(mask if batch.counted is None else mask & batch.counted).any(1) for mask in masks]
-        return {"misses": Count(tensor(bits(*units)), 8)}
+        return {"misses": Count(tensor(bits(*(_counted(mask, batch).any(1) for mask in masks))), 8)}
+
+
+def _counted(mask: Array, batch: batches.Labelled) -> Array:
+    return mask if batch.counted is None else mask & batch.counted
 
 
 class ExactMatch(TaskWrapper):

@@ -80,8 +80,8 @@ def _at_least(value: float, dtype: torch.dtype) -> float:
 
 def widened(values: Tensor) -> Tensor:
     """A float64 copy."""
-    device = "cpu" if values.device.type == "mps" else values.device  # it has no float64
-    return values.to(device).to(torch.float64, copy=True, memory_format=torch.contiguous_format)
+    values = values.cpu() if values.is_mps else values  # it has no float64
+    return values.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
 
 
 def sigmoid(logits: Tensor) -> Tensor:
@@ -91,9 +91,18 @@ def sigmoid(logits: Tensor) -> Tensor:
 
 def softmax(logits: Tensor) -> Tensor:
     """Along the second axis, in float64 and never quite 1, with bits that depend on the entry's own logits alone."""
-    powers = widened(logits).clamp_(-HUGE, HUGE)
-    powers.sub_(powers.amax(1, keepdim=True)).exp_()
+    powers = _powers(logits)
     return powers.div_(class_sums(powers.clone())).clamp_(max=_BELOW_ONE)
+
+
+def top_probability(logits: Tensor) -> Tensor:
+    """The largest entry of `softmax`."""
+    return class_sums(_powers(logits)).squeeze(1).reciprocal_().clamp_(max=_BELOW_ONE)
+
+
+def _powers(logits: Tensor) -> Tensor:
+    wide = widened(logits).clamp_(-HUGE, HUGE)
+    return wide.sub_(wide.amax(1, keepdim=True)).exp_()
 
 
 def class_sums(powers: Tensor) -> Tensor:
