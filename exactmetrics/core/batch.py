@@ -146,8 +146,7 @@ class Batch:
 
     def _evidence(self, placement: Placement) -> Tensor:
         """A checksum of (id, target) pairs; of (id, value) pairs for a metric that has no target."""
-        parts = [part for term in self.terms.values() for part in term.parts if part is not None]
-        witnesses = [*parts, *self.columns.values()]
+        witnesses = [*(term.elements for term in self.terms.values()), *self.columns.values()]
         weights = torch.from_numpy(mix(placement.ids).view(np.int64) | 1)
         sums = []
         for witness in witnesses if self.target is None else [self.target]:

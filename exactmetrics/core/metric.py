@@ -236,7 +236,8 @@ class ExactMetric(Shell):
         return self.finish(data), coverage._replace(skipped=data.skipped), warnings
 
     def _reconcile(self, peers: Peers) -> Ledger:
-        return reconcile(self._state, peers, self.sync_on_compute, keep_first=self.duplicates == "first")
+        whole_job = self.sync_on_compute or peers.size > 1
+        return reconcile(self._state, peers, whole_job, keep_first=self.duplicates == "first")
 
     def _transport(self) -> Transport:
         wanted = self.distributed_available_fn

@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..distributed import Peers
-from ..errors import CoverageError, SyncError
-from . import columns, passes
+from ..errors import CoverageError
+from . import columns
+from .census import take_census
 from .copies import first_copies
-from .cursor import Source
-from .passes import Report
-from .state import Mode, Share, State, Stream, difference, mixed_modes
+from .state import Mode, Share, State, Stream
 from .terms import Spec, stored_total
 
 
@@ -50,37 +49,23 @@ def reconcile(state: State, peers: Peers, whole_job: bool, keep_first: bool) -> 
     """Collective. Tracked and anonymous rows take one header and one reduction."""
     # Whatever can fail on one rank alone must come before a header, and the reduction has none of its own.
     shares = [share._replace(totals=columns.moved(share.sums(), "cpu")) for share in state.shares]
-    manifests = peers.gather([state.mode, state.specs, state.facts, [_report(share) for share in shares]])
-    mode, specs, facts = _common_form(manifests)
-    reports = _once_each(manifests)
-    streams = {stream: n for n, stream in enumerate(sorted({r.stream for r in reports}, key=_stream_order))}
-    arrived = sum(report.rows + (report.padding if mode == "tracked" else 0) for report in reports)
-    counted, expected, warnings = passes.Verdict(reports, None, [])
-    if mode == "tracked":
-        counted, expected, warnings = passes.judge(reports, whole_job, keep_first)
-    owned = [shares[report.holder[1]] for report in counted if report.holder[0] == peers.rank]
+    census = take_census(state, peers, whole_job, keep_first)
+    mode, specs, streams, warnings = census.mode, census.specs, census.streams, census.warnings
+    owned = [shares[place] for place in census.counted.get(peers.rank, ())]
     if mode == "indexed":
         owned = _drop_copies(owned, streams, peers, keep_first)
-    totals, rows = _reduce(owned, specs, streams, peers, announced=mode != "indexed") if reports else ({}, ())
-    samples = sum(rows)
-    if mode == "indexed" and not keep_first and arrived - samples >= _too_many_copies(reports):
-        warnings.append(
-            f"{arrived - samples} of {arrived} rows repeat an id, more than any sampler pads; the first of each "
+    totals, rows = _reduce(owned, specs, streams, peers, announced=mode != "indexed") if streams else ({}, ())
+    copies = census.arrived - sum(rows)
+    if mode == "indexed" and not keep_first and copies >= census.too_many_copies:
+        warnings += (
+            f"{copies} of {census.arrived} rows repeat an id, more than any sampler pads; the first of each "
             "counts. Call reset() between epochs, and use ids that hold across ranks. If the repeats are meant, "
-            'build the metric with duplicates="first".'
+            'build the metric with duplicates="first".',
         )
+    coverage = Coverage(sum(rows), copies, census.expected, 0)
+    facts = dict(census.facts)
     return Ledger(
-        mode,
-        specs,
-        facts,
-        streams,
-        owned,
-        totals,
-        Coverage(samples, arrived - samples, expected, 0),
-        rows,
-        any("partial" in report.marks for report in reports),
-        mode == "anonymous" and _unguarded(reports, peers.size),
-        tuple(warnings),
+        mode, specs, facts, streams, owned, totals, coverage, rows, census.partial, census.unguarded, warnings
     )
 
 
@@ -104,59 +89,6 @@ def counted_against(ledger: Ledger, num_samples: int) -> Coverage:
     else:
         fix = "Drop a sampler's padding with em.track or index=, and call reset() between epochs."
     raise CoverageError(f"num_samples is {num_samples}, but {samples} samples arrived. {fix}")
-
-
-def _too_many_copies(reports: list[Report]) -> int:
-    """Padding is less than a batch on each rank, and after a resume any restored row may come again."""
-    replayable = sum(report.rows for report in reports if report.restored)
-    return replayable + max(1, sum(report.padding for report in reports if not report.restored))
-
-
-def _unguarded(reports: list[Report], ranks: int) -> bool:
-    if any("unguarded" in report.marks for report in reports):
-        return True
-    if len(reports) == 1 and reports[0].restored:  # the rows of one process, however many ranks restored them
-        return False
-    return ranks > 1 and any("training" not in report.marks for report in reports)
-
-
-def _report(share: Share) -> list[Any]:
-    common = [list(share.stream), share.rows, share.padding, sorted(share.marks), share.restored]
-    if share.origin is None or share.origin.source is None:
-        return common
-    evidence = None if share.evidence is None else int(share.evidence)
-    return [*common, share.checksum, evidence, share.origin.finished, share.origin.source]
-
-
-def _once_each(manifests: list[list[Any]]) -> list[Report]:
-    """Every rank's reports, in rank order; a restored share only from the first rank that holds it."""
-    reports: dict[Any, Report] = {}
-    for rank, manifest in enumerate(manifests):
-        for place, (stream, *fields) in enumerate(manifest[3]):
-            if len(fields) > 4:
-                fields[-1] = Source(*fields[-1])
-            report = Report((rank, place), tuple(stream), *fields)
-            reports.setdefault(report.restored or report.holder, report)
-    return list(reports.values())
-
-
-def _common_form(manifests: list[list[Any]]) -> tuple[Mode | None, dict[str, Spec], dict[str, Any]]:
-    """The mode, specs and facts of the ranks that have rows. Ranks without learn them here."""
-    fed = [(rank, manifest[:3]) for rank, manifest in enumerate(manifests) if manifest[0] is not None]
-    if not fed:
-        return None, {}, {}
-    first, (mode, specs, facts) = fed[0]
-    for rank, (other_mode, other_specs, other_facts) in fed[1:]:
-        if other_mode != mode:
-            raise mixed_modes(mode, other_mode)
-        if (found := difference((specs, facts), (other_specs, other_facts))) is not None:
-            what, here, there = found
-            raise SyncError(f"{what} is {here} on rank {first} but {there} on rank {rank}. It must be the same.")
-    return mode, {name: Spec(*spec) for name, spec in specs.items()}, facts
-
-
-def _stream_order(stream: Stream) -> list[tuple[int, Any]]:
-    return [(0, 0) if item is None else (2 if isinstance(item, str) else 1, item) for item in stream]
 
 
 def _drop_copies(shares: list[Share], streams: dict[Stream, int], peers: Peers, keep_first: bool) -> list[Share]:

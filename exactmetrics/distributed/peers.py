@@ -8,7 +8,7 @@ import hashlib
 from collections.abc import Callable
 from enum import IntEnum
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from torch import Tensor
 from ..errors import CoverageError, InputError, SyncError
 from . import codec
 from .transport import Reduction, Transport
+
+T = TypeVar("T")
 
 HEADER_BYTES = 512
 _FIELD_BYTES = 32  # topic, step, length of the message, spare; a short message fills the rest
@@ -66,6 +68,13 @@ class Peers:
             return [value]
         return [codec.decode(message) for message in self._open(_Step.GATHER, value)]
 
+    def decide(self, value: Any, rule: Callable[[list[Any]], T]) -> T:
+        """`rule(gather(value))`, for a pure `rule` that all ranks share. Do not write to the result."""
+        if self.size == 1:
+            return rule([value])
+        messages = self._open(_Step.GATHER, value)
+        return self.transport.alike(lambda: rule([codec.decode(message) for message in messages]))
+
     def reduce(self, values: np.ndarray, reduction: Reduction = "sum", announced: bool = False) -> np.ndarray:
         """The sum or maximum over ranks of an int64 array. Integers add up alike in any order.
 
@@ -114,10 +123,10 @@ class Peers:
 
     def _agree(self, step: _Step, terms: Any) -> None:
         messages = self._open(step, terms)
-        if len({message.tobytes() for message in messages}) > 1:
+        if self.transport.alike(lambda: len({message.tobytes() for message in messages})) > 1:
             raise SyncError(f"The ranks hold statistics of different shapes in {self.topic}.")
 
-    def _open(self, step: _Step, value: Any = None) -> list[np.ndarray]:
+    def _open(self, step: _Step, value: Any = None) -> Any:
         """Opens a step and returns every rank's message. Raises, on every rank alike, if they cannot go on."""
         fields, messages = self._exchange(step, value)
         topics, steps = fields[:, 0], fields[:, 1]
@@ -137,7 +146,7 @@ class Peers:
             )
         return messages
 
-    def _exchange(self, step: _Step, value: Any) -> tuple[np.ndarray, list[np.ndarray]]:
+    def _exchange(self, step: _Step, value: Any) -> tuple[np.ndarray, Any]:
         message = codec.encode(value)
         room = HEADER_BYTES - _FIELD_BYTES
         header = np.zeros(HEADER_BYTES, np.uint8)
@@ -146,10 +155,10 @@ class Peers:
             header[_FIELD_BYTES : _FIELD_BYTES + len(message)] = message
         headers = self._carry(self.transport.all_gather, torch.from_numpy(header)).cpu().numpy()
         fields = headers[:, :_FIELD_BYTES].view(np.int64)
-        sizes = fields[:, 2].tolist()
-        if max(sizes) <= room:
-            return fields, list(headers[:, _FIELD_BYTES:])
-        return fields, [row.cpu().numpy() for row in self.gather_bytes(torch.from_numpy(message), sizes)]
+        if fields[:, 2].max() <= room:
+            return fields, headers[:, _FIELD_BYTES:]
+        rows = self.gather_bytes(torch.from_numpy(message), fields[:, 2].tolist())
+        return fields, [row.cpu().numpy() for row in rows]
 
     def _carry(self, collective: Callable[..., Tensor], *args: Any) -> Tensor:
         listening, self._listening = self._listening, False  # if it breaks, there is nobody left to tell

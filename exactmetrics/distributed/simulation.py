@@ -74,12 +74,13 @@ class _World:
         self.gone: set[int] = set()
         self.offers: list[Any] = []
         self.outcome: list[Any] = []
+        self.alike: list[Any] = []
 
     def pass_turn(self, rank: int) -> None:
         for step in range(1, self.size + 1):
             following = (rank + step) % self.size
             if following == 0:
-                self.offers, self.outcome = [], []
+                self.offers, self.outcome, self.alike = [], [], []
             if following not in self.gone:
                 self.turns[following].release()
                 return
@@ -100,6 +101,12 @@ class _World:
 class _ThreadTransport(Transport):
     def __init__(self, world: _World, rank: int) -> None:
         self.world, self.rank, self.size = world, rank, world.size
+
+    def alike(self, work: Callable[[], Any]) -> Any:
+        # Done by every rank, work that grows with the ranks would make a large world take minutes.
+        if not self.world.alike:
+            self.world.alike.append(work())
+        return self.world.alike[0]
 
     def all_gather(self, row: Tensor) -> Tensor:
         return self.world.meet(self.rank, row.cpu(), torch.stack).clone()

@@ -29,6 +29,10 @@ class Transport:
         """This transport for data on `device`. All ranks must name one type of device."""
         return self
 
+    def alike(self, work: Callable[[], Any]) -> Any:
+        """The result of work that every rank does alike, at most once between two collectives."""
+        return work()
+
     def roll_call(self) -> None:
         """Waits for every rank, in a way that leaves the group usable if one never comes."""
 
