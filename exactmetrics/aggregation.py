@@ -146,7 +146,7 @@ class MeanMetric(_Aggregator):
         tensor(2., dtype=torch.float64)
     """
 
-    def update(self, value: Any, weight: Any = None, *, index: Any = None, part: Any = None) -> None:  # type: ignore[override]
+    def update(self, value: Any, weight: Any = None, *, index: Any = None, part: Any = None) -> None:
         """Adds a number, or values of shape (samples, ...), with weights that broadcast to that shape."""
         value = as_tensor(value, "value")
         self._add(value, None if weight is None else _weights_for(value, as_tensor(weight, "weight")), index, part)

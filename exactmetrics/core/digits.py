@@ -1,6 +1,6 @@
 """The fast way to exact sums on the CPU.
 
-The floats of one block seldom span more than a hundred bits. Cut at fixed places they become a few arrays of
+The floats of one block seldom span more than a hundred bits. Cut at common places they become a few arrays of
 small whole numbers, which float64 adds and multiplies without rounding, in whatever order NumPy or BLAS likes.
 A function here returns False, having added nothing, for a block that does not lend itself to this.
 """
@@ -11,60 +11,64 @@ import numpy as np
 
 Pairs = tuple[tuple[int, int], ...]
 
+_SUM_BITS, _FACTOR_BITS = 36, 19
 _WIDEST = 256  # bits from the top of the largest value to the bottom of the smallest
 _FORMATS = {4: (np.uint32, 23, 127), 8: (np.uint64, 52, 1023)}  # the bits as an integer, fraction bits, bias
 
 
 def add_sums(limbs: np.ndarray, values: np.ndarray, cells: np.ndarray | None, point: int) -> bool:
-    """Adds each row of `values` (at most 2**16 long) to `limbs`, of shape (rows, cells, limbs) and unit 2**-point."""
-    if (cut := _cut(values, 32, point)) is None:
+    """Adds each row of `values` to `limbs`, of shape (rows, cells, limbs) and unit 2**-point.
+
+    A row is at most 2**16 long and a digit at most 2**36, so their sums stay below 2**53.
+    """
+    if (cut := _cut(values, _SUM_BITS)) is None:
         return False
-    place, digits = cut
-    rows, size = limbs.shape[:2]
+    low, digits = cut
+    rows, size, width = limbs.shape
+    totals = np.arange(0, rows * size, size if cells is None else 1)
     if cells is None:
-        limbs[:, 0, place : place + len(digits)] += np.einsum("drn->rd", digits, dtype=np.float64).astype(np.int64)
-        return True
-    flat = (cells + np.arange(0, rows * size, size)[:, None]).ravel()
-    for limb, digit in enumerate(digits, place):
-        limbs[:, :, limb] += np.bincount(flat, digit.ravel(), rows * size).astype(np.int64).reshape(rows, size)
+        sums = np.einsum("drn->dr", digits, dtype=np.float64)
+    else:
+        flat = (cells + totals[::size, None]).ravel()
+        sums = np.array([np.bincount(flat, digit.ravel(), len(totals)) for digit in digits])
+    _deposit(limbs, totals * width, sums, point + low + _SUM_BITS * np.arange(len(digits))[:, None])
     return True
 
 
 def add_products(limbs: np.ndarray, x: np.ndarray, y: np.ndarray, pairs: Pairs, point: int) -> bool:
-    """Adds, row by row, the products of `pairs` from (1, x, y) to `limbs`, whose unit is 2**(-2 * point).
+    """Adds, row by row, the products of `pairs` from (1, x, y) to `limbs`, as in `add_sums`.
 
-    A product of two digits is at most 2**32, so 2**16 of them, from at most 18 pairs of digits, stay below 2**53.
+    A row is at most 2**14 long and a product of two digits at most 2**38, so their sums stay below 2**53.
     """
-    cut_x, cut_y = _cut(x, 16, point), _cut(y, 16, point)
+    cut_x, cut_y = _cut(x, _FACTOR_BITS), _cut(y, _FACTOR_BITS)
     if cut_x is None or cut_y is None:
         return False
-    one = np.full((1, *x.shape), 2.0 ** (point % 16))
-    digits = np.concatenate([one, cut_x[1], cut_y[1]], dtype=np.float64).transpose(1, 0, 2)
-    places = (point // 16, 1), (cut_x[0], len(cut_x[1])), (cut_y[0], len(cut_y[1]))
-    first, span, left, right, cells = _destinations(places, pairs)
-    rows, size = len(x), len(pairs) * span * 2
+    owner, place, pair, left, right = _pairings((1, len(cut_x[1]), len(cut_y[1])), pairs)
+    digits = np.concatenate([np.ones((1, *x.shape), x.dtype), cut_x[1], cut_y[1]], dtype=np.float64).transpose(1, 0, 2)
     products = (digits @ digits.transpose(0, 2, 1))[:, left, right]
-    halves = np.bincount((cells + np.arange(0, rows * size, size)[:, None]).ravel(), products.ravel(), rows * size)
-    low, high = halves.astype(np.int64).reshape(rows, len(pairs), span, 2).transpose(3, 0, 1, 2)
-    limbs[..., first : first + span] += low + ((high & 0xFFFF) << 16)
-    limbs[..., first + 1 : first + span + 1] += high >> 16
+    exponent = np.array([0, cut_x[0], cut_y[0]])[owner] + _FACTOR_BITS * place
+    starts = (np.arange(len(x))[:, None] * len(pairs) + pair) * limbs.shape[-1]
+    _deposit(limbs, starts, products, point + exponent[left] + exponent[right])
     return True
 
 
 @functools.lru_cache(maxsize=256)
-def _destinations(places: Pairs, pairs: Pairs) -> tuple[int, int, np.ndarray, np.ndarray, np.ndarray]:
-    """The limbs that products reach, as first and number; which digits to multiply; and the half limb of each."""
-    owner = np.repeat(np.arange(len(places)), [count for _, count in places])
-    place = np.concatenate([np.arange(start, start + count) for start, count in places])
-    pair, left, right = np.nonzero([np.outer(owner == a, owner == b) for a, b in pairs])
-    half = place[left] + place[right]
-    first, last = int(half.min()) // 2, int(half.max()) // 2
-    span = last - first + 1
-    return first, span, left, right, 2 * (pair * span - first) + half
+def _pairings(counts: tuple[int, ...], pairs: Pairs) -> tuple[np.ndarray, ...]:
+    """Each digit's factor and its place in it; then, for each product of two digits, its pair and the two."""
+    owner = np.repeat(np.arange(len(counts)), counts)
+    place = np.concatenate([np.arange(count) for count in counts])
+    return owner, place, *np.nonzero([np.outer(owner == a, owner == b) for a, b in pairs])
 
 
-def _cut(values: np.ndarray, bits: int, point: int) -> tuple[int, np.ndarray] | None:
-    """A place, and whole numbers of at most 2**bits in size, digit d weighing 2**(bits * (place + d) - point).
+def _deposit(limbs: np.ndarray, starts: np.ndarray, wholes: np.ndarray, position: np.ndarray) -> None:
+    """Adds `wholes * 2**position` to the totals that begin at `starts`. Dividing by 2**32 does not round."""
+    limb = (starts + (position >> 5)).ravel()
+    high, low = np.divmod(np.ldexp(wholes, (position & 31).astype(np.int32)).ravel(), 2.0**32)
+    np.add.at(limbs.reshape(-1), np.concatenate([limb, limb + 1]), np.concatenate([low, high]).astype(np.int64))
+
+
+def _cut(values: np.ndarray, bits: int) -> tuple[int, np.ndarray] | None:
+    """An exponent, and whole numbers of at most 2**bits in size, digit d weighing 2**(exponent + bits * d).
 
     No step rounds: the scales are powers of two, and a float less its nearest whole number is again a float.
     """
@@ -79,13 +83,13 @@ def _cut(values: np.ndarray, bits: int, point: int) -> tuple[int, np.ndarray] | 
     low, high = reach
     if low < -80 or high > 40:  # float32 could underflow, or not hold the scale
         values = values.astype(np.float64, copy=False)
-    place, last = (low + point) // bits, (high - 1 + point) // bits
-    digits = np.empty((last - place + 1, *values.shape), values.dtype)
-    rest = np.multiply(values, 2.0 ** (point - bits * last), out=digits[0])
+    last = (high - low - 1) // bits
+    digits = np.empty((last + 1, *values.shape), values.dtype)
+    rest = np.multiply(values, 2.0 ** -(low + bits * last), out=digits[0])
     for digit in digits[:0:-1]:
         rest -= np.rint(rest, out=digit)
         rest *= 2.0**bits
-    return place, digits
+    return low, digits
 
 
 def _reach(values: np.ndarray) -> tuple[int, int] | None:

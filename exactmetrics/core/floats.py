@@ -29,8 +29,8 @@ ONE, X, Y = range(3)  # the factors that `products` can pair
 _POINT = 1075
 _LOW = 2**32 - 1
 _LOOSE = 2**43
-_SHORT = 2**10  # so few addends leave the limbs below _LOOSE
-_HOST_BLOCK, _DEVICE_BLOCK = 2**16, 2**24  # elements; the first keeps the work in the cache
+_SHORT = 2**6  # so few addends leave the limbs below _LOOSE, and so few blocks leave them within int64
+_HOST_BLOCK, _DEVICE_BLOCK = 2**16, 2**24  # elements; the first is the most that `digits` takes
 
 
 def accumulate(values: Tensor, cells: Tensor | None, size: int) -> Tensor:
@@ -169,7 +169,7 @@ def _products_on_host(x: np.ndarray, y: np.ndarray, pairs: Pairs) -> np.ndarray:
     x, y = (v.reshape(len(totals), -1).astype(v.dtype if v.dtype.kind == "f" else float, copy=False) for v in (x, y))
     for block in _blocks(len(x), x.shape[1], _HOST_BLOCK // 4):
         into = totals[block[0]]
-        if digits.add_products(into, x[block], y[block], pairs, _POINT):
+        if digits.add_products(into, x[block], y[block], pairs, _point(WIDE)):
             into[..., COUNT] += x[block].shape[1]
             carry(into)
         else:

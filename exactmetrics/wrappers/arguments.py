@@ -34,7 +34,8 @@ class Arguments(NamedTuple):
             name: _as_one_sample(value) if lone or (name in _TARGETS and isinstance(value, str)) else value
             for name, value in arguments.items()
         }
-        columns, settings = {}, {}
+        columns: dict[Path, Column] = {}
+        settings: dict[Path, Any] = {}
         for path, leaf in sorted(_leaves(arguments, ()), key=lambda pair: key(pair[0])):
             if isinstance(leaf, Tensor) and leaf.ndim:
                 columns[path] = leaf.detach()  # the core copies these

@@ -123,7 +123,7 @@ class Exact(ExactMetric):
 
     def _filter_kwargs(self, **kwargs: Any) -> dict[str, Any]:
         """A collection would pass every keyword to an `update` with **kwargs."""
-        ours = {name: kwargs.pop(name) for name in ("index", "part") if name in kwargs}
+        ours: dict[str, Any] = {name: kwargs.pop(name) for name in ("index", "part") if name in kwargs}
         return {**(self.metric._filter_kwargs(**kwargs) if isinstance(self.metric, Metric) else kwargs), **ours}
 
     def _drain(self) -> None:

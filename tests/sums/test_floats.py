@@ -83,11 +83,13 @@ def test_integers(values):
 def test_full_blocks_of_the_largest_digits(dtype):
     """Every bit is set, so a digit or a sum of digits that could round would."""
     n = 2**17 + 3
-    for exponent in range(0, 32, 5):
+    for exponent in range(0, 57):
         value = np.ldexp(np.nextafter(dtype(1), dtype(0)), exponent)
-        values, exact = torch.from_numpy(np.full(n, value)), Fraction(float(value))
-        assert floats.exact(floats.accumulate(values, None, 1).numpy())[0] == n * exact
-        expected = [n * exact, -n * exact, n * exact**2, -n * exact**2, n * exact**2]
+        values, large = torch.from_numpy(np.full(n, value)), Fraction(float(value))
+        values[:: 2**13] = tiny = float(np.nextafter(dtype(1), dtype(0)))  # it sets the grid of each block
+        total, squares = ((n - 17) * large**power + 17 * Fraction(tiny) ** power for power in (1, 2))
+        assert floats.exact(floats.accumulate(values, None, 1).numpy())[0] == total
+        expected = [total, -total, squares, -squares, squares]
         assert floats.exact(floats.products(values, -values, PAIRS).numpy()).tolist() == expected
 
 
@@ -103,7 +105,7 @@ def test_ordinary_data_takes_the_fast_way():
     values = np.random.default_rng(0).normal(size=(1, 5000)).clip(0)
     for data in values, values.astype(np.float32), 1e9 + values, values**2:
         assert digits.add_sums(np.zeros((1, 1, floats.WIDTH), np.int64), data, None, 1075)
-        assert digits.add_products(np.zeros((1, 5, floats.WIDE), np.int64), data, data, PAIRS, 1075)
+        assert digits.add_products(np.zeros((1, 5, floats.WIDE), np.int64), data, data, PAIRS, 2150)
 
 
 def test_limbs_never_wrap():
