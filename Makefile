@@ -7,6 +7,8 @@ BIN := .venv/bin
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $$(grep '^torch==' requirements-dev.txt)
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable .
+	@# Beside the environment, not in it: with a CPU build of torch it would break the import of TorchMetrics.
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/vision torchvision==0.28.0
 	touch $@
 
 demo: .venv/ready

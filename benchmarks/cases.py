@@ -113,10 +113,10 @@ def versus(title, make_data, name, kwargs, batch_size, target, indexed=False, **
     return Case(title, make_data, partial(loop, ours, batch_size, indexed=indexed), peers, target)
 
 
-def self_search(title, rows, dim, ks, target):
+def self_search(title, rows, dim, ks, target, make=data.embeddings):
     return Case(
         title,
-        lambda scale: data.embeddings(int(rows * scale), dim),
+        lambda scale: make(int(rows * scale), dim),
         partial(retrieval, [f"recall@{k}" for k in ks]),
         {"FAISS": partial(faiss_recalls, ks)},
         target,
@@ -154,6 +154,12 @@ CASES = {
     "recall10": self_search("recall@1 and @10, 30,000 x 128", 30_000, 128, [1, 10], 1.5),
     "recall1000": self_search("recall@1 to @1000, 30,000 x 128", 30_000, 128, [1, 10, 100, 1000], 3),
     "wide": self_search("recall@1 and @10, 60,502 x 512", 60_502, 512, [1, 10], 1.5),
+    "separated": self_search(
+        "recall@1 and @10, 30,000 x 128, recall near 1", 30_000, 128, [1, 10], None, partial(data.embeddings, noise=0.4)
+    ),
+    "decaying": self_search(
+        "recall@1 and @10, 30,000 x 512, falling spectrum", 30_000, 512, [1, 10], None, data.trained
+    ),
     "gallery": Case(
         "recall@10, 5,000 queries, 200,000 x 128",
         partial(query_and_gallery, 5000, 200_000, 128),

@@ -12,16 +12,23 @@ def generator(seed=0):
     return torch.Generator().manual_seed(seed)
 
 
-def embeddings(rows, dim, per_class=5, seed=0):
-    """Shuffled classes around random centres, with enough noise for a recall@1 of about 0.8.
+def embeddings(rows, dim, per_class=5, noise=1.0, seed=0):
+    """Shuffled classes around random centres, with enough noise for a recall@1 of about 0.7.
 
     That is a hard case for us: a query is dropped only when it has missed, and no direction matters less.
     """
     rng = generator(seed)
     labels = torch.randperm(rows, generator=rng) // per_class
     centres = torch.randn(int(labels.max()) + 1, dim, generator=rng)
-    noise = (dim / 11.5) ** 0.25 * 0.76
+    noise *= (dim / 11.5) ** 0.25 * 0.76
     return torch.randn(rows, dim, generator=rng).mul_(noise).add_(centres[labels]), labels
+
+
+def trained(rows, dim):
+    """Embeddings whose variance falls off from axis to axis, as a trained model's does, in a random basis."""
+    x, labels = embeddings(rows, dim, noise=0.4 * (128 / dim) ** 0.25)
+    basis = torch.linalg.qr(torch.randn(dim, dim, generator=generator(1))).Q
+    return (x / torch.arange(4, dim + 4) ** 1.0) @ basis, labels
 
 
 def degenerate(kind, rows, dim):

@@ -103,7 +103,7 @@ class EmbeddingMetric(ExactMetric):
         self.max_memory = as_bytes(max_memory)
         self.progress, self.validate_args = progress, validate_args
 
-    def update(  # type: ignore[override]
+    def update(
         self,
         embeddings: Any,
         labels: Any = None,
@@ -290,6 +290,8 @@ def _as_labels(values: Any, name: str, validate: bool) -> Column:
 def _roles(is_query: Any, is_gallery: Any, rows: int) -> Tensor:
     if is_query is None and is_gallery is None:
         return torch.full((rows,), QUERY | GALLERY, dtype=torch.uint8, device="cpu")
+    if isinstance(is_query, bool) and is_gallery is None:
+        return torch.full((rows,), QUERY if is_query else GALLERY, dtype=torch.uint8, device="cpu")
     query, gallery = (_as_mask(flag, name, rows) for flag, name in [(is_query, "is_query"), (is_gallery, "is_gallery")])
     query, gallery = ~gallery if query is None else query, ~query if gallery is None else gallery
     if query.device != gallery.device:

@@ -78,7 +78,7 @@ class KNNAccuracy(EmbeddingMetric):
         k, right = min(self.k, protocol.size), np.zeros(len(own))
 
         def only(positive: bool) -> Hidden:
-            hidden = protocol.hidden.test or (lambda q, g: np.False_)
+            hidden = protocol.hidden.test or (lambda q, g: np.zeros((), bool))
             return Hidden(lambda q, g: hidden(q, g) | ((own[q] == labels[g]) != positive), protocol.size)
 
         # To break ties by label, the nearest rows with the query's label and without it are found apart.
@@ -132,12 +132,12 @@ def nearest_neighbors(
     rows = Vectors([searchable(right)])
     asked = rows if left is right else Vectors([left.to(rows.device)])
     metric = DISTANCES[distance](max(map(abs, rows.extent + asked.extent)))
-    memory = default_memory(rows.device)
-    backend = choose_backend(backend, len(left), len(right), rows.dim, k, distance, rows.device.type == "cpu")  # type: ignore[assignment]
+    memory, on_cpu = default_memory(rows.device), rows.device.type == "cpu"
+    backend = choose_backend(backend, len(left), len(right), rows.dim, k, distance, on_cpu)  # type: ignore[assignment]
     found = Pairs.join(
         [
             nearest(
-                Space(asked if len(span) == len(asked) else asked.subset(span), rows, metric, memory),
+                Space(asked if len(span) == len(asked) else asked.subset(span), rows, metric, memory, on_cpu),
                 k,
                 NOTHING_HIDDEN,
                 backend,

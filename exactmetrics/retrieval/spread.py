@@ -55,7 +55,11 @@ class Spread:
         sizes, lows, highs, memories, backends, devices = zip(*reports, strict=True)
         if not all(map(math.isfinite, lows + highs)):
             raise InputError("Some embeddings are NaN or infinite. With validate_args=True, update names the row.")
-        self.memory, self.backend, self.on_cpu = min(memories), backends[0], set(devices) == {"cpu"}
+        fed = [rank for rank, size in enumerate(sizes) if size]
+        self.memory, self.backend = min(memories[rank] for rank in fed), backends[0]
+        self.on_cpu = devices[fed[0]] == "cpu"
+        if not size:  # a rank without rows works where the others do
+            device = torch.device(devices[fed[0]])
         self.distance = DISTANCES[distance](max(map(abs, lows + highs)))
         small = 2 * sum(sizes) <= self.memory
         self.whole = small or self.peers.size == 1
@@ -102,7 +106,7 @@ class Spread:
         def advance(fraction: float) -> None:
             self._bar.update(min(fraction * len(queries), len(self.table.queries) - self._bar.n))
 
-        return Space(vectors, self.gallery, self.distance, self.memory, part, advance)
+        return Space(vectors, self.gallery, self.distance, self.memory, self.on_cpu, part, advance)
 
     def keys(self, space: Space, queries: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """The true keys of queries of a space with rows of the whole gallery."""
@@ -136,7 +140,7 @@ class Spread:
                 found = nearest(space, k, rule.within(queries, self.rows), backend)
                 found = found._replace(row=self.rows[found.row])
                 if peers.size > 1:
-                    sent = np.rec.fromarrays(found, dtype=_PAIR)  # type: ignore[call-overload]
+                    sent = np.rec.fromarrays(found, dtype=_PAIR)
                     received = peers.route(np.asarray(sent), found.query % peers.size)[0]
                     found = Pairs(received["query"] // peers.size, received["row"], received["key"]).best(k)
                 lists.append(found)

@@ -11,7 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .estimates import Estimator
+from .matrices import KeyMatrices
 from .pairs import Hidden
+from .sketch import plan_sketch
 from .space import Space
 from .tiles import Found, Tile, masked, sweep
 from .vectors import on
@@ -33,7 +36,12 @@ def count_ahead(space: Space, probes: Probes, hidden: Hidden) -> np.ndarray:
     if not probes.keys.size or not len(space.gallery):
         return np.zeros(probes.keys.shape, np.int64)
     counter = _Counter(space, probes, hidden)
-    sweep(space, counter)
+    queries = np.flatnonzero(counter.live)
+    sketch, easy = plan_sketch(counter.estimator, queries, counter.bounds(queries), probes.enough[queries].max(1))
+    for estimator, chosen in [(sketch, queries[easy]), (counter.estimator, queries[~easy])]:
+        if len(chosen):
+            counter.admit(chosen)
+            sweep(estimator, counter, len(chosen) / len(queries))
     counter.resolve()
     return counter.steps.cumsum(1)[:, :-1]
 
@@ -44,7 +52,9 @@ class _Counter:
     def __init__(self, space: Space, probes: Probes, hidden: Hidden) -> None:
         self.space, self.probes, self.hidden = space, probes, hidden
         queries, self.width = probes.keys.shape
-        self.levels = space.estimated(probes.keys)
+        self.estimator, self.matrices = Estimator(space), KeyMatrices(space)
+        self.levels = self.estimator.estimated(probes.keys)
+        self.admitted = np.zeros(queries, bool)  # to the sweep under way
         self.steps = np.zeros((queries, self.width + 1), np.int64)
         self.live = np.zeros(queries, np.int64)  # how many of its first probes a query still counts for
         self.doubts: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
@@ -52,7 +62,18 @@ class _Counter:
         self._review(np.arange(queries))
 
     def open(self, queries: np.ndarray) -> np.ndarray:
-        return np.flatnonzero(self.live[queries])
+        return np.flatnonzero(self._live(queries))
+
+    def admit(self, queries: np.ndarray) -> None:
+        self.admitted[:] = False
+        self.admitted[queries] = True
+
+    def _live(self, queries: np.ndarray) -> np.ndarray:
+        return self.live[queries] * self.admitted[queries]
+
+    def bounds(self, queries: np.ndarray) -> np.ndarray:
+        """The level of each query's last live probe."""
+        return self.levels[queries, self.live[queries] - 1]
 
     def _review(self, queries: np.ndarray) -> None:
         wanted = self.steps[queries].cumsum(1)[:, :-1] < self.probes.enough[queries]
@@ -60,19 +81,19 @@ class _Counter:
 
     def visit(self, tile: Tile) -> None:
         if not self._count(tile, patient=False):
-            if (keys := self.space.key_matrix(tile.queries, tile.rows)) is not None and self.width <= 64:
+            if self.width <= 64 and (keys := self.matrices(tile.queries, tile.rows)) is not None:
                 self._count_keys(tile, keys)
             else:
-                self._count(tile.refined(self.space), patient=True)
+                self._count(tile.refined(self.estimator), patient=True)
         if self.waiting > min(2**17, self.space.memory // 512):
             self.resolve()
 
     def _count(self, tile: Tile, patient: bool) -> bool:
         """Counts the tile in, unless (and if not `patient`) it leaves too many pairs in doubt."""
-        live = self.live[tile.queries]
+        live = self._live(tile.queries)
         width, size = int(live.max()), tile.values.numel()
         doubts = np.inf if patient else 256 + size / 64
-        bounds = np.where(live > 0, self.levels[tile.queries, live - 1], -np.inf)
+        bounds = np.where(live > 0, self.bounds(tile.queries), -np.inf)
         # A pass over the tile for each probe costs as much as handling one pair in 200 by itself.
         found = tile.below(bounds, self.hidden, size * width / 200 if width <= 64 else np.inf)
         if found is None:
@@ -107,7 +128,7 @@ class _Counter:
         return True
 
     def _count_keys(self, tile: Tile, keys: Tensor) -> None:
-        width = int(self.live[tile.queries].max())
+        width = int(self._live(tile.queries).max())
         keys = masked(keys, tile.queries, tile.rows, self.hidden)
         marks, columns = torch.empty_like(keys), torch.arange(len(tile.rows), device=keys.device)
         counts = np.empty((len(tile.queries), width), np.int64)
@@ -124,7 +145,7 @@ class _Counter:
         self._add(tile.queries, counts * self._is_live(tile, width))
 
     def _is_live(self, tile: Tile, width: int) -> np.ndarray:
-        return np.arange(width) < self.live[tile.queries, None]
+        return np.arange(width) < self._live(tile.queries)[:, None]
 
     def _add(self, queries: np.ndarray, counts: np.ndarray) -> None:
         """Adds to the counts of the first probes."""

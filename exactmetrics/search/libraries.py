@@ -9,6 +9,7 @@ import torch
 
 from ..errors import InputError
 from .distances import ROUNDING
+from .estimates import Estimator
 from .space import Space
 from .vectors import Vectors
 
@@ -109,20 +110,23 @@ class Faiss(Library):
         import faiss
 
         super().__init__(space)
+        self.estimator = Estimator(space)
         self.index = faiss.IndexFlatIP(space.dim + 2)
-        self.index.add(space.operand("gallery", np.arange(len(space.gallery)), torch.float32).matrix.cpu().numpy())
+        self.index.add(
+            self.estimator.operand("gallery", np.arange(len(space.gallery)), torch.float32).matrix.cpu().numpy()
+        )
 
     @staticmethod
     def row_bytes(dim: int) -> int:
         return 8 * (dim + 4)
 
     def propose(self, queries: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
-        left = self.space.operand("queries", queries, torch.float32).matrix
+        left = self.estimator.operand("queries", queries, torch.float32).matrix
         products, rows = self.index.search(left.neg_().cpu().numpy(), width)
         return rows, -products[:, -1].astype(np.float64)
 
     def in_units(self, keys: np.ndarray) -> np.ndarray:
-        return self.space.estimated(keys)
+        return self.estimator.estimated(keys)
 
 
 LIBRARIES: dict[str, type[Library]] = {"kdtree": KDTree, "faiss": Faiss}

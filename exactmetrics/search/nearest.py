@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from . import libraries
+from .estimates import Estimator
 from .pairs import NOTHING_HIDDEN, Hidden, Pairs, places, ranges
 from .space import Space
 from .tiles import Found, Tile, sweep
@@ -54,14 +55,14 @@ def _stand_ins(space: Space, depth: int) -> tuple[tuple[np.ndarray, np.ndarray] 
 def _search(space: Space, k: int, hidden: Hidden, backend: str) -> Pairs:
     if backend == "torch":
         shortlists = _Shortlists(space, min(k, len(space.gallery)), hidden)
-        sweep(space, shortlists)
+        sweep(shortlists.estimator, shortlists)
         return shortlists.settle()
     found = Pairs.join([])
     queries = space.own_queries()
     library = libraries.LIBRARIES[backend]
     for rows in spans(len(space.gallery), max(64, space.memory // (4 * library.row_bytes(space.dim)))):
         whole = len(rows) == len(space.gallery)
-        panel = space.between(space.queries, space.gallery if whole else space.gallery.subset(rows), (0, 1))
+        panel = space.between(space.queries, space.gallery if whole else space.gallery.subset(rows))
         best = _certified(panel, library(panel), queries, k, hidden.within(np.arange(len(space.queries)), rows))
         found = Pairs.join([found, best._replace(row=rows[best.row])]).best(k)
         space.advance(len(rows) / len(space.gallery))
@@ -91,7 +92,7 @@ def _certified(space: Space, library: libraries.Library, queries: np.ndarray, k:
             unproven.append(block[~complete])
         queries, width = np.concatenate(unproven), 4 * width
     if len(queries):  # crowds of ties, or of hidden rows
-        rest = Space(space.queries.subset(queries), space.gallery, space.distance, space.memory)
+        rest = Space(space.queries.subset(queries), space.gallery, space.distance, space.memory, space.on_cpu)
         best = _search(rest, k, hidden.within(queries, np.arange(size)), "torch")
         proven.append(best._replace(query=queries[best.query]))
     return Pairs.join(proven)
@@ -101,7 +102,7 @@ class _Shortlists:
     """Keeps the pairs that may be among the k nearest, and takes their true keys only at the end."""
 
     def __init__(self, space: Space, k: int, hidden: Hidden) -> None:
-        self.space, self.k, self.hidden = space, k, hidden
+        self.space, self.estimator, self.k, self.hidden = space, Estimator(space), k, hidden
         self.highs = np.full((len(space.queries), k), np.inf)  # the k least upper bounds so far
         self.bounds = np.full(len(space.queries), np.inf)  # no key above this makes the list
         self.candidates: list[Found] = []
@@ -116,7 +117,7 @@ class _Shortlists:
         crowd = len(tile.queries) * (2 * self.k + len(tile.rows) / 32)
         found = None if np.isinf(bounds).all() else tile.below(bounds, self.hidden, crowd)
         if found is None:
-            found = self._own_best(tile, bounds, crowd) or self._own_best(tile.refined(self.space), bounds, np.inf)
+            found = self._own_best(tile, bounds, crowd) or self._own_best(tile.refined(self.estimator), bounds, np.inf)
         assert found is not None
         if len(found.query):
             self._tighten(found)

@@ -1,16 +1,21 @@
 """The ranks of many given pairs, by sorting the whole gallery for each query."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .estimates import Estimator, Operand
+from .matrices import KeyMatrices
 from .pairs import Hidden, Pairs
-from .space import Operand, Space
-from .tiles import Tile, masked, tile_side
-from .vectors import on, spans
+from .space import Space
+from .tiles import Tile
+from .vectors import CACHE, on, spans
 
 Marked = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
@@ -26,12 +31,10 @@ def rank_marked(
     """
     own, size = space.own_queries(), len(space.gallery)
     sorter = _Sorter(space, ties)
-    step = max(1, space.memory // (96 * size))
-    for span in spans(len(own), min(step, 512) if space.device.type == "cpu" else step):
+    step = max(1, space.memory // (64 * size))
+    for span in spans(len(own), min(step, 512) if space.on_cpu else step):
         queries = own[span]
-        values, slack = sorter.values(queries)
-        values = masked(values, queries, np.arange(size), hidden)
-        yield queries, *sorter.ranks(queries, values, slack, marked(queries))
+        yield queries, *sorter.ranks(queries, marked, hidden)
         space.advance(len(queries) / len(own))
 
 
@@ -42,69 +45,76 @@ class _Sorter:
         self.space = space
         size = len(space.gallery)
         self.bits = size.bit_length() + 1
-        self.row_shift, self.mark = (1, 1) if ties == "index" else (0, 2 ** (self.bits - 1))
+        self.row_shift = int(ties == "index")
+        self.mark: int = 1 if ties == "index" else 2 ** (self.bits - 1)
         self.inverted = ties == "optimistic"
         self.tags = on(space.device, np.arange(size) << self.row_shift | self.mark * self.inverted)
         self.rows, self.stand_in = space.gallery.distinct(np.arange(size))
-        self.blocks = [self.rows[span] for span in spans(len(self.rows), 4 * tile_side(space))]
-        self.operands: dict[int, Operand] = {}
-        self.room = space.memory // (16 * (space.dim + 2) * len(self.blocks[0]))
+        self.estimator, self.matrices = Estimator(space), KeyMatrices(space)
+        self.block = max(16, space.memory // (32 * (space.dim + 2)))
+
+    @functools.cached_property
+    def first_operand(self) -> Operand:
+        """The one block of the gallery that there is room to keep prepared. Mostly it is the only one."""
+        return self.estimator.operand("gallery", self.rows[: self.block], torch.float64)
 
     def values(self, queries: np.ndarray) -> tuple[Tensor, np.ndarray | None]:
         """The true keys, if they come cheap. Else estimates, equal for equal rows, and each query's slack."""
         space = self.space
-        parts = []
-        for span in spans(len(space.gallery), 8 * tile_side(space)):
-            if (keys := space.key_matrix(queries, span)) is None:
-                break
-            parts.append(keys)
-        else:
-            return parts[0] if len(parts) == 1 else torch.cat(parts, 1), None
-        left = space.operand("queries", queries, torch.float64)
-        tiles = [Tile.of(left, self._operand(number)) for number in range(len(self.blocks))]
-        values = tiles[0].values if len(tiles) == 1 else torch.cat([tile.values for tile in tiles], 1)
+        matrices = (self.matrices(queries, rows) for rows in spans(len(space.gallery), self.block))
+        parts = list(itertools.takewhile(lambda keys: keys is not None, matrices))
+        if len(parts) * self.block >= len(space.gallery):
+            return _side_by_side(parts), None
+        left = self.estimator.operand("queries", queries, torch.float64)
+        tiles = [Tile.of(left, self.first_operand)]
+        for span in itertools.islice(spans(len(self.rows), self.block), 1, None):
+            tiles.append(Tile.of(left, self.estimator.operand("gallery", self.rows[span], torch.float64)))
+        values = _side_by_side([tile.values for tile in tiles])
         if space.gallery.twins is not None:
             values = values.index_select(1, on(space.device, self.stand_in))
         return values, np.max([tile.slack() for tile in tiles], axis=0)
 
-    def _operand(self, number: int) -> Operand:
-        operand = self.operands.get(number) or self.space.operand("gallery", self.blocks[number], torch.float64)
-        if number < self.room:
-            self.operands[number] = operand
-        return operand
-
-    def ranks(
-        self, queries: np.ndarray, values: Tensor, slack: np.ndarray | None, marked: tuple[np.ndarray, np.ndarray]
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def ranks(self, queries: np.ndarray, marked: Marked, hidden: Hidden) -> tuple[np.ndarray, np.ndarray]:
+        values, slack = self.values(queries)
         size, device = values.shape[1], values.device
-        # Positive floats order as their bits do. Hidden rows, at infinity, still come last.
-        finite = values.nan_to_num(posinf=0.0)
-        low, high = finite.amin(1, keepdim=True), finite.amax(1, keepdim=True)
-        packed = torch.sub(values, low, out=finite).view(torch.int64)
-        packed.bitwise_and_(-(2**self.bits)).bitwise_or_(self.tags)
-        packed.view(-1)[on(device, marked[0] * size + marked[1])] ^= self.mark
-        packed = _sorted(packed)
+        # Positive floats order as their bits do. Hidden rows go to infinity, and come last with any tag.
+        low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
+        shifted = values - low if slack is None else values.sub_(low)
+        if hidden.test is not None:
+            shifted.masked_fill_(on(device, hidden.test(queries[:, None], np.arange(size))), torch.inf)
+        packed = shifted.view(torch.int64).bitwise_and_(-(2**self.bits)).bitwise_or_(self.tags)
+        place, rows = marked(queries)
+        packed.view(-1)[on(device, place * size + rows)] ^= self.mark
         # Two neighbours are surely in order unless they lie within the estimate's slack and the bits given up.
         blur = (high - low).cpu().numpy()[:, 0] * 2.0 ** (self.bits - 50) + 2.0**-1000
         blur = blur if slack is None else blur + slack
-        levels = packed.view(torch.float64)
-        close = np.flatnonzero((levels.diff(dim=1) <= on(device, blur)[:, None]).cpu().numpy())
-        flat = packed.view(-1).cpu().numpy()
-        if len(close):
-            self._mend(queries, flat, close + close // (size - 1), None if slack is not None else values)
-        place, position = np.divmod(np.flatnonzero(self._is_marked(flat)), size)
-        return place, position + 1
+        ordered = packed.numpy() if packed.is_cpu else packed.sort(dim=1).values.cpu().numpy()
+        known = None if slack is not None else values.cpu().numpy()
 
-    def _is_marked(self, packed: np.ndarray) -> np.ndarray:
-        return (packed & self.mark).astype(bool) ^ self.inverted
+        def finish(part: slice) -> np.ndarray:
+            rows = ordered[part]
+            if packed.is_cpu:
+                rows.sort()  # ten times as fast as torch's
+            with np.errstate(invalid="ignore"):
+                close = np.flatnonzero(np.diff(rows.view(np.float64)) <= blur[part, None])
+            if len(close):
+                keys = None if known is None else known[part].reshape(-1)
+                self._mend(queries[part], rows.reshape(-1), close + close // (size - 1), keys)
+            return np.flatnonzero((rows & self.mark) != self.mark * self.inverted) + part.start * size
+
+        # A few rows at a time stay in the cache, and NumPy lets go of the GIL for them.
+        step = max(1, CACHE // size)
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            found = list(pool.map(finish, [slice(start, start + step) for start in range(0, len(queries), step)]))
+        place, position = np.divmod(np.concatenate(found), size)
+        return place, position + 1
 
     def _row(self, packed: np.ndarray) -> np.ndarray:
         return (packed >> self.row_shift) & (2 ** (self.bits - 1) - 1)
 
-    def _mend(self, queries: np.ndarray, flat: np.ndarray, close: np.ndarray, keys: Tensor | None) -> None:
+    def _mend(self, queries: np.ndarray, flat: np.ndarray, close: np.ndarray, known: np.ndarray | None) -> None:
         """Puts runs of close neighbours in their true order. `close` has the first of each two."""
         size = len(self.space.gallery)
-        known = None if keys is None else keys.reshape(-1).cpu().numpy()
         first, second = self._row(flat[close]), self._row(flat[close + 1])
         if known is None:
             differs = self.stand_in[first] != self.stand_in[second]
@@ -121,10 +131,5 @@ class _Sorter:
         flat[members] = packed[Pairs(run, packed & (2**self.bits - 1), true).order()]
 
 
-def _sorted(rows: Tensor) -> Tensor:
-    if not rows.is_cpu:
-        return rows.sort(dim=1).values
-    threads = min(torch.get_num_threads(), 1 + rows.numel() // 2**16)
-    with ThreadPoolExecutor(threads) as pool:  # NumPy's sort is ten times torch's, and releases the GIL
-        list(pool.map(np.ndarray.sort, np.array_split(rows.numpy(), threads)))
-    return rows
+def _side_by_side(parts: list[Any]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .estimates import Estimator, Operand
 from .pairs import Hidden
-from .space import Operand, Space
+from .space import Space
 from .vectors import on, spans
 
 _STRIP = 16
@@ -48,10 +49,10 @@ class Tile(NamedTuple):
     def transposed(self) -> "Tile":
         return Tile(self.rows, self.queries, self.values.T, self.row_slack, self.query_slack)
 
-    def refined(self, space: Space) -> "Tile":
+    def refined(self, estimator: Estimator) -> "Tile":
         """The same tile in float64, whose bounds are 2**29 times tighter."""
-        left = space.operand("queries", self.queries, torch.float64)
-        return Tile.of(left, space.operand("gallery", self.rows, torch.float64))
+        left = estimator.operand("queries", self.queries, torch.float64)
+        return Tile.of(left, estimator.operand("gallery", self.rows, torch.float64))
 
     def without(self, hidden: Hidden) -> "Tile":
         """A copy in which hidden pairs are infinitely far."""
@@ -75,12 +76,14 @@ class Tile(NamedTuple):
         sparse = False
         if len(self.rows) % _STRIP == 0:
             # A minimum is several times cheaper than a comparison, so whole strips are ruled out first.
-            strips = _strips(values)
             i, j = _nonzero(_minima(values) <= limits)
             sparse = len(i) * _STRIP * 4 < values.numel()
         if sparse:
-            hit, place = _nonzero(strips[i, :, j] <= limits[i, 0, None])
-            i, j = i[hit], place * strips.shape[2] + j[hit]
+            stride, (row_step, column_step) = len(self.rows) // _STRIP, values.stride()
+            along = torch.arange(_STRIP, device=i.device) * (stride * column_step)
+            strips = values.as_strided([values.numel()], [1]).take((i * row_step + j * column_step)[:, None] + along)
+            hit, place = _nonzero(strips <= limits[i])
+            i, j = i[hit], place * stride + j[hit]
         else:
             mask = values <= limits
             if mask.count_nonzero() > most:
@@ -104,20 +107,21 @@ def masked(values: Tensor, queries: np.ndarray, rows: np.ndarray, hidden: Hidden
     return torch.where(on(values.device, mask).T if flipped else on(values.device, mask), torch.inf, values)
 
 
-def _strips(values: Tensor) -> Tensor:
-    return values.unflatten(1, (_STRIP, -1))
-
-
 def _minima(values: Tensor) -> Tensor:
+    """Of each strip of a row. A strip's entries are evenly spaced, which lets the reduction use wide registers."""
     if values.stride(0) < values.stride(1):
         return values.T.unflatten(0, (_STRIP, -1)).amin(0).T
-    return _strips(values).amin(1)
+    return values.unflatten(1, (_STRIP, -1)).amin(1)
 
 
 def _nonzero(mask: Tensor) -> tuple[Tensor, ...]:
     if not mask.is_cpu:
         return mask.nonzero(as_tuple=True)
-    return tuple(map(torch.from_numpy, np.divmod(np.flatnonzero(mask.numpy()), mask.shape[1])))
+    if mask.stride(0) >= mask.stride(1):
+        return tuple(map(torch.from_numpy, np.divmod(np.flatnonzero(mask.numpy()), mask.shape[1])))
+    j, i = np.divmod(np.flatnonzero(mask.T.numpy()), mask.shape[0])  # sorting the few hits beats turning the mask
+    order = np.argsort(i.astype(np.min_scalar_type(mask.shape[0])), kind="stable")
+    return torch.from_numpy(i[order]), torch.from_numpy(j[order])
 
 
 class Visitor(Protocol):
@@ -127,11 +131,13 @@ class Visitor(Protocol):
     def visit(self, tile: Tile) -> None: ...
 
 
-def sweep(space: Space, visitor: Visitor) -> None:
+def sweep(estimator: Estimator, visitor: Visitor, share: float = 1.0) -> None:
     """Shows the visitor each pair of an open query once, over all parts.
 
     If a set is searched against itself, a tile serves its mirror image too, which halves the products.
+    `share` is the fraction of a search that this sweep stands for.
     """
+    space = estimator.space
     symmetric = space.queries is space.gallery
     side = tile_side(space)
     queries = np.arange(len(space.queries)) if symmetric else space.own_queries()
@@ -145,14 +151,14 @@ def sweep(space: Space, visitor: Visitor) -> None:
     tiles = len(blocks) * (len(blocks) + 1) / 2 if symmetric else len(blocks) * len(columns)
     turn = 0
     # A panel of query blocks stays prepared while the gallery streams past it.
-    for panel in spans(len(blocks), max(1, space.memory // (16 * side * (space.dim + 2)))):
-        lefts = {i: space.operand("queries", blocks[i], torch.float32) for i in panel.tolist()}
+    for panel in spans(len(blocks), max(1, space.memory // (16 * side * estimator.width))):
+        lefts = {i: estimator.operand("queries", blocks[i], torch.float32) for i in panel.tolist()}
         for j, column in enumerate(columns):
             right = None
             for i, left in lefts.items():
                 if symmetric and i > j:
                     break
-                space.advance(1 / tiles)
+                space.advance(share / tiles)
                 turn += 1
                 if symmetric and turn % space.part[1] != space.part[0]:
                     continue
@@ -162,7 +168,9 @@ def sweep(space: Space, visitor: Visitor) -> None:
                     if right is None:
                         at_hand = symmetric and j in lefts
                         right = (
-                            space.as_gallery(lefts[j]) if at_hand else space.operand("gallery", column, buffer.dtype)
+                            estimator.as_gallery(lefts[j])
+                            if at_hand
+                            else estimator.operand("gallery", column, buffer.dtype)
                         )
                     for tile in _products(left, right, own, mirrored, buffer):
                         visitor.visit(tile)
@@ -182,4 +190,4 @@ def _products(left: Operand, right: Operand, own: np.ndarray, mirrored: np.ndarr
 def tile_side(space: Space) -> int:
     """Handling a tile can take some 64 bytes a pair, and preparing its rows 32 an element."""
     side = min(math.isqrt(space.memory // 96), space.memory // (64 * (space.dim + 2)))
-    return max(_STRIP, min(side, _SIDE if space.device.type == "cpu" else 16384) // _STRIP * _STRIP)
+    return max(_STRIP, min(side, _SIDE if space.on_cpu else 16384) // _STRIP * _STRIP)

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_BLOCK = 2**18  # elements that are handled at once in a pass over all rows
-_SAMPLE = 1024
+CACHE = 2**17  # elements of a block that stays in a CPU's cache
 
 
 def on(device: torch.device, array: np.ndarray) -> Tensor:
@@ -46,7 +45,7 @@ class Vectors:
         order = np.argsort(rows)
         rows = rows[order]
         cuts = np.searchsorted(rows, self.starts)
-        for number in np.flatnonzero(np.diff(cuts)):
+        for number in np.flatnonzero(np.diff(cuts)).tolist():
             piece, span = self.pieces[number], slice(cuts[number], cuts[number + 1])
             taken[span] = piece.index_select(0, on(piece.device, rows[span] - self.starts[number]))
         if (order[1:] > order[:-1]).all():
@@ -56,11 +55,12 @@ class Vectors:
     def blocks(self) -> Iterator[tuple[np.ndarray, Tensor]]:
         """Every row once, with its number, in the order of storage."""
         order = np.argsort(self.rows, kind="stable")
-        for span in spans(len(self), max(1, _BLOCK // self.dim)):
+        for span in spans(len(self), max(1, CACHE // self.dim)):
             yield order[span], self.take(order[span])
 
-    def sample(self) -> Tensor:
-        return self.take(np.linspace(0, len(self) - 1, min(len(self), _SAMPLE)).astype(np.int64))
+    def sample(self, size: int = 1024) -> np.ndarray:
+        """The numbers of evenly spaced rows."""
+        return np.linspace(0, len(self) - 1, min(len(self), size)).astype(np.int64)
 
     @functools.cached_property
     def extent(self) -> tuple[float, float]:
@@ -87,7 +87,7 @@ class Vectors:
 
         Equal rows have equal keys, so one of them can stand for all.
         """
-        if len(np.unique(sampled := _hash(self.sample()))) == len(sampled):
+        if len(np.unique(sampled := _hash(self.take(self.sample())))) == len(sampled):
             return None
         hashes = np.empty(len(self), np.int64)
         for numbers, block in self.blocks():
@@ -95,7 +95,7 @@ class Vectors:
         _, first, inverse = np.unique(hashes, return_index=True, return_inverse=True)
         twins = first[inverse]
         suspects = np.flatnonzero(twins != np.arange(len(self)))
-        for span in spans(len(suspects), max(1, _BLOCK // self.dim)):
+        for span in spans(len(suspects), max(1, CACHE // self.dim)):
             rows = suspects[span]
             unequal = rows[(self.take(rows) != self.take(twins[rows])).any(1).cpu().numpy()]
             twins[unequal] = unequal

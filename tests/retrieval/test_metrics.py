@@ -26,10 +26,27 @@ def searches(monkeypatch):
 
 def test_every_name_on_one_ranking():
     expected = {
-        "recall@4": 1, "hit_rate@4": 1, "cmc@4": 1, "recall@1%": 0, "ir_recall@4": 0.33333, "precision@4": 0.5,
-        "r_precision": 0.5, "map@r": 0.29444, "map": 0.56128, "map@4": 0.19444, "map_capped@4": 0.29167,
-        "map_found@4": 0.58333, "map_trapezoid": 0.48302, "mrr": 0.5, "mrr@1": 0, "ndcg@4": 0.44149,
-        "minp": 0.54545, "mean_rank": 2, "median_rank": 2, "precision@24": 0.25, "recall@99": 1,
+        "recall@4": 1,
+        "hit_rate@4": 1,
+        "cmc@4": 1,
+        "recall@1%": 0,
+        "ir_recall@4": 0.33333,
+        "precision@4": 0.5,
+        "r_precision": 0.5,
+        "map@r": 0.29444,
+        "map": 0.56128,
+        "map@4": 0.19444,
+        "map_capped@4": 0.29167,
+        "map_found@4": 0.58333,
+        "map_trapezoid": 0.48302,
+        "mrr": 0.5,
+        "mrr@1": 0,
+        "ndcg@4": 0.44149,
+        "minp": 0.54545,
+        "mean_rank": 2,
+        "median_rank": 2,
+        "precision@24": 0.25,
+        "recall@99": 1,
     }
     for names in [list(expected), *([name] for name in expected)]:
         metrics = em.RetrievalMetrics(names)

@@ -9,6 +9,8 @@ import torch
 
 import exactmetrics as em
 from exactmetrics.search import DISTANCES, Space, Vectors
+from exactmetrics.search.estimates import Estimator
+from exactmetrics.search.sketch import principal_axes
 from exactmetrics.search.tiles import Tile
 from tests.helpers import alone, assert_close, bits
 from tests.retrieval import embeddings, naive
@@ -32,17 +34,20 @@ def test_backends_agree_with_brute_force(kind, distance):
 
 
 @pytest.mark.parametrize("distance", DISTANCES)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("kind", embeddings.KINDS)
-def test_estimates_hold_their_bound(kind, dtype, distance):
-    x = embeddings.make(kind, 120, 33)
-    queries, gallery, numbers = Vectors([x[:60] * 3]), Vectors([x[60:]]), np.arange(60)
-    space = Space(queries, gallery, DISTANCES[distance](3 * float(x.abs().max())), 2**26)
-    tile = Tile.of(space.operand("queries", numbers, dtype), space.operand("gallery", numbers, dtype))
-    keys = space.estimated(space.keys(np.repeat(numbers, 60), np.tile(numbers, 60))).reshape(60, 60)
-    low = tile.values.double().numpy()
-    assert (low <= keys).all()
-    assert (keys <= low + tile.query_slack[:, None] + tile.row_slack).all()
+def test_estimates_hold_their_bound(kind, distance):
+    x, numbers = embeddings.make(kind, 120, 33), np.arange(60)
+    metric = DISTANCES[distance](3 * float(x.abs().max()))
+    space = Space(Vectors([x[:60] * 3]), Vectors([x[60:]]), metric, 2**26, on_cpu=True)
+    full = Estimator(space)
+    keys = full.estimated(space.keys(np.repeat(numbers, 60), np.tile(numbers, 60))).reshape(60, 60)
+    axes = principal_axes(full)
+    for estimator in (full, full.sketched(axes[:, :4]), full.sketched(axes)):
+        for dtype in (torch.float32, torch.float64):
+            tile = Tile.of(*(estimator.operand(side, numbers, dtype) for side in ("queries", "gallery")))
+            low = tile.values.double().numpy()
+            assert (low <= keys).all()
+            assert (keys <= low + tile.query_slack[:, None] + tile.row_slack).all()
 
 
 @pytest.mark.parametrize(("precision", "kept_bits"), [("high", 10), ("medium", 7)])

@@ -1,0 +1,131 @@
+"""Estimates of many keys from one matrix product, with a proven bound on their error."""
+
+import copy
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .distances import ROUNDING
+from .space import Space
+from .vectors import CACHE, on, spans
+
+Side = Literal["queries", "gallery"]
+
+SKEW = 2.0**-30  # covers, many times over, how far a sketch's axes are from orthonormal, and projecting on them
+
+
+class Operand(NamedTuple):
+    """Centred points in the form in which one matrix product estimates their keys.
+
+    A query is `[p, a, 1]` and a gallery row `[-2 r, 1, b]`, so their product is `a + b - 2 p·r`.
+    """
+
+    numbers: np.ndarray
+    matrix: Tensor
+    slack: np.ndarray  # the product is at most the key, and short of it by at most the two rows' slacks
+
+    def take(self, places: np.ndarray) -> "Operand":
+        matrix = self.matrix.index_select(0, on(self.matrix.device, places))
+        return Operand(self.numbers[places], matrix, self.slack[places])
+
+
+class Estimator:
+    """Rounding errors grow with the points' lengths, so the origin moves into their midst first."""
+
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        self.axes: Tensor | None = None
+        sides, distance = (space.queries, space.gallery), space.distance
+        samples = [distance.points(side.take(side.sample(256))) for side in sides]
+        centres = [sample.median(0).values for sample in samples]
+        if distance.euclidean:
+            centres[0] = centres[1]
+        self.centres = dict(zip(("queries", "gallery"), centres, strict=True))
+        self.shift = 0.0 if distance.euclidean else -2 * float(centres[0] @ centres[1])  # what centring takes out
+        # A power of two brings the points to about 1, and none beyond 2**50: its square must fit float32.
+        spread = max(float((sample - centre).abs().max()) for sample, centre in zip(samples, centres, strict=True))
+        largest = distance.reach(max(abs(end) for side in sides for end in side.extent) * distance.scale)
+        self.zoom = 2.0 ** -math.frexp(max(spread, largest * 2.0**-48, 2.0**-400))[1]
+
+    @property
+    def width(self) -> int:
+        """Of a float32 operand."""
+        return self.space.dim + 2 if self.axes is None else self.axes.shape[1] + 3
+
+    def sketched(self, axes: Tensor) -> "Estimator":
+        """A cheaper and looser estimator in float32, which sees only coordinates along some orthonormal axes."""
+        sketch = copy.copy(self)
+        sketch.axes = axes
+        return sketch
+
+    def estimated(self, keys: np.ndarray) -> np.ndarray:
+        """True keys in the units of the estimates."""
+        return (keys - self.shift) * self.zoom**2
+
+    def centred(self, side: Side, numbers: np.ndarray) -> tuple[Tensor, Tensor | None]:
+        """The points, and what the distance adds to their squared lengths."""
+        points = self.space.distance.points(getattr(self.space, side).take(numbers))
+        blank = self.space.distance.blank(points)
+        return points.sub_(self.centres[side]).mul_(self.zoom), blank
+
+    def operand(self, side: Side, numbers: np.ndarray, dtype: torch.dtype) -> Operand:
+        """The given rows, ready for the product.
+
+        The bound. Let p and r be centred points, and give each the weight w = |p|² + |a|. The product sums d + 2
+        terms whose sizes add up to at most w_p + w_r, since 2|p||r| <= |p|² + |r|². In any order of summation,
+        with the rounding of its inputs, it is off by at most (d + 8) u (w_p + w_r), u being the unit roundoff.
+        Added to that are the float64 arithmetic here, the true key's own rounding, and underflow. Each row takes
+        its share e of the error off its a, which makes the product a lower bound that is short by at most 2e each.
+
+        A sketch puts the length t of what its axes miss in place of those coordinates. That part of p·r lies
+        between -t_p t_r and t_p t_r, so the product is still a lower bound, short by at most 2 t² more each.
+        """
+        space, zoom, is_query = self.space, self.zoom, side == "queries"
+        dim, error_of_key = space.dim, space.distance.error(space.dim)
+        axes = self.axes if dtype == torch.float32 else None
+        own, other = self.centres[side], self.centres["gallery" if is_query else "queries"]
+        relative = _roundoff(dtype, space.device, dim + 1) + 2 * (dim + 8) * ROUNDING + 2 * error_of_key
+        relative += 0 if axes is None else 4 * SKEW
+        underflow = (dim + 8) * (4 * torch.finfo(dtype).tiny + 2.0**-1022 * zoom**2)
+        matrix = torch.empty(len(numbers), dim + 2 if axes is None else self.width, dtype=dtype, device=space.device)
+        slack = np.empty(len(numbers))
+        for span in spans(len(numbers), max(1, min(4 * CACHE if space.on_cpu else 2**26, space.memory // 256) // dim)):
+            points, blank = self.centred(side, numbers[span])
+            squares = torch.linalg.vector_norm(points, dim=1).square_()
+            if space.distance.euclidean:
+                offset = squares if blank is None else squares + blank * zoom**2
+                error = relative * (squares + offset) + underflow
+            else:  # q·g = p·r + p·(g's centre) + r·(q's centre) + a constant; its own rounding sees no centring
+                offset = -2 * zoom * (points @ other)
+                uncentred = squares + zoom**2 * (own.square().sum() + other.square().sum())
+                error = relative * (squares + offset.abs()) + 8 * error_of_key * uncentred + underflow
+            short = 2 * error
+            if axes is not None:
+                seen = points @ axes
+                missed = (squares * (1 + SKEW) - seen.square().sum(1)).clamp_(min=0)
+                points, short = torch.cat([seen, missed.sqrt()[:, None]], 1), short + 2 * missed
+            block = matrix[span[0] : span[-1] + 1]
+            block[:, :-2] = points if is_query else points.mul_(-2)
+            block[:, -2], block[:, -1] = (offset - error, 1) if is_query else (1, offset - error)
+            slack[span] = short.cpu().numpy()
+        return Operand(numbers, matrix, slack)
+
+    def as_gallery(self, queries: Operand) -> Operand:
+        """In a set searched against itself, the gallery form of rows that are at hand as queries."""
+        matrix = queries.matrix * -2
+        matrix[:, -2], matrix[:, -1] = 1, queries.matrix[:, -2]
+        return queries._replace(matrix=matrix)
+
+
+def _roundoff(dtype: torch.dtype, device: torch.device, dim: int) -> float:
+    """The relative error of a product's entry. Torch may be allowed to cut float32 inputs to TF32 or bfloat16."""
+    if dtype == torch.float64:
+        return (dim + 8) * ROUNDING
+    settings = getattr(torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn, "matmul", None)
+    precision = getattr(settings, "fp32_precision", None) or torch.get_float32_matmul_precision()
+    cut = {"tf32": 2.0**-10, "high": 2.0**-10, "bf16": 2.0**-7, "medium": 2.0**-7}.get(precision, 0.0)
+    plain = (dim + 8) * 2.0**-24 * (2 if cut else 1)  # such hardware truncates its sums too
+    return plain * (1 + 4 * plain) + 2.1 * cut

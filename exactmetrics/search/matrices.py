@@ -1,0 +1,67 @@
+"""Whole matrices of true keys, where they come cheap: from few distinct rows, or from small integers.
+
+Those are the embeddings whose keys tie in droves, where no estimate can decide.
+"""
+
+import functools
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .space import Space
+from .vectors import Vectors, on
+
+
+class KeyMatrices:
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        self.last: tuple[np.ndarray, Tensor, Tensor] | None = None  # gallery rows that were made ready
+
+    def __call__(self, queries: np.ndarray, rows: np.ndarray) -> Tensor | None:
+        """The keys of all these pairs, or None if they would be dear."""
+        space = self.space
+        (left, left_of), (right, right_of) = space.queries.distinct(queries), space.gallery.distinct(rows)
+        if self.grid is not None:
+            keys = self._of_integers(left, right, *self.grid)
+        elif len(left) * len(right) * (space.dim + 32) <= 8 * len(queries) * len(rows):
+            flat = space.keys(np.repeat(left, len(right)), np.tile(right, len(left)))
+            keys = on(space.device, flat).view(len(left), len(right))
+        else:
+            return None
+        if space.gallery.twins is not None:
+            keys = keys.index_select(1, on(space.device, right_of))
+        return keys if space.queries.twins is None else keys.index_select(0, on(space.device, left_of))
+
+    @functools.cached_property
+    def grid(self) -> tuple[float, float] | None:
+        """A step of which all elements are multiples, and the largest multiple, if sums of products are exact."""
+        queries, gallery = self.space.queries, self.space.gallery
+        if queries.grid is None or gallery.grid is None:
+            return None
+        step = min(queries.grid, gallery.grid)
+        largest = max(map(abs, (*queries.extent, *gallery.extent))) / step
+        return (step, max(largest, 1)) if largest < 2**25 / math.sqrt(gallery.dim) else None
+
+    def _of_integers(self, queries: np.ndarray, rows: np.ndarray, step: float, largest: float) -> Tensor:
+        space = self.space
+        # Float32 sums this many products exactly, and even bfloat16 holds their factors.
+        width = int(2**24 / largest**2)
+        dtype, width = (torch.float32, width) if largest <= 256 else (torch.float64, space.dim)
+        unit = (step * space.distance.scale) ** 2
+
+        def ready(vectors: Vectors, numbers: np.ndarray) -> tuple[Tensor, Tensor]:
+            integers = vectors.take(numbers).double().div_(step)
+            return integers.to(dtype, copy=True), integers.square_().sum(1) * unit
+
+        if self.last is None or not np.array_equal(self.last[0], rows):
+            self.last = (rows, *ready(space.gallery, rows))
+        (left, left_squares), (right, right_squares) = ready(space.queries, queries), self.last[1:]
+        parts = (a @ b.T for a, b in zip(left.split(width, 1), right.split(width, 1), strict=True))
+        products = functools.reduce(Tensor.add_, parts, next(parts).double())
+        keys = space.distance.from_products(products.mul_(unit), left_squares[:, None], right_squares)
+        if keys.sum().isnan():
+            i, j = (axis.cpu().numpy() for axis in keys.isnan().nonzero(as_tuple=True))
+            keys[i, j] = on(space.device, space.keys(queries[i], rows[j]))
+        return keys

@@ -1,0 +1,65 @@
+"""Going below the cost of the full matrix product.
+
+A few principal axes give a lower bound on every key. If a query's positives are near, or if the embeddings use few
+of their dimensions, that bound alone rules out almost the whole gallery. A trial on a sample tells for which
+queries it will, and how many axes pay. It affects the time only.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .estimates import SKEW, Estimator
+from .tiles import Tile, tile_side
+from .vectors import spans
+
+_TRIAL_ROWS, _TRIAL_QUERIES = 1024, 512
+
+
+def plan_sketch(
+    full: Estimator, queries: np.ndarray, bounds: np.ndarray, enough: np.ndarray
+) -> tuple[Estimator, np.ndarray]:
+    """A sketch, and which queries to search with it. Each looks for up to `enough` rows within its bound."""
+    space, none = full.space, np.zeros(len(queries), bool)
+    dim, rows = space.dim, len(space.gallery)
+    # Nanoseconds on a CPU. A GPU's products are too cheap beside its gathers for this to pay.
+    halved = 0.5 if space.queries is space.gallery else 1.0
+    product, rescoring = dim / 60, 1.2 * dim + 300
+    work = len(queries) * rows * product * halved / space.part[1]
+    if space.device.type != "cpu" or dim < 32 or work < 4e8 + 5 * dim**3 or space.memory < 2**17 * dim:
+        return full, none
+    trial = np.linspace(0, len(queries) - 1, min(len(queries), _TRIAL_QUERIES)).astype(np.int64)
+    ahead = _passing(full, queries[trial], bounds[trial]) * rows
+    unsettled = np.minimum(1, enough[trial] / np.maximum(ahead, 1) + tile_side(space) / rows)  # until it drops out
+    unaided = product * min(unsettled.mean(), halved)
+    if len(queries) * rows * unaided < 4e8:
+        return full, none
+    axes, best = principal_axes(full), (0.8 * unaided, full, 0.0)
+    for count in (dim // 16, dim // 8, dim // 4, 3 * dim // 8, dim // 2):
+        if 8 <= count <= axes.shape[1]:
+            sketch, cheaper = full.sketched(axes[:, :count].contiguous()), (count + 8) / 60
+            passing, limit = _passing(sketch, queries[trial], bounds[trial]), (product - cheaper) / rescoring
+            easy = passing < limit
+            cost = cheaper * min(easy.mean(), halved) + rescoring * (passing * easy).mean()
+            cost += (product + 0.3) * min((unsettled * ~easy).mean(), halved)
+            best = min(best, (cost, sketch, limit), key=lambda option: option[0])
+    _, sketch, limit = best
+    return sketch, none if sketch is full else _passing(sketch, queries, bounds) < limit
+
+
+def principal_axes(estimator: Estimator) -> Tensor:
+    """Orthonormal columns along which a sample of the gallery varies, most first; none if that is not certain."""
+    points = estimator.centred("gallery", estimator.space.gallery.sample(2048))[0]
+    axes = torch.linalg.eigh(points.T @ points).eigenvectors.flip(1)
+    identity = torch.eye(len(axes), dtype=axes.dtype, device=axes.device)
+    return axes if torch.linalg.matrix_norm(axes.T @ axes - identity) < SKEW / 64 else axes[:, :0]
+
+
+def _passing(estimator: Estimator, queries: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """For each query, the fraction of a sample of the gallery that the estimator cannot rule out."""
+    right = estimator.operand("gallery", estimator.space.gallery.sample(_TRIAL_ROWS), torch.float32)
+    fractions = np.empty(len(queries))
+    for span in spans(len(queries), 1024):
+        tile = Tile.of(estimator.operand("queries", queries[span], torch.float32), right)
+        fractions[span] = torch.le(tile.values, tile.column(bounds[span]), out=tile.values).mean(1).numpy()
+    return fractions
