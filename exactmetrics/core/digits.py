@@ -2,7 +2,7 @@
 
 The floats of one block seldom span more than a hundred bits. Cut at common places they become a few arrays of
 small whole numbers, which float64 adds and multiplies without rounding, in whatever order NumPy or BLAS likes.
-A function here returns False, having added nothing, for a block that does not lend itself to this.
+`add_sums` and `add_products` return False, having added nothing, for a block that spans too many.
 """
 
 import functools
@@ -25,6 +25,10 @@ def add_sums(limbs: np.ndarray, values: np.ndarray, cells: np.ndarray | None, po
         return False
     low, digits = cut
     rows, size, width = limbs.shape
+    if rows == 1 and cells is None:  # the usual case, in a fraction of the calls
+        for place, whole in enumerate(np.einsum("drn->d", digits, dtype=np.float64).tolist()):
+            add_integer(limbs[0, 0], int(whole), point + low + _SUM_BITS * place)
+        return True
     totals = np.arange(0, rows * size, size if cells is None else 1)
     if cells is None:
         sums = np.einsum("drn->dr", digits, dtype=np.float64)
@@ -50,6 +54,15 @@ def add_products(limbs: np.ndarray, x: np.ndarray, y: np.ndarray, pairs: Pairs, 
     starts = (np.arange(len(x))[:, None] * len(pairs) + pair) * limbs.shape[-1]
     _deposit(limbs, starts, products, point + exponent[left] + exponent[right])
     return True
+
+
+def add_integer(limbs: np.ndarray, whole: int, position: int) -> None:
+    """Adds `whole * 2**position` to the limbs of one total."""
+    limb, whole = position >> 5, whole << (position & 31)
+    while abs(whole) >> 32:
+        limbs[limb] += whole & (2**32 - 1)
+        limb, whole = limb + 1, whole >> 32
+    limbs[limb] += whole
 
 
 @functools.lru_cache(maxsize=256)

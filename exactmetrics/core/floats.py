@@ -180,11 +180,8 @@ def _products_on_host(x: np.ndarray, y: np.ndarray, pairs: Pairs) -> np.ndarray:
 def _set_product(total: np.ndarray, a: float, b: float) -> None:
     """Makes an empty total that of one finite number. Python's integers do this in a fraction of NumPy's time."""
     (a, a_scale), (b, b_scale) = a.as_integer_ratio(), b.as_integer_ratio()
-    limb, shift = divmod(_point(len(total)) + 1 - (a_scale * b_scale).bit_length(), 32)
-    whole = a * b << shift
-    while abs(whole) > _LOW:
-        total[limb], whole, limb = whole & _LOW, whole >> 32, limb + 1
-    total[limb], total[COUNT] = whole, 1
+    digits.add_integer(total, a * b, _point(len(total)) + 1 - (a_scale * b_scale).bit_length())
+    total[COUNT] = 1
 
 
 # On any device, without waiting for it: from the bits of each value.

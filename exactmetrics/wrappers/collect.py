@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..core import Data, ExactMetric
+from ..core.columns import Column
 from ..core.inputs import as_tensor
 from ..errors import InputError
 from .arguments import Arguments, as_facts, kinds_in, nested, path_of, private, spelt
@@ -22,7 +24,6 @@ class Collect(ExactMetric):
         **kwargs: the keywords of every `ExactMetric`.
 
     Example:
-        >>> import torch
         >>> outputs = Collect()
         >>> outputs.update(index=[1, 0, 1], file=["b.png", "a.png", "b.png"], digit=torch.tensor([7, 3, 7]))
         >>> outputs.compute()
@@ -36,9 +37,6 @@ class Collect(ExactMetric):
         call = Arguments.of(columns)
         for path, value in call.settings.items():
             raise InputError(f"`{spelt(path)}` must have a row per sample, got {value!r}. Repeat it for each row.")
-        for path, column in call.columns.items():
-            if isinstance(column, list) and all(isinstance(item, (int, float)) for item in column):
-                call.columns[path] = as_tensor(column, spelt(path))
         chunk = call.chunk()
         facts = as_facts(dict.fromkeys(chunk, "present"))
         self.accumulate(chunk, target=call.target(), index=index, part=part, facts=facts)
@@ -46,13 +44,7 @@ class Collect(ExactMetric):
     def finish(self, data: Data) -> dict[str, Any]:
         device = "cpu" if self.compute_on_cpu else self.device
         whole = data.ordered(*kinds_in(data.facts))
-        # The items of a list are still the state's own.
-        return nested(
-            {
-                path_of(name): column.to(device) if isinstance(column, Tensor) else private(column, name, device)
-                for name, column in whole.items()
-            }
-        )
+        return nested({path_of(name): _handed_over(column, name, device) for name, column in whole.items()})
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         """Refuses: outputs are no value to draw."""
@@ -66,3 +58,16 @@ class Collect(ExactMetric):
 
     def _depends_on_order(self) -> bool:
         return True
+
+
+def _handed_over(column: Column, name: str, device: torch.device | str) -> Column:
+    """Only the whole column can tell whether it is a list of numbers: a later row may be None."""
+    if isinstance(column, list) and not all(map(_is_number, column)):
+        return private(column, name, device)  # its items are still the state's own
+    return (column if isinstance(column, Tensor) else as_tensor(column, name)).to(device)
+
+
+def _is_number(item: Any) -> bool:
+    if isinstance(item, int):
+        return -(2**63) <= item < 2**63
+    return isinstance(item, float) or (isinstance(item, Tensor) and not item.ndim)

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from ..core import Data, ExactMetric
-from ..core.columns import Chunk, Column
+from ..core.columns import Column, join
+from ..core.inputs import as_column, as_tensor, same_rows
 from ..errors import InputError
+from .arguments import private
 from .isolation import one_thread, repeatable
 from .replay import from_first_rank
 
@@ -41,11 +43,14 @@ class EpochMetric(ExactMetric):
             raise InputError(f"EpochMetric takes a function, got the metric {type(fn).__name__}. Wrap that in Exact.")
         self.fn = fn
 
-    def contribute(self, preds: Column, target: Column) -> Chunk:
-        return {"preds": preds, "target": target}
+    def update(self, preds: Any, target: Any, *, index: Any = None, part: Any = None) -> None:
+        """Adds a batch: tensors, arrays, or lists whose items may differ in length."""
+        rows = {"preds": _column(preds, "preds"), "target": _column(target, "target")}
+        same_rows(**rows)
+        self.accumulate(rows, target=rows["target"], index=index, part=part)
 
     def finish(self, data: Data) -> Any:
-        preds, target = map(_for_numpy, data.ordered("preds", "target").values())
+        preds, target = map(_for_fn, data.ordered("preds", "target").values())
         with repeatable(self.device), nullcontext() if data.is_batch else one_thread():
             value = self.fn(target, preds) if _takes_target_first(self.fn) else self.fn(preds, target)
         if value is None:
@@ -59,11 +64,28 @@ class EpochMetric(ExactMetric):
         return True
 
 
-def _for_numpy(column: Any) -> Any:
-    """NumPy has no bfloat16. Ragged rows are copied, as the others have been, since `fn` may write to them."""
+def _column(value: Any, name: str) -> Column:
+    """A list of rows stays one for now: whether they are of one shape depends on the other batches too."""
+    if not isinstance(value, (list, tuple)) or not any(
+        isinstance(row, (list, tuple, dict)) or getattr(row, "ndim", 0) for row in value
+    ):
+        return as_column(value, name)
+    rows = []
+    for row in value:
+        try:
+            rows.append(as_tensor(row, name))
+        except InputError:
+            rows.append(private(row, name))
+    return rows
+
+
+def _for_fn(column: Any) -> Any:
+    """A copy, since `fn` may write to it; in one tensor if possible, and in a dtype that NumPy has."""
     if isinstance(column, Tensor):
-        return column.float() if column.dtype == torch.bfloat16 else column
-    return [_for_numpy(row).clone() if isinstance(row, Tensor) else row for row in column]
+        return column.float() if column.dtype == torch.bfloat16 else column  # `ordered` has copied it
+    if all(isinstance(row, Tensor) and row.shape == column[0].shape for row in column):
+        return _for_fn(join([row[None].clone() for row in column]))
+    return [_for_fn(row.clone()) if isinstance(row, Tensor) else private(row, "a row") for row in column]
 
 
 def _takes_target_first(fn: Callable[..., Any]) -> bool:

@@ -83,7 +83,7 @@ def test_integers(values):
 def test_full_blocks_of_the_largest_digits(dtype):
     """Every bit is set, so a digit or a sum of digits that could round would."""
     n = 2**17 + 3
-    for exponent in range(0, 57):
+    for exponent in range(57):
         value = np.ldexp(np.nextafter(dtype(1), dtype(0)), exponent)
         values, large = torch.from_numpy(np.full(n, value)), Fraction(float(value))
         values[:: 2**13] = tiny = float(np.nextafter(dtype(1), dtype(0)))  # it sets the grid of each block

@@ -42,6 +42,16 @@ def test_the_function_sees_the_rows_in_id_order_and_may_change_them():
         }
 
 
+def test_rows_of_unequal_length():
+    def matches(preds, target):
+        return sum(len(row) == len(words) for row, words in zip(preds, target, strict=True))
+
+    preds, target = [[1] * (n % 3 + 1) for n in range(9)], [["word"] * (n % 2 + 1) for n in range(9)]
+    assert em.EpochMetric(matches)(preds, target) == 4
+    assert em.EpochMetric(lambda preds, target: preds.shape)([[1, 2], [3, 4], [5, 6]], [0, 0, 0]) == (3, 2)
+    em.testing.assert_rank_invariant(lambda: em.EpochMetric(matches), [torch.tensor(row) for row in preds], preds)
+
+
 def test_every_rank_returns_the_first_ranks_result():
     def evaluate(rank):
         return alone(em.EpochMetric(lambda preds, target: rank + 5), {"preds": [1], "target": [1], "index": [rank]})
@@ -112,6 +122,12 @@ def test_ordinary_spellings():
     collect.update(digit=torch.tensor([4], dtype=torch.int8), file=np.array(["b.png"]), out={"score": np.ones(1)})
     scores, digits = torch.tensor([0.5, 1], dtype=torch.float64), torch.tensor([3, 4], dtype=torch.int8)
     assert bits(collect.compute()) == bits({"digit": digits, "file": ["a.png", "b.png"], "out": {"score": scores}})
+
+
+def test_only_a_whole_column_of_numbers_becomes_a_tensor():
+    columns = {"gaps": [0.5, None, 2.0], "hashes": [1, 2**64 - 1, -1], "numbers": [1, 2.5, 3]}
+    expected = {**columns, "numbers": torch.tensor([1, 2.5, 3], dtype=torch.float64)}
+    assert bits(feed(em.Collect(), columns, batch_size=1).compute()) == bits(expected)
 
 
 def test_one_sample_is_not_squeezed():
