@@ -73,10 +73,15 @@ def _store(kind):
         with tempfile.TemporaryDirectory() as folder:
             yield f"{folder}/store"
         return
+    server = tcp_store()
+    yield server.port
+
+
+def tcp_store():
+    """A store served by this process, on loopback only."""
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
-    server = dist.TCPStore("127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
-    yield server.port
+    return dist.TCPStore("127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def _serve(rank, pipe):

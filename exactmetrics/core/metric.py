@@ -66,7 +66,6 @@ class ExactMetric(Shell):
     ignore_index: int | None = None  # targets of this value play no part when copies are compared
     _cursor: Cursor | None
     _last: tuple[Any, tuple[Any, ...]] | None = None  # the result and coverage of the last compute
-    _last_count = -1
 
     def __init__(
         self,
@@ -201,7 +200,6 @@ class ExactMetric(Shell):
                 f"metric_state, got {found}."
             )
         self._replace_state(self._state.merge(state))
-        self._set(_last_count=-1)
 
     # Computing.
 
@@ -210,7 +208,7 @@ class ExactMetric(Shell):
         with self._peers("compute") as peers:
             value, coverage, warnings = self._evaluate(peers)
             value = self._deliver(value)
-        self._set(_last=(value, tuple(coverage)), _last_count=self.update_count)
+        self._set(_last=(value, tuple(coverage)), _computed_at=self.update_count)
         self._warn(warnings)
         return value
 
@@ -268,7 +266,7 @@ class ExactMetric(Shell):
 
     def _to_plot(self) -> Any:
         """The last result. Plotting is never collective, so only a lone process brings it up to date."""
-        stale = self._last is None or (self.update_called and self._last_count != self.update_count)
+        stale = self._last is None or (self.update_called and self._computed_at != self.update_count)
         if stale and not (self.sync_on_compute and self._transport().size > 1):
             return self.compute()
         if self._last is None:
@@ -289,7 +287,6 @@ class ExactMetric(Shell):
     def restore(self, snapshot: dict[str, Any]) -> None:
         """Replaces the state with a snapshot, taken at any world size. Every rank restores the same one."""
         self._replace_state(self._load(storage.unwrap(snapshot)))
-        self._set(_last_count=-1)
 
     def _dump(self, state: State) -> Tensor:
         return storage.dump(state, *self._owner(), holder=connect().rank)

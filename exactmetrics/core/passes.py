@@ -82,7 +82,8 @@ def _check_one_dataset(group: list[Report]) -> None:
             raise CoverageError(
                 f"Ranks {group[0].holder[0]} and {report.holder[0]} track different datasets ({how}), so their "
                 "indices do not name the same samples. Shard one dataset with a sampler, seed random_split "
-                "alike on every rank, or pass ids that hold across ranks as index=."
+                "alike on every rank, or pass ids that hold across ranks as index=: cut each rank's Subset from "
+                "em.Indexed(dataset)."
             )
 
 

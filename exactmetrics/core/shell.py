@@ -44,6 +44,7 @@ class Shell(Metric):
     _captured: Any = None
     _handle: tuple[State, Tensor] | None = None
     _handle_name: str | None = None
+    _computed_at = -1  # the update count at the last compute, while no other change has come since
 
     def __init__(self, **kwargs: Any) -> None:
         _guard_against_wrappers()
@@ -85,12 +86,13 @@ class Shell(Metric):
         self._set(_forward_cache=value)  # Lightning logs this on a step
 
     def _forget(self) -> None:
-        self._set(_state=_EMPTY, _handle=None, _update_count=0, _forward_cache=None)
+        self._set(_state=_EMPTY, _handle=None, _update_count=0, _computed_at=-1, _forward_cache=None)
 
     def _replace_state(self, state: State) -> None:
         if self._device.type != "cpu" and not self.compute_on_cpu:
             state = state.to(self._device)
-        self._set(_state=state, _handle=None, _update_count=max(self._update_count, int(state.mode is not None)))
+        count = max(self._update_count, int(state.mode is not None))
+        self._set(_state=state, _handle=None, _update_count=count, _computed_at=-1)
 
     def sync(self, *args: Any, **kwargs: Any) -> None:
         """Does nothing: `compute` syncs by itself."""

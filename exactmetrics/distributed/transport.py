@@ -172,7 +172,10 @@ class ProcessGroupTransport(Transport):
             if dead is not None:
                 raise SyncError(f"Rank {dead} died, or ended without making this call. {EVERY_RANK}")
             if self.timeout is not None and vigil.waited > self.timeout:
-                raise SyncError(f"A rank took longer than timeout={self.timeout:g} s to answer. {EVERY_RANK}")
+                raise SyncError(
+                    f"A rank took longer than timeout={self.timeout:g} s in the middle of this call, which leaves "
+                    f"the process group out of step. Raise `timeout=` if the work is that slow. {EVERY_RANK}"
+                )
             dead = vigil.dead_rank()  # it may have done its share first, so the work gets one more turn
             with suppress(RuntimeError):
                 work.wait(timedelta(seconds=1))

@@ -168,7 +168,11 @@ def test_plot_reuses_the_last_result_and_is_never_collective():
         return given(metric, [5], index=[5]).plot()[1] if rank == 0 else None
 
     assert simulate(2, run)[0].lines[0].get_ydata().tolist() == [3]
-    assert given(Total(), [4]).plot()[1].lines[0].get_ydata().tolist() == [4]
+    lone = Total()
+    for epoch in range(2):
+        assert given(lone, [epoch]).plot()[1].lines[0].get_ydata().tolist() == [epoch]
+        lone.reset()
+        assert lone.plot()[1].lines[0].get_ydata().tolist() == [epoch]
     plt.close("all")
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import exactmetrics as em
 from exactmetrics.distributed.attendance import own_timeout
 from tests.core.toys import Listing, Total, given, outcome
-from tests.pool import DIED
+from tests.pool import DIED, tcp_store
 
 both_stores = pytest.mark.parametrize("store", ["file", "tcp"])
 
@@ -241,6 +241,24 @@ def test_a_rank_that_dies_is_noticed_without_a_timeout(pool, when, store):
         assert_raised(result, em.SyncError, "died", "sync_on_compute=False")
         assert state == 10**rank
         assert seconds < 30
+
+
+def test_the_rank_that_serves_the_store_dies(pool):
+    def run(rank):
+        served = tcp_store() if rank == 0 else None
+        port = int(em.all_gather(torch.tensor([served.port] if rank == 0 else [])))
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", port), world_size=3, rank=rank)
+        metric = fed(rank)
+        assert metric.compute() == 111
+        if rank == 0:
+            time.sleep(0.3)
+            os._exit(1)
+        return outcome(metric.compute), own_value(metric)
+
+    for rank, (result, state) in enumerate(pool.run(3, run, timeout=60, may_die=[0])[1:], 1):
+        assert_raised(result, em.SyncError, "died", "sync_on_compute=False")
+        assert state == 10**rank
 
 
 def test_the_default_timeout_is_the_group_s_own(pool):
