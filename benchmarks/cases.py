@@ -227,7 +227,7 @@ CASES = {
         3,
     ),
     "f1_indexed": versus(
-        "the same with index=",
+        "macro F1, the same with index=",
         lambda scale: data.class_logits(int(100_000 * scale), 1000),
         *MACRO_F1,
         2,
@@ -242,8 +242,24 @@ CASES = {
         1,
         torcheval=partial(loop, torcheval_accuracy, 64),
     ),
+    "auroc_small": versus(
+        "binary AUROC, batches of 64",
+        lambda scale: data.binary_scores(int(100_000 * scale)),
+        "AUROC",
+        {"task": "binary"},
+        64,
+        None,
+    ),
+    "calibration": versus(
+        "calibration error, 10 classes, batches of 256",
+        lambda scale: data.class_logits(int(500_000 * scale), 10),
+        "CalibrationError",
+        {"task": "multiclass", "num_classes": 10},
+        256,
+        None,
+    ),
     "mean": versus("exact mean of 4 million floats, at once", floats, "MeanMetric", {}, 4_000_000, 0.7),
-    "mean_batched": versus("the same in batches of 4,096", floats, "MeanMetric", {}, 4096, 0.7),
+    "mean_batched": versus("exact mean, in batches of 4,096", floats, "MeanMetric", {}, 4096, 0.7),
 }
 
 

@@ -31,8 +31,8 @@ def trained(rows, dim):
     return (x / torch.arange(4, dim + 4) ** 1.0) @ basis, labels
 
 
-def degenerate(kind, rows, dim):
-    x, labels = embeddings(rows, dim)
+def degenerate(kind, rows, dim, per_class):
+    x, labels = embeddings(rows, dim, per_class)
     return {
         "ordinary": lambda: x,
         "untrained": lambda: torch.randn(rows, dim, generator=generator(1)),

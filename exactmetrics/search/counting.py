@@ -16,7 +16,7 @@ from .matrices import KeyMatrices
 from .pairs import Hidden
 from .sketch import plan_sketch
 from .space import Space
-from .tiles import Found, Tile, masked, sweep
+from .tiles import Found, Tile, count_below, just_above, masked, sweep
 from .vectors import on
 
 
@@ -58,7 +58,7 @@ class _Counter:
         self.steps = np.zeros((queries, self.width + 1), np.int64)
         self.live = np.zeros(queries, np.int64)  # how many of its first probes a query still counts for
         self.doubts: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
-        self.waiting = 0
+        self.waiting = self.failures = 0
         self._review(np.arange(queries))
 
     def open(self, queries: np.ndarray) -> np.ndarray:
@@ -80,7 +80,11 @@ class _Counter:
         self.live[queries] = (wanted * np.arange(1, self.width + 1)).max(1)
 
     def visit(self, tile: Tile) -> None:
-        if not self._count(tile, patient=False):
+        # Where the estimates fail tile after tile, they are tried only now and then.
+        if (self.failures < 3 or self.failures % 8 == 0) and self._count(tile, patient=False):
+            self.failures = 0
+        else:
+            self.failures += 1
             if self.width <= 64 and (keys := self.matrices(tile.queries, tile.rows)) is not None:
                 self._count_keys(tile, keys)
             else:
@@ -109,9 +113,9 @@ class _Counter:
 
     def _count_densely(self, tile: Tile, width: int, doubts: float) -> bool:
         levels = np.where(self._is_live(tile, width), self.levels[tile.queries, :width], -np.inf)
-        lows, marks = levels - tile.slack()[:, None], torch.empty_like(tile.values)
-        sure = np.stack([_tally(torch.lt(tile.values, tile.column(low), out=marks)) for low in lows.T], 1)
-        unsure = np.stack([_tally(torch.le(tile.values, tile.column(high), out=marks)) for high in levels.T], 1) - sure
+        lows, highs = tile.column(levels - tile.slack()[:, None]), just_above(tile.column(levels))
+        sure, possible = np.hsplit(count_below(tile.values, torch.cat([lows, highs], 1)), 2)
+        unsure = possible - sure
         # Doubts about a probe that lies too deep anyway need no answer.
         counts = self.steps[tile.queries, :width].cumsum(1) + sure
         unsure[counts >= self.probes.enough[tile.queries, :width]] = 0
@@ -122,7 +126,7 @@ class _Counter:
             places = np.flatnonzero(unsure[:, probe])
             at = on(tile.values.device, places)
             values = tile.values[at]
-            between = (values >= tile.column(lows[:, probe])[at]) & (values <= tile.column(levels[:, probe])[at])
+            between = (values >= lows[at, probe, None]) & (values < highs[at, probe, None])
             i, j = np.divmod(np.flatnonzero(between.cpu().numpy()), len(tile.rows))
             self._defer(tile.queries[places[i]], tile.rows[j], np.full(len(i), ~probe))
         return True
@@ -130,18 +134,16 @@ class _Counter:
     def _count_keys(self, tile: Tile, keys: Tensor) -> None:
         width = int(self._live(tile.queries).max())
         keys = masked(keys, tile.queries, tile.rows, self.hidden)
-        marks, columns = torch.empty_like(keys), torch.arange(len(tile.rows), device=keys.device)
-        counts = np.empty((len(tile.queries), width), np.int64)
-        for probe in range(width):
-            key = on(keys.device, self.probes.keys[tile.queries, probe])[:, None]
-            cuts = np.searchsorted(tile.rows, self.probes.cuts[tile.queries, probe])
-            # Before its cut, a probe also yields to equal keys: its limit there is the next float up.
-            limit = torch.where(on(keys.device, cuts)[:, None] > 0, key.nextafter(key.new_tensor(torch.inf)), key)
-            counts[:, probe] = _tally(torch.lt(keys, limit, out=marks))
-            if len(split := np.flatnonzero((cuts > 0) & (cuts < len(tile.rows)))):
-                at = on(keys.device, split)
-                late = (keys[at] == key[at]) & (columns >= on(keys.device, cuts[split])[:, None])
-                counts[split, probe] -= _tally(late)
+        limits = on(keys.device, self.probes.keys[tile.queries, :width])
+        cuts = np.searchsorted(tile.rows, self.probes.cuts[tile.queries, :width])
+        # Equal keys are counted in; those from a probe's cut on are then taken out again.
+        counts = count_below(keys, torch.where(on(keys.device, cuts > 0), just_above(limits), limits))
+        columns = torch.arange(len(tile.rows), device=keys.device)
+        for probe, cut in enumerate(cuts.T):
+            split = np.flatnonzero((cut > 0) & (cut < len(tile.rows)))
+            at = on(keys.device, split)
+            late = (keys[at] == limits[at, probe, None]) & (columns >= on(keys.device, cut[split])[:, None])
+            counts[split, probe] -= late.count_nonzero(1).cpu().numpy()
         self._add(tile.queries, counts * self._is_live(tile, width))
 
     def _is_live(self, tile: Tile, width: int) -> np.ndarray:
@@ -189,7 +191,3 @@ class _Counter:
         np.add.at(self.steps.reshape(-1), queries * (self.width + 1) + first, 1)
         np.add.at(self.steps.reshape(-1), queries * (self.width + 1) + end, -1)
         self._review(np.unique(queries))
-
-
-def _tally(marks: Tensor) -> np.ndarray:
-    return marks.sum(1).cpu().numpy().astype(np.int64)

@@ -1,7 +1,6 @@
 """The k nearest gallery rows of each query."""
 
 import numpy as np
-import torch
 
 from . import libraries
 from .estimates import Estimator
@@ -130,11 +129,7 @@ class _Shortlists:
         """Where the bounds so far let too much through, the tile's own k-th value gives better ones."""
         tile = tile.without(self.hidden)
         if self.k <= len(tile.rows):
-            if tile.values.is_cpu:
-                kth = np.partition(tile.values.contiguous().numpy(), self.k - 1)[:, self.k - 1]
-            else:
-                kth = torch.kthvalue(tile.values, self.k).values.cpu().numpy()
-            bounds = np.minimum(bounds, kth + tile.slack())
+            bounds = np.minimum(bounds, tile.kth(self.k) + tile.slack())
         return tile.below(bounds, NOTHING_HIDDEN, most)
 
     def _tighten(self, found: Found) -> None:

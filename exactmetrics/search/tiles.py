@@ -11,7 +11,7 @@ from torch import Tensor
 from .estimates import Estimator, Operand
 from .pairs import Hidden
 from .space import Space
-from .vectors import on, spans
+from .vectors import CACHE, on, spans
 
 _STRIP = 16
 _SIDE = 1536  # on a CPU: large enough for the product's full speed, small enough for the cache
@@ -63,12 +63,21 @@ class Tile(NamedTuple):
         return self.query_slack + self.row_slack.max()
 
     def column(self, bounds: np.ndarray) -> Tensor:
-        """One bound for each query, to compare with `values`.
+        """One bound for each query, or a row of them, to compare with `values`.
 
         Rounding it to their dtype is safe: it cannot carry a bound across a value that the dtype holds.
         """
         largest = torch.finfo(self.values.dtype).max
-        return on(self.values.device, bounds.clip(-largest, largest)).to(self.values.dtype)[:, None]
+        return on(self.values.device, bounds.clip(-largest, largest)).to(self.values.dtype).reshape(len(bounds), -1)
+
+    def kth(self, k: int) -> np.ndarray:
+        """For each query a value that k of its values do not exceed, and not many more."""
+        values = (
+            _minima(self.values) if len(self.rows) % _STRIP == 0 and len(self.rows) >= 4 * _STRIP * k else self.values
+        )
+        if not values.is_cpu:
+            return torch.kthvalue(values, k).values.cpu().numpy()
+        return np.partition(values.contiguous().numpy(), k - 1)[:, k - 1]
 
     def below(self, bounds: np.ndarray, hidden: Hidden, most: float = math.inf) -> Found | None:
         """The visible pairs that may have a key up to their query's bound; None if there are more than `most`."""
@@ -95,6 +104,26 @@ class Tile(NamedTuple):
         q, g = i.cpu().numpy(), j.cpu().numpy()
         found = Found(self.queries[q], self.rows[g], low, low + self.query_slack[q] + self.row_slack[g])
         return found.take(hidden.visible(found.query, found.row))
+
+
+def count_below(values: Tensor, limits: Tensor) -> np.ndarray:
+    """For each of a row's limits, how many of its values are lower."""
+    flipped = values.stride(0) < values.stride(1)
+    stored = values.T if flipped else values
+    # A slab stays in the cache for all limits. Float marks add up several times faster than bools.
+    step = max(1, 4 * CACHE // stored.shape[1]) if values.is_cpu else len(stored)
+    marks, counts = stored.new_empty(min(step, len(stored)), stored.shape[1]), stored.new_zeros(limits.T.shape)
+    limits = limits.T.contiguous()
+    for start in range(0, len(stored), step):
+        slab, rows = stored[start : start + step], slice(None) if flipped else slice(start, start + step)
+        for count, limit in zip(counts[:, rows], limits[:, rows], strict=True):
+            count += torch.lt(slab, limit if flipped else limit[:, None], out=marks[: len(slab)]).sum(int(not flipped))
+    return counts.T.cpu().numpy().astype(np.int64)
+
+
+def just_above(limits: Tensor) -> Tensor:
+    """A value is lower than this if it is at most the limit."""
+    return limits.nextafter(limits.new_tensor(torch.inf))
 
 
 def masked(values: Tensor, queries: np.ndarray, rows: np.ndarray, hidden: Hidden) -> Tensor:
