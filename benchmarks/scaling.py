@@ -135,7 +135,7 @@ def sharded_search(rank, memory):
 
 
 def sharded(repeats):
-    """Peak memory of the fullest of 4 ranks: 2,000 queries, and a gallery of 1 million x 128, a quarter of which is 128 MB."""
+    """The fullest of 4 ranks, with 2,000 queries and a gallery of 1 million x 128, whose quarter is 128 MB."""
     yield "max_memory", "Peak per rank", "Time on two cores"
     for memory in ("256MB", "64MB"):
         ranks = launch(4, sharded_search, memory)
@@ -143,7 +143,7 @@ def sharded(repeats):
         yield memory, f"{max(rank.megabytes for rank in ranks):.0f} MB", f"{max(rank.seconds for rank in ranks):.1f} s"
 
 
-def traffic(way, ranks, rank, logits, labels):
+def traffic(way, ranks, logits, labels, rank):
     """A simulated rank's value, and the collectives and bytes that it puts into one `compute`."""
     metric = em.Accuracy(task="multiclass", num_classes=logits.shape[1], average="macro")
     loader = DataLoader(range(len(labels)), 64, sampler=DistributedSampler(labels, ranks, rank, shuffle=False))
@@ -173,9 +173,8 @@ def many_ranks(repeats):
     yield "Ranks", "Rows by", "Same bits as one process", "Collectives", "Bytes sent by a rank", "Bytes per sample"
     for ranks in (8, 1024):
         for way in ("track", "index="):
-            values, calls, sizes = zip(
-                *em.testing.simulate(ranks, lambda rank: traffic(way, ranks, rank, *inputs)), strict=True
-            )
+            results = em.testing.simulate(ranks, partial(traffic, way, ranks, *inputs))
+            values, calls, sizes = zip(*results, strict=True)
             assert set(values) == {expected}
             per_sample = f"{sum(sizes) / len(inputs[1]):.1f}" if way == "index=" else ""
             yield f"{ranks:,}", f"`{way}`", "yes", max(calls), f"{max(sizes):,}", per_sample

@@ -1,35 +1,28 @@
 """What all metrics of embeddings share: their options, their `update`, and the way to a search."""
 
 import math
-import numbers
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any, Literal
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ..core import Data, ExactMetric, floats
-from ..core.columns import ROLE, Chunk, Column
+from ..core.columns import ROLE, Chunk
 from ..core.inputs import (
     as_ids,
-    as_integers,
-    as_strings,
-    as_tensor,
     id_kind,
     one_of,
     positive_number,
-    refuse,
     same_rows,
 )
 from ..errors import InputError
 from ..search import BACKENDS, DISTANCES, check_backend
+from .arguments import as_bytes, as_coordinates, as_embeddings, as_labels, as_lists, as_roles, kind_of, one_each
 from .formulas import EMPTY_ACTIONS, fill_empty, no_positive
 from .protocol import NoPositives, Protocol
 from .spread import Spread
-from .table import GALLERY, QUERY, Table
+from .table import Table
 
 
 class EmbeddingMetric(ExactMetric):
@@ -93,10 +86,10 @@ class EmbeddingMetric(ExactMetric):
         self.backend = one_of(backend, BACKENDS, "backend")
         check_backend(backend)
         self.radius = None if radius is None else positive_number(radius, "radius", or_zero=True)
-        self.qrels = None if qrels is None else _as_lists(qrels, "qrels")
+        self.qrels = None if qrels is None else as_lists(qrels, "qrels")
         self.exclude = one_of(exclude, (None, "same_group", "same_label_and_group"), "exclude")
         self.min_time_gap = None if min_time_gap is None else positive_number(min_time_gap, "min_time_gap", True)
-        self.ignore = None if ignore is None else {q: set(ids) for q, ids in _as_lists(ignore, "ignore").items()}
+        self.ignore = None if ignore is None else {q: set(ids) for q, ids in as_lists(ignore, "ignore").items()}
         self.empty_target_action = one_of(empty_target_action or "skip", EMPTY_ACTIONS, "empty_target_action")
         self.ties = one_of(ties, ("index", "pessimistic", "optimistic"), "ties")
         self.average = one_of(average, ("query", "label"), "average")
@@ -138,16 +131,18 @@ class EmbeddingMetric(ExactMetric):
         self._check_presence(labels, index, positions, group, time)
         for name, values in (("labels", labels), ("group", group)):
             if values is not None:
-                kept[name] = _as_labels(values, name, self.validate_args)
+                kept[name] = as_labels(values, name, self.validate_args)
                 facts[f"kind of {name}"] = id_kind(kept[name])
         if positions is not None and self.radius is not None:
-            kept["positions"] = located = self._as_coordinates(positions, "positions", "radius", self.radius)
+            kept["positions"] = located = as_coordinates(
+                positions, "positions", "radius", self.radius, self.validate_args
+            )
             facts["number of coordinates"] = located.shape[1]
         if time is not None and self.min_time_gap is not None:
-            times = self._as_coordinates(time, "time", "min_time_gap", self.min_time_gap)
-            kept["time"] = _one_each(times, "time")
+            times = as_coordinates(time, "time", "min_time_gap", self.min_time_gap, self.validate_args)
+            kept["time"] = one_each(times, "time")
         same_rows(**kept)
-        kept[ROLE] = _roles(is_query, is_gallery, len(embeddings))
+        kept[ROLE] = as_roles(is_query, is_gallery, len(embeddings))
         target = kept.get("labels", kept.get("positions"))
         self.accumulate(kept, target=target, index=index, part=part, facts=facts)
 
@@ -166,7 +161,7 @@ class EmbeddingMetric(ExactMetric):
         for option, lists in (("qrels", self.qrels), ("ignore", self.ignore)):
             if lists is not None and index is None:
                 raise InputError(f"`{option}` names rows by id, so every update needs an explicit index=.")
-            if lists and (kind := id_kind(as_ids(index))) != (listed := _kind(next(iter(lists)))):
+            if lists and (kind := id_kind(as_ids(index))) != (listed := kind_of(next(iter(lists)))):
                 raise InputError(
                     f"The ids in `{option}` are {listed} (such as {next(iter(lists))!r}), but index= holds {kind}, "
                     "so none can match. Convert one to the other."
@@ -177,22 +172,6 @@ class EmbeddingMetric(ExactMetric):
                 "Nothing says which rows are positives. Pass `labels`; or index= with part= or is_query=, so that "
                 "rows with one id match; or build the metric with `radius` or `qrels`."
             )
-
-    def _as_coordinates(self, values: Any, name: str, option: str, length: float) -> Tensor:
-        values = as_tensor(values, name)
-        if values.ndim not in (1, 2) or not values.numel():
-            raise InputError(f"`{name}` must have shape (N,) or (N, P), got {tuple(values.shape)}.")
-        if self.validate_args and values.is_floating_point():
-            if not math.isfinite(largest := float(values.abs().max())):
-                refuse(~values.isfinite(), values, f"`{name}` must be finite")
-            spacing = torch.finfo(values.dtype).eps * 2.0 ** (math.frexp(largest)[1] - 1)
-            if largest and spacing > length / 1000 > 0:
-                raise InputError(
-                    f"`{name}` is {values.dtype}, too coarse for {option}={length:g}: near {largest:g} its values "
-                    f"are {spacing:g} apart. Keep them in float64 from the start, or subtract an origin first. "
-                    "Lightning's true half precision casts floats in a batch, but not integers."
-                )
-        return values.reshape(len(values), -1)
 
     def _depends_on_order(self) -> bool:
         return self.ties == "index"
@@ -250,96 +229,3 @@ class EmbeddingMetric(ExactMetric):
         classes = np.split(values[counted][order], np.flatnonzero(np.diff(labels[0][counted][order])) + 1)
         means = [summary(numbers) if median else math.fsum(numbers.tolist()) / len(numbers) for numbers in classes]
         return math.fsum(means) / len(means)
-
-
-def as_embeddings(values: Any, name: str, validate: bool = True) -> Tensor:
-    values = as_tensor(values, name)
-    if values.shape == (0,):
-        return values.reshape(0, 1)
-    if values.ndim != 2 or not values.shape[1]:
-        raise InputError(
-            f"`{name}` must have shape (N, D), a vector per sample, got {tuple(values.shape)}. "
-            f"Use {name}.flatten(1), or {name}[:, None] for single numbers."
-        )
-    if validate and values.is_floating_point() and len(values) and not all(map(math.isfinite, values.aminmax())):
-        fix = "Look for a diverged model, an overflow in float16, or a zero vector that was normalised."
-        refuse(~values.isfinite(), values, f"`{name}` must be finite, not NaN or infinite", fix)
-    return values.to(torch.uint8) if values.dtype == torch.bool else values
-
-
-def as_bytes(memory: Any) -> int | None:
-    if memory is None:
-        return None
-    match = re.fullmatch(r"([\d.]+) *([KMG])(i?)B?", memory, re.IGNORECASE) if isinstance(memory, str) else None
-    size = float(match[1]) * (1024 if match[3] else 1000) ** "_KMG".index(match[2].upper()) if match else memory
-    if isinstance(size, bool) or not isinstance(size, numbers.Real) or not 1024 <= float(size) < math.inf:
-        raise InputError(f'`max_memory` is a number of bytes from 1024 up, or a size such as "512MB"; got {memory!r}.')
-    return int(float(size))
-
-
-def _one_each(values: Tensor, name: str) -> Tensor:
-    if values.ndim == 0 or values.shape[1:].numel() != 1:
-        raise InputError(f"`{name}` must hold one value per row, shape (N,), got {tuple(values.shape)}.")
-    return values.reshape(-1)
-
-
-def _as_labels(values: Any, name: str, validate: bool) -> Column:
-    return as_strings(values) or _one_each(as_integers(values, name, validate), name)
-
-
-def _roles(is_query: Any, is_gallery: Any, rows: int) -> Tensor:
-    if is_query is None and is_gallery is None:
-        return torch.full((rows,), QUERY | GALLERY, dtype=torch.uint8, device="cpu")
-    if isinstance(is_query, bool) and is_gallery is None:
-        return torch.full((rows,), QUERY if is_query else GALLERY, dtype=torch.uint8, device="cpu")
-    query, gallery = (_as_mask(flag, name, rows) for flag, name in [(is_query, "is_query"), (is_gallery, "is_gallery")])
-    query, gallery = ~gallery if query is None else query, ~query if gallery is None else gallery
-    if query.device != gallery.device:
-        query, gallery = (mask.to(gallery.device if query.is_cpu else query.device) for mask in (query, gallery))
-    return query.to(torch.uint8) * QUERY + gallery.to(torch.uint8) * GALLERY
-
-
-def _as_mask(flag: Any, name: str, rows: int) -> Any:
-    if flag is None:
-        return None
-    mask = as_tensor(flag, name)
-    if mask.dtype != torch.bool:
-        refuse((mask != 0) & (mask != 1), mask, f"`{name}` must be a bool or a mask, not row numbers")
-    if mask.ndim:
-        mask = _one_each(mask, name)
-        same_rows(embeddings=range(rows), **{name: mask})
-    return mask.bool().expand(rows)
-
-
-def _kind(sample: Any) -> str:
-    return "strings" if isinstance(sample, str) else "integers"
-
-
-def _as_lists(lists: Any, name: str) -> dict[Any, dict[Any, float]]:
-    """A copy with plain ids of one kind. A bare collection of ids gives each the grade 1."""
-    if not isinstance(lists, Mapping):
-        raise InputError(f"`{name}` must be a dict from query ids to gallery ids, got a {type(lists).__name__}.")
-
-    def plain(sample: Any) -> int | str:
-        sample = sample.item() if isinstance(sample, (np.generic, Tensor)) else sample
-        if not isinstance(sample, (int, str)):
-            raise InputError(f"The ids in `{name}` must be integers or strings, got {sample!r}.")
-        return sample
-
-    copied = {}
-    for query, rows in lists.items():
-        if isinstance(rows, str) or not isinstance(rows, Iterable):
-            raise InputError(f"`{name}`[{query!r}] must be a collection of gallery ids, got {rows!r}.")
-        grades = rows if isinstance(rows, Mapping) else dict.fromkeys(rows, 1)
-        if bad := [g for g in grades.values() if not isinstance(g, (numbers.Real, np.bool_)) or not math.isfinite(g)]:
-            raise InputError(f"The grades in `{name}` must be finite numbers, but query {query!r} has {bad[0]!r}.")
-        copied[plain(query)] = {plain(row): float(grade) for row, grade in grades.items()}
-    kinds = {_kind(sample): sample for query, rows in copied.items() for sample in (query, *rows)}
-    if len(kinds) > 1:
-        raise InputError(
-            f"`{name}` mixes strings ({kinds['strings']!r}) and integers ({kinds['integers']!r}), but index= holds "
-            "one kind. Convert one to the other."
-        )
-    if name == "qrels" and not any(copied.values()):
-        raise InputError("`qrels` judges no row, so no query has a positive.")
-    return copied

@@ -25,7 +25,8 @@ from ..search import (
 )
 from ..search.pairs import places
 from ..search.vectors import spans
-from .embeddings import EmbeddingMetric, as_embeddings
+from .arguments import as_embeddings
+from .embeddings import EmbeddingMetric
 from .protocol import NoPositives, Protocol
 from .spread import Spread, default_memory, searchable
 

@@ -16,7 +16,8 @@ from .matrices import KeyMatrices
 from .pairs import Hidden
 from .sketch import plan_sketch
 from .space import Space
-from .tiles import Found, Tile, count_below, just_above, masked, sweep
+from .sweep import sweep
+from .tiles import Found, Tile, count_below, just_above, masked
 from .vectors import on
 
 

@@ -6,7 +6,8 @@ from . import libraries
 from .estimates import Estimator
 from .pairs import NOTHING_HIDDEN, Hidden, Pairs, places, ranges
 from .space import Space
-from .tiles import Found, Tile, sweep
+from .sweep import sweep
+from .tiles import Found, Tile
 from .vectors import spans
 
 

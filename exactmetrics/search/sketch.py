@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 
 from .estimates import SKEW, Estimator
-from .tiles import Tile, tile_side
+from .sweep import tile_side
+from .tiles import Tile
 from .vectors import spans
 
 _TRIAL_ROWS, _TRIAL_QUERIES = 1024, 512
+_WORTH_A_TRIAL = 4e8  # nanoseconds of products
+_SWEEP = 0.3  # nanoseconds a pair that a sweep takes, however few queries it has
 
 
 def plan_sketch(
@@ -26,13 +29,13 @@ def plan_sketch(
     halved = 0.5 if space.queries is space.gallery else 1.0
     product, rescoring = dim / 60, 1.2 * dim + 300
     work = len(queries) * rows * product * halved / space.part[1]
-    if space.device.type != "cpu" or dim < 32 or work < 4e8 + 5 * dim**3 or space.memory < 2**17 * dim:
+    if space.device.type != "cpu" or dim < 32 or work < _WORTH_A_TRIAL + 5 * dim**3 or space.memory < 2**17 * dim:
         return full, none
     trial = np.linspace(0, len(queries) - 1, min(len(queries), _TRIAL_QUERIES)).astype(np.int64)
     ahead = _passing(full, queries[trial], bounds[trial]) * rows
     unsettled = np.minimum(1, enough[trial] / np.maximum(ahead, 1) + tile_side(space) / rows)  # until it drops out
     unaided = product * min(unsettled.mean(), halved)
-    if len(queries) * rows * unaided < 4e8:
+    if len(queries) * rows * unaided < _WORTH_A_TRIAL:
         return full, none
     axes, best = principal_axes(full), (0.8 * unaided, full, 0.0)
     for count in (dim // 16, dim // 8, dim // 4, 3 * dim // 8, dim // 2):
@@ -41,10 +44,16 @@ def plan_sketch(
             passing, limit = _passing(sketch, queries[trial], bounds[trial]), (product - cheaper) / rescoring
             easy = passing < limit
             cost = cheaper * min(easy.mean(), halved) + rescoring * (passing * easy).mean()
-            cost += (product + 0.3) * min((unsettled * ~easy).mean(), halved)
+            cost += product * min((unsettled * ~easy).mean(), halved) + min(
+                _SWEEP, rescoring * (passing * ~easy).mean()
+            )
             best = min(best, (cost, sketch, limit), key=lambda option: option[0])
     _, sketch, limit = best
-    return sketch, none if sketch is full else _passing(sketch, queries, bounds) < limit
+    if sketch is full:
+        return full, none
+    passing = _passing(sketch, queries, bounds)
+    # A few hard queries are not worth a sweep of their own.
+    return sketch, (passing < limit) | (rescoring * (passing * (passing >= limit)).mean() < _SWEEP)
 
 
 def principal_axes(estimator: Estimator) -> Tensor:

@@ -1,8 +1,7 @@
-"""The matrix of estimated keys, one tile at a time."""
+"""A tile of the matrix of estimated keys, and how to pick its few small values."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,11 +9,9 @@ from torch import Tensor
 
 from .estimates import Estimator, Operand
 from .pairs import Hidden
-from .space import Space
-from .vectors import CACHE, on, spans
+from .vectors import CACHE, on
 
-_STRIP = 16
-_SIDE = 1536  # on a CPU: large enough for the product's full speed, small enough for the cache
+STRIP = 16
 
 
 class Found(NamedTuple):
@@ -73,7 +70,7 @@ class Tile(NamedTuple):
     def kth(self, k: int) -> np.ndarray:
         """For each query a value that k of its values do not exceed, and not many more."""
         values = (
-            _minima(self.values) if len(self.rows) % _STRIP == 0 and len(self.rows) >= 4 * _STRIP * k else self.values
+            _minima(self.values) if len(self.rows) % STRIP == 0 and len(self.rows) >= 4 * STRIP * k else self.values
         )
         if not values.is_cpu:
             return torch.kthvalue(values, k).values.cpu().numpy()
@@ -83,13 +80,13 @@ class Tile(NamedTuple):
         """The visible pairs that may have a key up to their query's bound; None if there are more than `most`."""
         values, limits = self.values, self.column(bounds)
         sparse = False
-        if len(self.rows) % _STRIP == 0:
+        if len(self.rows) % STRIP == 0:
             # A minimum is several times cheaper than a comparison, so whole strips are ruled out first.
             i, j = _nonzero(_minima(values) <= limits)
-            sparse = len(i) * _STRIP * 4 < values.numel()
+            sparse = len(i) * STRIP * 4 < values.numel()
         if sparse:
-            stride, (row_step, column_step) = len(self.rows) // _STRIP, values.stride()
-            along = torch.arange(_STRIP, device=i.device) * (stride * column_step)
+            stride, (row_step, column_step) = len(self.rows) // STRIP, values.stride()
+            along = torch.arange(STRIP, device=i.device) * (stride * column_step)
             strips = values.as_strided([values.numel()], [1]).take((i * row_step + j * column_step)[:, None] + along)
             hit, place = _nonzero(strips <= limits[i])
             i, j = i[hit], place * stride + j[hit]
@@ -139,8 +136,8 @@ def masked(values: Tensor, queries: np.ndarray, rows: np.ndarray, hidden: Hidden
 def _minima(values: Tensor) -> Tensor:
     """Of each strip of a row. A strip's entries are evenly spaced, which lets the reduction use wide registers."""
     if values.stride(0) < values.stride(1):
-        return values.T.unflatten(0, (_STRIP, -1)).amin(0).T
-    return values.unflatten(1, (_STRIP, -1)).amin(1)
+        return values.T.unflatten(0, (STRIP, -1)).amin(0).T
+    return values.unflatten(1, (STRIP, -1)).amin(1)
 
 
 def _nonzero(mask: Tensor) -> tuple[Tensor, ...]:
@@ -151,72 +148,3 @@ def _nonzero(mask: Tensor) -> tuple[Tensor, ...]:
     j, i = np.divmod(np.flatnonzero(mask.T.numpy()), mask.shape[0])  # sorting the few hits beats turning the mask
     order = np.argsort(i.astype(np.min_scalar_type(mask.shape[0])), kind="stable")
     return torch.from_numpy(i[order]), torch.from_numpy(j[order])
-
-
-class Visitor(Protocol):
-    def open(self, queries: np.ndarray) -> np.ndarray:
-        """The places, among these queries, of those whose answer is not yet settled."""
-
-    def visit(self, tile: Tile) -> None: ...
-
-
-def sweep(estimator: Estimator, visitor: Visitor, share: float = 1.0) -> None:
-    """Shows the visitor each pair of an open query once, over all parts.
-
-    If a set is searched against itself, a tile serves its mirror image too, which halves the products.
-    `share` is the fraction of a search that this sweep stands for.
-    """
-    space = estimator.space
-    symmetric = space.queries is space.gallery
-    side = tile_side(space)
-    queries = np.arange(len(space.queries)) if symmetric else space.own_queries()
-    if not len(queries) or not len(space.gallery):
-        return
-    # Few queries leave room for wider tiles.
-    width = side if symmetric else side * min(4, max(1, side // len(queries)))
-    blocks = [queries[span] for span in spans(len(queries), side)]
-    buffer = torch.empty(len(blocks[0]) * min(width, len(space.gallery)), dtype=torch.float32, device=space.device)
-    columns = list(spans(len(space.gallery), width))
-    tiles = len(blocks) * (len(blocks) + 1) / 2 if symmetric else len(blocks) * len(columns)
-    turn = 0
-    # A panel of query blocks stays prepared while the gallery streams past it.
-    for panel in spans(len(blocks), max(1, space.memory // (16 * side * estimator.width))):
-        lefts = {i: estimator.operand("queries", blocks[i], torch.float32) for i in panel.tolist()}
-        for j, column in enumerate(columns):
-            right = None
-            for i, left in lefts.items():
-                if symmetric and i > j:
-                    break
-                space.advance(share / tiles)
-                turn += 1
-                if symmetric and turn % space.part[1] != space.part[0]:
-                    continue
-                own = visitor.open(left.numbers)
-                mirrored = visitor.open(column) if symmetric and i != j else column[:0]
-                if len(own) or len(mirrored):
-                    if right is None:
-                        at_hand = symmetric and j in lefts
-                        right = (
-                            estimator.as_gallery(lefts[j])
-                            if at_hand
-                            else estimator.operand("gallery", column, buffer.dtype)
-                        )
-                    for tile in _products(left, right, own, mirrored, buffer):
-                        visitor.visit(tile)
-
-
-def _products(left: Operand, right: Operand, own: np.ndarray, mirrored: np.ndarray, buffer: Tensor) -> Iterator[Tile]:
-    if len(own) / len(left.numbers) + len(mirrored) / len(right.numbers) > 0.9:
-        tile = Tile.of(left, right, buffer)
-        yield from [tile] * bool(len(own)) + [tile.transposed()] * bool(len(mirrored))
-        return
-    if len(own):
-        yield Tile.of(left.take(own), right, buffer)
-    if len(mirrored):
-        yield Tile.of(right.take(mirrored), left, buffer)
-
-
-def tile_side(space: Space) -> int:
-    """Handling a tile can take some 64 bytes a pair, and preparing its rows 32 an element."""
-    side = min(math.isqrt(space.memory // 96), space.memory // (64 * (space.dim + 2)))
-    return max(_STRIP, min(side, _SIDE if space.on_cpu else 16384) // _STRIP * _STRIP)

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import exactmetrics as em
+from benchmarks import data
 from exactmetrics.retrieval.strategies import Ranking
+from exactmetrics.search import counting, sketch
 from tests.helpers import alone, assert_close, bits, feed
 from tests.retrieval import embeddings, naive
 
@@ -69,3 +71,50 @@ def test_strategies_agree_across_many_tiles(kind, classes, monkeypatch):
             alone(metrics, {"embeddings": x, "labels": labels})
             results.append(bits(metrics.per_query()))
     assert results[:2] == results[2:]
+
+
+@pytest.mark.parametrize("distance", DISTANCES)
+@pytest.mark.parametrize("kind", ["ordinary", "twice", "some zero"])
+def test_a_sketch_changes_no_bit(kind, distance, monkeypatch):
+    x, labels = embeddings.make(kind, 600, 32), torch.arange(600) % 150
+    inputs = {"embeddings": (x[labels] + 0.3 * x) * 0.8 ** torch.arange(32), "labels": labels}
+    monkeypatch.setattr(Ranking, "__iter__", Ranking.by_counting)
+
+    def evaluate(rank=0, ranks=1):
+        metrics = em.RetrievalMetrics(["precision@3", "mrr@5"], distance=distance, max_memory="4MB")
+        feed(metrics, inputs, rank, ranks, batch_size=500).compute()
+        return bits(metrics.per_query())
+
+    expected, rng = evaluate(), np.random.default_rng(0)
+
+    def any_plan(full, queries, *_):  # and another on each rank
+        return full.sketched(sketch.principal_axes(full)[:, : rng.integers(8, 20)]), rng.random(len(queries)) < 0.7
+
+    monkeypatch.setattr(counting, "plan_sketch", any_plan)
+    assert em.testing.simulate(2, lambda rank: evaluate(rank, 2)) == [expected] * 2
+
+
+def test_a_sketch_is_taken_only_where_it_pays(monkeypatch):
+    plans, plan = [], counting.plan_sketch
+    monkeypatch.setattr(counting, "plan_sketch", lambda *args: plans.append(plan(*args)) or plans[-1])
+    monkeypatch.setattr(counting, "sweep", lambda *args: None)
+    for make in (data.trained, data.embeddings):
+        alone(em.RecallAtK(), dict(zip(["embeddings", "labels"], make(20_000, 256), strict=True)))
+    (sketched, easy), (_, none) = plans
+    assert sketched.width < 100 and easy.mean() > 0.9
+    assert not none.any()
+
+
+def sharded_fashion(rank, ranks):
+    x, labels = data.fashion_mnist(700)
+    return [
+        bits(feed(make(max_memory="2MB"), {"embeddings": x, "labels": labels}, rank, ranks, batch_size=64).compute())
+        for make in (functools.partial(em.RetrievalMetrics, ["map", "recall@1"]), em.KNNAccuracy)
+    ]
+
+
+def test_a_sharded_gallery_of_real_images_in_real_processes(pool):
+    inputs = dict(zip(["embeddings", "labels"], data.fashion_mnist(700), strict=True))
+    expected = [alone(em.RetrievalMetrics(["map", "recall@1"]), inputs), alone(em.KNNAccuracy(), inputs)]
+    assert_close(expected[0], naive.one_set(["map", "recall@1"], *inputs.values()))
+    assert pool.run(3, sharded_fashion, 3) == [bits(expected)] * 3
