@@ -1,5 +1,9 @@
 """TorchMetrics-compatible metrics that give the same bits on any number of ranks."""
 
+import typing as _typing
+
+import torchmetrics as _torchmetrics
+
 from . import aggregation, classification, regression, retrieval, testing, text, wrappers
 from .aggregation import *  # noqa: F403
 from .classification import *  # noqa: F403
@@ -36,3 +40,15 @@ __all__ += regression.__all__
 __all__ += retrieval.__all__
 __all__ += text.__all__
 __all__ += wrappers.__all__
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> _typing.NoReturn:
+        fix = ""
+        if name in ("MetricCollection", "ClasswiseWrapper", "MetricTracker", "MultitaskWrapper"):
+            fix = f". Use torchmetrics.{name}, which holds exact metrics as they are"
+        elif name == "Metric":
+            fix = ". Subclass ExactMetric, or wrap a torchmetrics.Metric in Exact"
+        elif name[:1].isupper() and name in _torchmetrics.__all__:
+            fix = f". Wrap TorchMetrics' own: Exact(torchmetrics.{name}(...))"
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{fix}")

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from .core import Data, ExactMetric, Max
 from .core.columns import host
+from .core.cursor import Cursor, Pass
 from .core.floats import rounded
-from .core.inputs import as_tensor, one_of
+from .core.inputs import as_ids, as_tensor, one_of
 from .core.terms import Term, weighted
 from .errors import InputError, warn
 
@@ -50,6 +51,11 @@ class _Aggregator(ExactMetric):
 
     def _add(self, value: Tensor, weight: Tensor | None, index: Any, part: Any) -> None:
         if not value.ndim:
+            if index is not None and (ids := len(as_ids(index))) != 1:
+                raise InputError(
+                    f"{type(self).__name__} got one value for the {ids} ids in `index`. Pass a value per sample, "
+                    'such as a loss with reduction="none".'
+                )
             value, weight = value[None], None if weight is None else weight[None]
         if self.nan_strategy != "disable":
             value, weight = self._without_nan(value, weight)
@@ -175,8 +181,22 @@ def _weights_for(value: Tensor, weight: Tensor) -> Tensor:
         ) from None
 
 
-class MaxMetric(_Aggregator):
+class _Extreme(_Aggregator):
+    def _add(self, value: Tensor, weight: Tensor | None, index: Any, part: Any) -> None:
+        if value.ndim or index is not None or self._cursor is not None:
+            return super()._add(value, weight, index, part)
+        # A lone number, such as each epoch's score, is no row of a dataset, and copies of it change no extreme.
+        self._follow(Cursor(Pass()))
+        try:
+            super()._add(value, weight, index, part)
+        finally:
+            self._follow(None)
+
+
+class MaxMetric(_Extreme):
     """The largest of all values; minus infinity if every one was left out.
+
+    Fed lone numbers, as for the best score so far, it needs neither tracking nor `index=` on several ranks.
 
     Args:
         nan_strategy: as for `SumMetric`.
@@ -196,7 +216,7 @@ class MaxMetric(_Aggregator):
         return data["value"]
 
 
-class MinMetric(_Aggregator):
+class MinMetric(_Extreme):
     """The smallest of all values; infinity if every one was left out.
 
     Args:

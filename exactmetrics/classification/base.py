@@ -8,7 +8,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from ..core import ExactMetric
-from ..core.inputs import one_of
+from ..core.inputs import no_argument, one_of, suggestion
 from ..errors import InputError
 from . import batches
 from .options import CHECKS, Average, Task
@@ -94,6 +94,9 @@ class TaskWrapper(Metric):
         taken = {name: arguments[name] for name in inspect.signature(variant.__init__).parameters if name in arguments}
         for name in ("num_classes", "num_labels"):
             if name in taken and taken[name] is None:
+                for given in arguments["kwargs"]:
+                    if suggestion(given, [name]) and given != "num_samples":
+                        raise no_argument(cls.__name__, given, [name])
                 raise InputError(f"{cls.__name__}(task={variant.task!r}) needs `{name}`.")
         more = taken.pop("kwargs")
         return variant(**taken, **more)

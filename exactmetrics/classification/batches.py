@@ -59,10 +59,14 @@ def multiclass(preds: Any, target: Any, classes: int | None, ignore: int | None,
     elif len(shape) > 1 and classes in (None, shape[1]) and _without_ones(preds[:, 0]) == _without_ones(target):
         target = target.reshape(shape[0], *shape[2:])
     else:
+        fix = "The classes go on the second axis: for (B, T, C), pass preds.transpose(1, 2)."
+        if len(shape) < len(target_shape):
+            fix = "`preds` comes first, and `target` holds class numbers: for one-hot rows, pass target.argmax(1)."
+        elif len(shape) == 2 and len(target_shape) == 1:
+            fix = f"If there are {shape[1]} classes, say so in num_classes."
         raise InputError(
             f"With num_classes={classes}, `preds` must be scores of shape (N, {classes or 'C'}, ...) or labels of "
-            f"shape (N, ...), for `target` of shape (N, ...); got {_shapes(preds, target)}. The classes go on the "
-            "second axis: for (B, T, C), pass preds.transpose(1, 2)."
+            f"shape (N, ...), for `target` of shape (N, ...); got {_shapes(preds, target)}. {fix}"
         )
     if classes is None and preds.ndim > target.ndim:
         classes = preds.shape[1]

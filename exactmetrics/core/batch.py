@@ -170,7 +170,7 @@ def _wrong_row_count(got: int, expected: int) -> InputError:
     if got > expected:
         fix = (
             "Keep one row per sample: pass tokens or pixels as (B, C, T) and (B, T), not flattened, "
-            "and give each view its own update."
+            "give each view its own update, and do not gather other ranks' rows first."
         ) + " If the dataset's items are whole batches, pass index=." * (expected == 1)
     else:
         fix = "Do not filter or average rows first: mask them with ignore_index, or say who they are with index=."

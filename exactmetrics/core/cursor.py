@@ -81,12 +81,21 @@ class Pass:
     partial: bool = False  # cut short on purpose
     finished: bool = False
     source: Source | None = None
+    dataset: Any = None  # a weak reference, where the dataset allows one
+    computed: bool = False  # whether a result has been taken since it began
 
     def repeats(self, earlier: "Pass | None") -> bool:
         """Whether this is another pass over the loader of an `earlier` one; a stored one is known by its data."""
         if earlier is None or earlier is self or earlier.source is None or self.source is None:
             return False
-        return earlier.source[:2] == self.source[:2] if earlier.loader is None else earlier.loader == self.loader
+        if earlier.loader is None:
+            return earlier.source[:2] == self.source[:2]
+        # A loader that is built anew for each epoch gives the same rows of the same dataset, after a compute.
+        rebuilt = earlier.computed and earlier.source[:5] == self.source[:5] and earlier._reads(self.dataset)
+        return rebuilt or earlier.loader == self.loader
+
+    def _reads(self, dataset: Any) -> bool:
+        return self.dataset is not None and dataset is not None and self.dataset() is dataset() is not None
 
 
 class Cursor:

@@ -195,6 +195,14 @@ def suggestion(word: Any, options: Iterable[Any]) -> str:
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
+class _ArgumentError(InputError, TypeError):
+    """Python itself raises a TypeError for an unknown keyword, and callers may catch that."""
+
+
+def no_argument(callee: str, name: str, known: Sequence[str]) -> InputError:
+    return _ArgumentError(f"{callee} has no argument `{name}`.{suggestion(name, known)}")
+
+
 def _brief(value: Any) -> str:
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."

@@ -1,10 +1,12 @@
 """The base of every exact metric."""
 
+import itertools
 import os
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from ..distributed import ALONE, Peers, Transport, connect
@@ -14,7 +16,7 @@ from .batch import Batch
 from .columns import Column
 from .cursor import Cursor
 from .data import Data
-from .inputs import as_pair, one_of, positive_number, suggestion, whole_number
+from .inputs import as_pair, no_argument, one_of, positive_number, whole_number
 from .plotting import plot_values
 from .reconcile import Coverage, Ledger, as_given, counted_against, reconcile
 from .results import delivered
@@ -32,6 +34,7 @@ _STOCK_OPTIONS = (
     "process_group",
     "sync_on_compute",
 )
+_ACCUMULATING = ("update", "contribute", "accumulate")
 
 
 class ExactMetric(Shell):
@@ -77,8 +80,7 @@ class ExactMetric(Shell):
     ) -> None:
         for name in kwargs:
             if name not in _STOCK_OPTIONS:
-                known = [*config.parameters(type(self)), *_STOCK_OPTIONS]
-                raise InputError(f"{type(self).__name__} has no argument `{name}`.{suggestion(name, known)}")
+                raise no_argument(type(self).__name__, name, [*config.parameters(type(self)), *_STOCK_OPTIONS])
         for name in ("dist_sync_on_step", "dist_sync_fn"):
             if kwargs.get(name):
                 raise InputError(f"Leave out `{name}`: exact metrics sync only in compute(), and in their own way.")
@@ -159,15 +161,15 @@ class ExactMetric(Shell):
         if self._captured is not None:
             self._captured.append(batch)
 
+    @torch.jit.unused
     @plainly
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Accumulates like `update`, and returns the value of this batch as given, padding included."""
         before = {"_state": self._state, "_update_count": self.update_count}
-        batches: list[Batch] = []
-        self._set(_captured=batches)
+        self._set(_captured=[])
         try:
             self.update(*args, **kwargs)
-            value = self._batch_value([batch for batch in batches if batch.size])
+            value = type(self).compute(self)  # a subclass may have its own, around ours
         except BaseException:
             self._set(**before)
             raise
@@ -205,10 +207,14 @@ class ExactMetric(Shell):
 
     def compute(self) -> Any:
         """The value of the whole job's distinct samples. Collective: every rank calls it, every time."""
+        if self._captured is not None:  # within `forward`
+            return self._batch_value([batch for batch in self._captured if batch.size])
         with self._peers("compute") as peers:
             value, coverage, warnings = self._evaluate(peers)
             value = self._deliver(value)
         self._set(_last=(value, tuple(coverage)), _computed_at=self.update_count)
+        if self._state.current is not None:
+            self._state.current.computed = True
         self._warn(warnings)
         return value
 
@@ -225,7 +231,9 @@ class ExactMetric(Shell):
             warnings.append(
                 "rows came on several ranks with nothing to say who they are, so a sampler's padding counts "
                 "and their order depends on the ranks. Loop over em.track(loader, metric), add the "
-                "ExactEvaluation() callback in Lightning, or pass index= to update."
+                "ExactEvaluation() callback in Lightning, or pass index= to update. (The callback finds metrics in "
+                "a ModuleList or ModuleDict, not in a plain list or dict.) Update with each rank's own rows, "
+                "without gathering them."
             )
         if not coverage.samples:
             warnings.append("no sample has arrived on any rank since the last reset(), so the result is NaN.")
@@ -300,10 +308,9 @@ class ExactMetric(Shell):
 
     def _shared_as(self) -> str:
         statistics = self._statistics()
-        if statistics is None:
+        if statistics is None or _outgrows_statistics(type(self)):
             return f"{self._lineage} {config.call(*self._owner())}"
-        # A subclass that overrides any of these may accumulate something else under the same statistics.
-        methods = [getattr(type(self), name) for name in ("update", "contribute", "accumulate")]
+        methods = [getattr(type(self), name) for name in _ACCUMULATING]
         owners = [f"{method.__module__}.{method.__qualname__}" for method in methods]
         return config.describe([statistics, owners, self.compute_on_cpu])
 
@@ -319,3 +326,10 @@ class ExactMetric(Shell):
     def _tracked_rows(self) -> int | None:
         """How many rows an update without `index=` must have, if the loop is tracked."""
         return None if self._cursor is None or self._cursor.draw is None else self._cursor.placement().size
+
+
+def _outgrows_statistics(cls: type) -> bool:
+    """Whether a user's subclass accumulates in its own way, of which the inherited `_statistics` knows nothing."""
+    below = itertools.takewhile(lambda base: "_statistics" not in vars(base), cls.__mro__)
+    foreign = (base for base in below if base.__module__.partition(".")[0] != "exactmetrics")
+    return any(name in vars(base) for base in foreign for name in _ACCUMULATING)

@@ -1,10 +1,10 @@
 """Makes an immutable state pass for a `torchmetrics.Metric`.
 
-This is the one place that relies on the private parts of TorchMetrics and of `torch.nn.Module`;
-tests/core/test_shell.py holds it to them.
+It relies on private parts of TorchMetrics and of `torch.nn.Module`; tests/core/test_shell.py holds it to them.
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -20,12 +20,21 @@ from ..distributed.transport import pickled_group, unpickled_group
 from ..errors import InputError
 from . import storage
 from .hashing import fingerprint
+from .inputs import no_argument
 from .state import State
 
 STATE_KEY = "exact_state"
 _EMPTY = State()
 _MODES = [None, "anonymous", "indexed", "tracked"]
 _TRANSIENT = ("_cursor", "_captured", "_handle", "_handle_name")
+
+
+class _Unscripted:
+    """Names all properties and attributes of a metric, so that TorchScript passes over it within a model."""
+
+    def __get__(self, metric: Any, cls: type) -> list[str]:
+        properties = [name for base in cls.__mro__ for name, item in vars(base).items() if isinstance(item, property)]
+        return properties if metric is None else [*properties, *vars(metric)]
 
 
 class Shell(Metric):
@@ -37,6 +46,7 @@ class Shell(Metric):
     what the metric accumulates.
     """
 
+    __jit_ignored_attributes__ = __jit_unused_properties__ = _Unscripted()  # type: ignore[assignment]
     full_state_update = False
     is_differentiable = False
     _state: State = _EMPTY
@@ -72,8 +82,10 @@ class Shell(Metric):
             attributes, before = self.__dict__, self._state
             try:
                 update(*args, **kwargs)
-            except BaseException:
+            except BaseException as error:
                 attributes["_state"] = before
+                if isinstance(error, TypeError):
+                    _refuse_unknown_keywords(f"{type(self).__name__}.update", update, kwargs)
                 raise
             attributes["_update_count"] += 1
 
@@ -209,6 +221,14 @@ class _Carried:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Carried":
         return self
+
+
+def _refuse_unknown_keywords(callee: str, method: Callable[..., Any], keywords: dict[str, Any]) -> None:
+    parameters = inspect.signature(method).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for name in keywords:
+            if name not in parameters:
+                raise no_argument(callee, name, list(parameters)) from None
 
 
 def stored_in(metric_state: Any) -> Tensor | bytearray | None:

@@ -5,14 +5,18 @@ from contextlib import closing
 from typing import Any
 
 from torch.nn import Module
+from torchmetrics import Metric, MetricCollection
 
 from ..core import ExactMetric
 from ..core.cursor import Cursor, Pass
-from ..errors import InputError
+from ..distributed.transport import world_size
+from ..errors import InputError, warn
 from .indexed import length
 from .probe import collate_fault
 from .samplers import unplaceable
 from .watch import Watch, loader_fault
+
+_FOR_STOCK = "Import the metric from exactmetrics instead of torchmetrics, or wrap it in em.Exact."
 
 
 def track(loader: Any, *metrics: Module) -> "Tracked":
@@ -46,14 +50,27 @@ def track(loader: Any, *metrics: Module) -> "Tracked":
         raise unplaceable(fault)
     for holder in metrics or [None]:
         if not isinstance(holder, Module) or not exact_metrics(holder):
-            found = "none" if holder is None else f"a {type(holder).__name__}"
-            raise InputError(
-                f"track(loader, *metrics) takes exact metrics, or modules that hold some, got {found}. "
-                "Wrap a stock TorchMetrics metric in em.Exact, and unpack a list with *."
-            )
+            raise InputError(f"track(loader, *metrics) takes exact metrics, or modules that hold some, {_got(holder)}")
+        if isinstance(holder, MetricCollection) and world_size() > 1:
+            for name, member in holder.items(keep_base=True, copy_state=False):
+                if not exact_metrics(member):
+                    warn(f"The collection's {name!r} is not tracked, so it counts padding. {_FOR_STOCK}", UserWarning)
     if (fault := collate_fault(loader)) is not None:
         raise unplaceable(fault)
     return Tracked(loader, metrics)
+
+
+def _got(holder: Any) -> str:
+    if holder is None:
+        return "got none. Name those that the loop updates."
+    found = f"a {type(holder).__name__}"
+    if isinstance(holder, (Metric, MetricCollection)):
+        return f"got {found} that is not exact. {_FOR_STOCK}"
+    if isinstance(holder, Module):
+        return (
+            f"got {found} without any. Hold them in a ModuleList or ModuleDict, not a plain list or dict. {_FOR_STOCK}"
+        )
+    return f"got {found}. Unpack a list with *metrics, and a dict with *metrics.values()."
 
 
 def exact_metrics(*holders: Module) -> list[ExactMetric]:
@@ -80,7 +97,8 @@ class Tracked:
         with closing(Watch(self._loader)) as watch:
             batches = iter(self._loader)
             first = list(itertools.islice(batches, 1))
-            cursor = _Loop(Pass(weakref.ref(self._loader)), watch.planner())
+            origin = Pass(weakref.ref(self._loader), dataset=_weak(watch.loader.dataset))
+            cursor = _Loop(origin, watch.planner())
         outer = [metric._cursor for metric in metrics]  # an evaluation may run within a training loop
         for metric in metrics:
             metric._follow(cursor)
@@ -104,6 +122,13 @@ class Tracked:
 
 class _Loop(Cursor):
     running = True
+
+
+def _weak(dataset: Any) -> Any:
+    try:
+        return weakref.ref(dataset)
+    except TypeError:  # a list, say
+        return None
 
 
 def _handed_over(batches: list[Any]) -> Iterator[Any]:

@@ -1,4 +1,7 @@
-"""What a stock metric has accumulated, as plain data that can be stored, sent and merged."""
+"""What a stock metric has accumulated, as plain data that can be stored, sent and merged.
+
+It relies on private parts of `torchmetrics.Metric`, as does `Exact` for the signature of `update`.
+"""
 
 from typing import Any
 
