@@ -18,6 +18,10 @@ from .table import GALLERY, QUERY
 
 def as_embeddings(values: Any, name: str, validate: bool = True) -> Tensor:
     values = as_tensor(values, name)
+    if values.layout != torch.strided:
+        raise InputError(f"`{name}` is sparse; pass {name}.to_dense().")
+    if values.is_floating_point() and values.itemsize == 1:  # torch has few operations for float8
+        values = values.bfloat16()
     if values.shape == (0,):
         return values.reshape(0, 1)
     if values.ndim != 2 or not values.shape[1]:
@@ -52,8 +56,8 @@ def as_coordinates(values: Any, name: str, option: str, length: float, validate:
 def as_bytes(memory: Any) -> int | None:
     if memory is None:
         return None
-    match = re.fullmatch(r"([\d.]+) *([KMG])(i?)B?", memory, re.IGNORECASE) if isinstance(memory, str) else None
-    size = float(match[1]) * (1024 if match[3] else 1000) ** "_KMG".index(match[2].upper()) if match else memory
+    match = re.fullmatch(r"(\d+\.?\d*) *([KMGT])(i?)B?", memory, re.IGNORECASE) if isinstance(memory, str) else None
+    size = float(match[1]) * (1024 if match[3] else 1000) ** "_KMGT".index(match[2].upper()) if match else memory
     if isinstance(size, bool) or not isinstance(size, numbers.Real) or not 1024 <= float(size) < math.inf:
         raise InputError(f'`max_memory` is a number of bytes from 1024 up, or a size such as "512MB"; got {memory!r}.')
     return int(float(size))
@@ -104,8 +108,8 @@ def as_lists(lists: Any, name: str) -> dict[Any, dict[Any, float]]:
 
     def plain(sample: Any) -> int | str:
         sample = sample.item() if isinstance(sample, (np.generic, Tensor)) else sample
-        if not isinstance(sample, (int, str)):
-            raise InputError(f"The ids in `{name}` must be integers or strings, got {sample!r}.")
+        if not (isinstance(sample, str) or (isinstance(sample, int) and -(2**63) <= sample < 2**63)):
+            raise InputError(f"The ids in `{name}` must be int64 integers or strings, got {sample!r}.")
         return sample
 
     copied = {}
@@ -113,7 +117,8 @@ def as_lists(lists: Any, name: str) -> dict[Any, dict[Any, float]]:
         if isinstance(rows, str) or not isinstance(rows, Iterable):
             raise InputError(f"`{name}`[{query!r}] must be a collection of gallery ids, got {rows!r}.")
         grades = rows if isinstance(rows, Mapping) else dict.fromkeys(rows, 1)
-        if bad := [g for g in grades.values() if not isinstance(g, (numbers.Real, np.bool_)) or not math.isfinite(g)]:
+        grades = {row: g.item() if isinstance(g, (np.generic, Tensor)) else g for row, g in grades.items()}
+        if bad := [g for g in grades.values() if not isinstance(g, numbers.Real) or not math.isfinite(g)]:
             raise InputError(f"The grades in `{name}` must be finite numbers, but query {query!r} has {bad[0]!r}.")
         copied[plain(query)] = {plain(row): float(grade) for row, grade in grades.items()}
     kinds = {kind_of(sample): sample for query, rows in copied.items() for sample in (query, *rows)}

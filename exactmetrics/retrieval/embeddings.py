@@ -16,7 +16,7 @@ from ..core.inputs import (
     positive_number,
     same_rows,
 )
-from ..errors import InputError
+from ..errors import InputError, warn
 from ..search import BACKENDS, DISTANCES, check_backend
 from .arguments import as_bytes, as_coordinates, as_embeddings, as_labels, as_lists, as_roles, kind_of, one_each
 from .formulas import EMPTY_ACTIONS, fill_empty, no_positive
@@ -55,6 +55,7 @@ class EmbeddingMetric(ExactMetric):
     higher_is_better = True
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
+    _unused: frozenset[str] = frozenset()  # inputs that have had their warning
 
     def __init__(
         self,
@@ -82,6 +83,8 @@ class EmbeddingMetric(ExactMetric):
                 'With `radius`, say what a query without a positive is: empty_target_action="neg" counts it as a '
                 'miss, as place recognition does; "skip" leaves it out, as loop closure does.'
             )
+        if distance == "euclidean":
+            raise InputError('The euclidean distance is spelt distance="l2".')
         self.distance = one_of(distance, list(DISTANCES), "distance")
         self.backend = one_of(backend, BACKENDS, "backend")
         check_backend(backend)
@@ -156,6 +159,9 @@ class EmbeddingMetric(ExactMetric):
         for name, value, option in inputs:
             if value is None and getattr(self, option) is not None:
                 raise InputError(f"`{option}` needs `{name}=` in every update, and this one has none.")
+            if value is not None and getattr(self, option) is None and name not in self._unused:
+                self._unused |= {name}
+                warn(f"`{name}=` has no effect, since the metric was built without `{option}`.", UserWarning)
         if labels is None and (reason := self._needs_labels()):
             raise InputError(f"{reason} needs `labels` in every update, and this one has none.")
         for option, lists in (("qrels", self.qrels), ("ignore", self.ignore)):
@@ -198,20 +204,38 @@ class EmbeddingMetric(ExactMetric):
         has_labels = "kind of labels" in data.facts
         if not has_labels and table.ids is None and self.radius is None:
             raise NoPositives("These rows have neither labels nor ids, so none has a positive. Pass `labels`.")
-        protocol = Protocol(self, table, has_labels)
+        protocol = Protocol(self, table, has_labels, complete=not (data.is_batch or data.partial))
         bar = self.progress and not data.is_batch
         with closing(Spread(data, table, self.distance, self.backend, self.max_memory, bar)) as spread:
             yield protocol, spread
 
-    def _scored(self, values: np.ndarray, empty: np.ndarray, table: Table, worst: Any, strict: bool) -> np.ndarray:
+    def finish(self, data: Data) -> float:
+        try:
+            return self._value(data)
+        except NoPositives as fault:
+            if data.is_batch or data.partial:
+                return math.nan
+            raise InputError(str(fault)) from None
+
+    def _value(self, data: Data) -> float:
+        raise NotImplementedError
+
+    def _scored(self, data: Data, values: np.ndarray, empty: np.ndarray, table: Table, worst: Any) -> np.ndarray:
         """Per-query values, with those of queries without a positive filled in."""
         if empty.all():
+            if self.radius is not None:
+                hint = "Check that `radius` has the unit of `positions`"
+            elif self.qrels is not None:
+                hint = "Check that `qrels` has grades above 0"
+            elif "kind of labels" in data.facts:
+                hint = "Check that labels are spelt alike on both sides"
+            else:
+                hint = "No `labels` came, so rows were matched by id. Pass labels, or check the ids"
             raise NoPositives(
-                f"None of the {len(empty)} queries has a positive among the {len(table.gallery)} gallery rows that "
-                "it may rank. Check that labels or ids are spelt alike on both sides, that `radius` has the unit of "
-                "`positions`, and what is left out."
+                f"None of the {len(empty)} queries has a positive among the {len(table.gallery)} gallery rows. "
+                f"{hint}, and what is left out of the rankings."
             )
-        if self.empty_target_action == "error" and empty.any() and strict:
+        if self.empty_target_action == "error" and empty.any() and not (data.is_batch or data.partial):
             query = table.query_ids()[int(np.argmax(empty))]
             raise no_positive(query if isinstance(query, str) else int(query))
         return fill_empty(values, empty[:, None], self.empty_target_action, worst)

@@ -173,11 +173,11 @@ class Measure(NamedTuple):
             return Measure(found, int(match[2]), bool(match[3]))
         if isinstance(name, str) and name in FORMULAS and not name.endswith("@k"):
             return Measure(FORMULAS[name])
-        digits = re.search(r"\d+", str(name))
+        digits = re.search(r"[1-9]\d*", str(name))
         spelt = [known.replace("@k", f"@{digits[0] if digits else 10}") for known in FORMULAS]
         raise InputError(
             f"There is no retrieval metric {name!r}.{suggestion(name, spelt)} The names are "
-            f"{', '.join(FORMULAS)}, with a whole number for k."
+            f"{', '.join(FORMULAS)}, with a whole number for k, or a whole percentage as in recall@1%."
         )
 
     def depth(self, positives: np.ndarray, gallery: Any) -> Any:

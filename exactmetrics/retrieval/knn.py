@@ -1,6 +1,5 @@
 """Nearest neighbours, and classification by their votes."""
 
-import math
 from typing import Any, Literal
 
 import numpy as np
@@ -27,7 +26,7 @@ from ..search.pairs import places
 from ..search.vectors import spans
 from .arguments import as_embeddings
 from .embeddings import EmbeddingMetric
-from .protocol import NoPositives, Protocol
+from .protocol import Protocol
 from .spread import Spread, default_memory, searchable
 
 
@@ -59,17 +58,11 @@ class KNNAccuracy(EmbeddingMetric):
     def _needs_labels(self) -> str:
         return "KNNAccuracy"
 
-    def finish(self, data: Data) -> float:
-        whole = not (data.is_batch or data.partial)
-        try:
-            with self._searching(data) as (protocol, spread):
-                right = self._vote(protocol, spread)
-            empty = protocol.counts(np.arange(len(right)), spread.memory // 512) == 0
-            values = self._scored(right[:, None], empty, spread.table, 0.0, strict=whole)[:, 0]
-        except NoPositives:
-            if whole:
-                raise
-            return math.nan
+    def _value(self, data: Data) -> float:
+        with self._searching(data) as (protocol, spread):
+            right = self._vote(protocol, spread)
+        empty = protocol.counts(np.arange(len(right)), spread.memory // 512) == 0
+        values = self._scored(data, right[:, None], empty, spread.table, 0.0)[:, 0]
         data.skipped = int(np.isnan(values).sum())
         return self._averaged(values, protocol.labels)
 
@@ -83,9 +76,8 @@ class KNNAccuracy(EmbeddingMetric):
             return Hidden(lambda q, g: hidden(q, g) | ((own[q] == labels[g]) != positive), protocol.size)
 
         # To break ties by label, the nearest rows with the query's label and without it are found apart.
-        for queries, found in spread.neighbours(
-            k, *([protocol.hidden] if self.ties == "index" else map(only, (True, False)))
-        ):
+        rules = [protocol.hidden] if self.ties == "index" else [only(True), only(False)]
+        for queries, found in spread.neighbours(np.arange(len(own)), k, *rules):
             if self.ties != "index":
                 late = (own[queries[found.query]] == labels[found.row]) == (self.ties == "pessimistic")
                 found = found.take(found.order(late * protocol.size + found.row))
@@ -132,7 +124,7 @@ def nearest_neighbors(
     k, device = min(whole_number(k, "k"), len(right)), left.device
     rows = Vectors([searchable(right)])
     asked = rows if left is right else Vectors([left.to(rows.device)])
-    metric = DISTANCES[distance](max(map(abs, rows.extent + asked.extent)))
+    metric = DISTANCES[distance]([(*side.extent, side.signs_only) for side in (asked, rows)])
     memory, on_cpu = default_memory(rows.device), rows.device.type == "cpu"
     backend = choose_backend(backend, len(left), len(right), rows.dim, k, distance, on_cpu)  # type: ignore[assignment]
     found = Pairs.join(

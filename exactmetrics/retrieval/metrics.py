@@ -1,6 +1,5 @@
 """Retrieval metrics by name, from one store of embeddings and one search."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +17,6 @@ from ..distributed import Peers
 from ..errors import ExactMetricsError, InputError
 from .embeddings import EmbeddingMetric
 from .formulas import Measure
-from .protocol import NoPositives
 from .strategies import Ranking
 
 
@@ -87,13 +85,8 @@ class RankMetric(EmbeddingMetric):
         shared.searched = None if outcome is None else (state, setting, outcome.values, coverage)
         return value, coverage, warnings
 
-    def finish(self, data: Data) -> float:
-        try:
-            outcome = self._search(data)
-        except NoPositives:
-            if data.is_batch or data.partial:
-                return math.nan
-            raise
+    def _value(self, data: Data) -> float:
+        outcome = self._search(data)
         self._shared.outcome = self._shared.outcome if data.is_batch else outcome
         return outcome.values[self.name]
 
@@ -109,7 +102,7 @@ class RankMetric(EmbeddingMetric):
             found = spread.pool(found)
         first, empty = found[:, -2], found[:, -1] == 0
         worst = np.array([protocol.size + 1.0 if m.formula.is_rank else 0.0 for m in measures])
-        scored = self._scored(found[:, :-2], empty, table, worst, strict=not (data.is_batch or data.partial))
+        scored = self._scored(data, found[:, :-2], empty, table, worst)
         counted = ~np.isnan(scored[:, 0])
         data.skipped = int((~counted).sum())
         values = [self._averaged(v, protocol.labels, m.formula.median) for v, m in zip(scored.T, measures, strict=True)]
@@ -166,6 +159,8 @@ class RecallAtK(RankMetric):
     """
 
     def __init__(self, k: int = 1, **options: Any) -> None:
+        if isinstance(k, (list, tuple)):
+            raise InputError(f"`k` is one number. For several, use RetrievalMetrics({[f'recall@{n}' for n in k]}).")
         super().__init__(f"recall@{whole_number(k, 'k')}", **options)
         self.k = int(k)
 

@@ -10,7 +10,7 @@ import torch
 from ..search.distances import fold
 from ..search.libraries import in_threads
 from ..search.pairs import ranges
-from .table import Table
+from .table import Table, narrow
 
 
 class Positives:
@@ -36,7 +36,7 @@ class Equal(Positives):
 
     def __init__(self, queries: np.ndarray, gallery: np.ndarray) -> None:
         self.queries, self.gallery = queries, gallery
-        self.order = np.argsort(gallery)
+        self.order = narrow(np.argsort(gallery))
         self.starts, self.counts = runs_of(queries, gallery[self.order])
 
     def sizes(self, queries: np.ndarray) -> np.ndarray:
@@ -44,7 +44,7 @@ class Equal(Positives):
 
     def pairs(self, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         place, at = ranges(self.starts[queries], self.counts[queries])
-        return place, self.order[at]
+        return place, self.order[at].astype(np.int64)
 
     def gain(self, queries: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return self.queries[queries] == self.gallery[rows]

@@ -1,8 +1,8 @@
 """A protocol applied to a job's rows: each query's positives, and what is left out of its ranking."""
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,7 +22,7 @@ Test = Callable[[np.ndarray, np.ndarray], np.ndarray]
 class Protocol:
     """Building one is collective. It is the same on every rank."""
 
-    def __init__(self, metric: "EmbeddingMetric", table: Table, has_labels: bool) -> None:
+    def __init__(self, metric: "EmbeddingMetric", table: Table, has_labels: bool, complete: bool) -> None:
         self.size = len(table.gallery)
         self.labels = table.column("labels") if has_labels else None
         self.positives = self._positives(metric, table)
@@ -41,6 +41,8 @@ class Protocol:
             rules.append((lambda q, g: now[q] - then[g] < gap, self.size))
         if metric.ignore:
             junk = Listed(table, {query: dict.fromkeys(ids, 1.0) for query, ids in metric.ignore.items()})
+            if complete:
+                _check_match(junk, metric.ignore, "ignore")
             most = int(junk.sizes(np.arange(len(table.queries))).max())
             rules.append((lambda q, g: junk.gain(q, g) > 0, most))
         self.hidden = _any_of(rules)
@@ -59,13 +61,7 @@ class Protocol:
         junk = metric.ignore or {}
         grades = {q: {g: v for g, v in rows.items() if g not in junk.get(q, ())} for q, rows in metric.qrels.items()}
         listed = Listed(table, grades)
-        if not all(listed.matched):
-            query, rows = next((query, rows) for query, rows in metric.qrels.items() if rows)
-            side, example = ("query", query) if not listed.matched[0] else ("gallery", next(iter(rows)))
-            raise NoPositives(
-                f"No {side} id in `qrels` (such as {example!r}) matches the index= of any {side} row. Use the same "
-                "ids in both, and check is_query."
-            )
+        _check_match(listed, metric.qrels, "qrels")
         return listed
 
     def pairs(self, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -113,6 +109,16 @@ class Protocol:
 
 class NoPositives(InputError):
     """A fault in a whole evaluation, but ordinary in a single batch or a sanity check."""
+
+
+def _check_match(listed: Listed, lists: Mapping[Any, Collection[Any]], name: str) -> None:
+    for query, rows in lists.items():
+        if rows and not all(listed.matched):
+            side, example = ("gallery", next(iter(rows))) if listed.matched[0] else ("query", query)
+            raise NoPositives(
+                f"No {side} id in `{name}` (such as {example!r}) matches the index= of any {side} row. Use the same "
+                "ids in both, and check is_query."
+            )
 
 
 def batches(sizes: np.ndarray, most: int) -> Iterator[np.ndarray]:

@@ -1,7 +1,8 @@
 """Where the embeddings lie, and how the ranks share a search of them.
 
 If all fit within half of `max_memory`, every rank gets all and takes a part of the work. Otherwise the gallery
-stays sharded as it arrived, and queries travel to it in blocks.
+stays sharded as it arrived, and queries travel to it in blocks. Without a `max_memory`, larger sets are
+gathered too where sharding would cost much: a set searched against itself, or rankings that have to be sorted.
 """
 
 import math
@@ -21,6 +22,8 @@ from .table import Table
 
 _PAIR = np.dtype([("query", np.int64), ("row", np.int64), ("key", np.float64)])
 _MANY_PIECES = 16
+_BYTES_A_ROW = 40  # that the table of ids and labels takes out of `max_memory`
+_MOST_GATHERED = 2**30  # bytes, where no `max_memory` is given and a copy on every rank saves much
 _LONG = 5  # seconds, after which a search shows its progress
 
 
@@ -51,25 +54,25 @@ class Spread:
         own = Vectors(pieces)
         size = sum(piece.nbytes for piece in pieces)
         # The ranks must take the same steps, so they settle on one set of means.
-        reports = self.peers.gather([size, *own.extent, memory or default_memory(device), backend, device.type])
-        sizes, lows, highs, memories, backends, devices = zip(*reports, strict=True)
+        reports = self.peers.gather(
+            [size, *own.extent, own.signs_only, memory, default_memory(device), backend, device.type]
+        )
+        sizes, lows, highs, signs, given, defaults, backends, devices = zip(*reports, strict=True)
         if not all(map(math.isfinite, lows + highs)):
             raise InputError("Some embeddings are NaN or infinite. With validate_args=True, update names the row.")
         fed = [rank for rank, size in enumerate(sizes) if size]
-        self.memory, self.backend = min(memories[rank] for rank in fed), backends[0]
+        self.memory, self.backend = min(given[rank] or defaults[rank] for rank in fed), backends[0]
         self.on_cpu = devices[fed[0]] == "cpu"
         if not size:  # a rank without rows works where the others do
             device = torch.device(devices[fed[0]])
-        self.distance = DISTANCES[distance](max(map(abs, lows + highs)))
-        small = 2 * sum(sizes) <= self.memory
-        self.whole = small or self.peers.size == 1
-        if small and self.peers.size > 1:
-            received = self.peers.gather(_joined(own) if len(own) else None)
-            own = Vectors([piece.to(device) for piece in received if piece is not None])
-        self.held = Vectors([_joined(own)]) if small and len(own.pieces) > _MANY_PIECES else own
-        self.start = 0 if self.whole else int(table.starts[self.peers.rank])
-        self.rows = np.flatnonzero(self._holds(table.gallery))
-        self.gallery = self.held.subset(table.gallery[self.rows] - self.start)
+        self.distance = DISTANCES[distance](list(zip(lows, highs, signs, strict=True)))
+        self._device, self._small = device, 2 * sum(sizes) <= self.memory
+        self.memory -= min(_BYTES_A_ROW * data.samples, self.memory * 3 // 4)
+        self.whole = self.peers.size == 1
+        self.may_gather = self.whole or self._small or (not any(given) and sum(sizes) <= _MOST_GATHERED)
+        self._hold(own)
+        if self._small or (self.may_gather and table.symmetric):
+            self.gather()
         self._bar = tqdm(
             desc="Searching",
             total=len(table.queries),
@@ -78,6 +81,19 @@ class Spread:
             leave=False,
             disable=not bar or self.peers.rank != 0,
         )
+
+    def _hold(self, vectors: Vectors) -> None:
+        self.held = Vectors([_joined(vectors)]) if self._small and len(vectors.pieces) > _MANY_PIECES else vectors
+        self.start = 0 if self.whole else int(self.table.starts[self.peers.rank])
+        self.rows = np.flatnonzero(self._holds(self.table.gallery))
+        self.gallery = self.held.subset(self.table.gallery[self.rows] - self.start)
+
+    def gather(self) -> None:
+        """Gives every rank all embeddings."""
+        if not self.whole:
+            received = self.peers.gather(_joined(self.held) if len(self.held) else None)
+            self.whole = True
+            self._hold(Vectors([piece.to(self._device) for piece in received if piece is not None]))
 
     def close(self) -> None:
         self._bar.close()
@@ -123,17 +139,20 @@ class Spread:
         """Floats of which each is known to one rank and +0.0 on the others. Adding their bits loses nothing."""
         return self.peers.reduce(values.view(np.int64)).view(np.float64)
 
-    def choose_backend(self, k: int) -> str:
+    def choose_backend(self, k: int, hidden: Hidden) -> str:
         sizes = len(self.table.queries), len(self.table.gallery), self.dim
-        return choose_backend(self.backend, *sizes, k, self.metric, self.on_cpu)
+        return choose_backend(self.backend, *sizes, k + hidden.most, self.metric, self.on_cpu)
 
-    def neighbours(self, k: int, hidden: Hidden, other: Hidden | None = None) -> Iterator[tuple[np.ndarray, Pairs]]:
+    def neighbours(
+        self, chosen: np.ndarray, k: int, hidden: Hidden, other: Hidden | None = None
+    ) -> Iterator[tuple[np.ndarray, Pairs]]:
         """Deals out the queries in blocks, each with its k nearest rows; a pair's query is its place in the block.
 
         With `other`, the k nearest of a second search are added to each list.
         """
-        peers, backend = self.peers, self.choose_backend(k)
-        for queries in spans(len(self.table.queries), min(self.most_queries(), max(1, self.memory // (160 * k)))):
+        peers, backend = self.peers, self.choose_backend(k, hidden)
+        for span in spans(len(chosen), min(self.most_queries(), max(1, self.memory // (160 * k)))):
+            queries = chosen[span]
             space = self.space(queries)
             lists = []
             for rule in [hidden] if other is None else [hidden, other]:

@@ -39,27 +39,50 @@ class Ranking:
             depths = np.maximum(depths, measure.depth(positives, self.protocol.size))
         return depths.clip(max=self.protocol.size).astype(np.int64)
 
-    def __iter__(self) -> Blocks:
-        spread, rows, dim = self.spread, self.protocol.size, self.spread.dim
+    def _deepest(self, queries: np.ndarray) -> int:
         to_r = any(measure.formula.to_r for measure in self.measures)
-        k = int(self.depths(self.protocol.judged(self.queries) if to_r else np.ones(1)).max())
-        if self.ties == "index" and k <= _LONGEST_PROPOSAL and spread.choose_backend(k) != "torch":
-            return self.by_shortlist(k)
-        # Nanoseconds a query, measured on a CPU; only their ratios matter.
-        positives = self.protocol.positives.sizes(self.queries[:: max(1, len(self.queries) // 512)]).mean()
-        product, pair = rows * (dim / 60 + 0.1), 1.2 * dim + 150
-        probes = 1 if self.first_only else min(positives, k)
-        counting = product + positives * pair + min(0.4 * probes * rows, 80 * min(rows, 2 * k))
-        shortlist = product + 0.3 * rows + k * (pair + 800) if self.ties == "index" else np.inf
-        sorting = rows * (dim / 30 + 9) if spread.whole and not self.protocol.positives.graded else np.inf
-        if shortlist < min(counting, sorting):
-            return self.by_shortlist(k)
-        return self.by_sorting() if sorting < counting else self.by_counting()
+        return int(self.depths(self.protocol.judged(queries) if to_r else np.ones(1)).max())
 
-    def by_shortlist(self, k: int) -> Blocks:
-        protocol = self.protocol
-        for queries, found in self.spread.neighbours(k, protocol.hidden):
-            gain = protocol.positives.gain(queries[found.query], found.row)
+    def __iter__(self) -> Blocks:
+        k = self._deepest(self.queries)
+        if k <= _LONGEST_PROPOSAL and self.spread.choose_backend(k, self.protocol.hidden) != "torch":
+            return self.by_shortlist(self.queries)
+        return self._cheapest(self.queries, may_shortlist=True)
+
+    def _cheapest(self, chosen: np.ndarray, may_shortlist: bool) -> Blocks:
+        spread, rows, dim = self.spread, self.protocol.size, self.spread.dim
+        # Nanoseconds for each query, measured on a CPU; only their ratios matter.
+        positives = self.protocol.positives.sizes(chosen)
+        depths = self.depths(positives)
+        product, pair = rows * (dim / 60 + 0.1), 1.2 * dim + 150
+        probes = 1 if self.first_only else np.minimum(positives, depths)
+        counting = product + positives * pair + np.minimum(0.4 * probes * rows, 80 * np.minimum(rows, 2 * depths))
+        shortlist = product + 0.3 * rows + depths * (pair + 800 if may_shortlist else np.inf)
+        sorting = rows * (dim / 30 + 9) if spread.may_gather and not self.protocol.positives.graded else np.inf
+        # Queries with many positives go another way, if that saves more than a second search costs.
+        saved = counting - np.minimum(shortlist, sorting)
+        heavy = saved > 0
+        if saved[heavy].sum() < min(heavy.sum(), (~heavy).sum()) * product / 2:
+            heavy[:] = saved.sum() > 0
+        if not heavy.all():
+            yield from self.by_counting(chosen[~heavy])
+        if heavy.any():
+            yield from (self.by_shortlist if shortlist[heavy].max() < sorting else self.by_sorting)(chosen[heavy])
+
+    def by_shortlist(self, chosen: np.ndarray) -> Blocks:
+        protocol, k = self.protocol, self._deepest(chosen)
+        unsettled = np.zeros(len(self.queries), np.int64)
+        for queries, found in self.spread.neighbours(chosen, k + (self.ties != "index"), protocol.hidden):
+            gain = protocol.positives.gain(queries[found.query], found.row).astype(np.float64)
+            if self.ties != "index":
+                # A list is cut by id. That is right for any rule unless a tie runs across its end.
+                beyond = np.flatnonzero(places(found.query) == k)
+                unsettled[queries[found.query[beyond[found.key[beyond] == found.key[beyond - 1]]]]] = 1
+                settled = unsettled[queries] == 0
+                order = found.order(self._tie_breaker(found.row, gain))
+                order = order[settled[found.query] & (places(found.query) < k)]
+                found, gain, queries = found.take(order), gain[order], queries[settled]
+                found = found._replace(query=(np.cumsum(settled) - 1)[found.query])
             hits = np.flatnonzero(gain)
             counts = np.bincount(found.query[hits], minlength=len(queries))
             # A first hit only asks whether there is a positive at all, and a query with a hit has one.
@@ -67,50 +90,66 @@ class Ranking:
             moot = self.first_only and self.empty_misses and len(hits)
             counts[unknown] = 1 if moot else protocol.counts(queries[unknown], self.most_pairs)
             yield queries, protocol.ranks(queries, found.query[hits], places(found.query)[hits] + 1, counts, gain[hits])
+        if self.ties != "index" and len(rest := np.flatnonzero(self.spread.peers.reduce(unsettled))):
+            yield from self._cheapest(rest, may_shortlist=False)
 
-    def by_sorting(self) -> Blocks:
-        protocol = self.protocol
-        space = self.spread.space(self.queries)
-        for queries, place, rank in rank_marked(space, protocol.pairs, protocol.hidden, self.ties):
-            yield queries, protocol.ranks(queries, place, rank, np.bincount(place, minlength=len(queries)), 1.0)
+    def _tie_breaker(self, rows: np.ndarray, gain: np.ndarray) -> np.ndarray:
+        return {"index": rows, "pessimistic": gain, "optimistic": -gain}[self.ties]
 
-    def by_counting(self) -> Blocks:
-        spread = self.spread
-        sizes = self.protocol.positives.sizes(self.queries)
-        depths = self.depths(self.protocol.judged(self.queries))
+    def by_sorting(self, chosen: np.ndarray) -> Blocks:
+        protocol, spread = self.protocol, self.spread
+        spread.gather()
+        hidden = protocol.hidden.within(chosen, spread.rows)
+        for block, place, rank in rank_marked(
+            spread.space(chosen), lambda b: protocol.pairs(chosen[b]), hidden, self.ties
+        ):
+            counts = np.bincount(place, minlength=len(block))
+            yield chosen[block], protocol.ranks(chosen[block], place, rank, counts, 1.0)
+
+    def by_counting(self, chosen: np.ndarray) -> Blocks:
+        protocol, spread = self.protocol, self.spread
+        sizes, depths = protocol.positives.sizes(chosen), self.depths(protocol.judged(chosen))
         widths = np.ones_like(sizes) if self.first_only else np.minimum(sizes, depths).clip(min=1)
-        for queries in _by_width(widths, spread.most_queries(), spread.memory // 192):
-            space = spread.space(queries)
-            width = int(widths[queries].max())
-            probes, offsets, gains, counts = self._probes(space, queries, sizes[queries], depths[queries], width)
-            ahead = count_ahead(space, probes, self.protocol.hidden.within(queries, spread.rows))
-            ranks = spread.peers.reduce(ahead) + offsets
-            place, probe = np.nonzero(np.isfinite(probes.keys) & (ranks <= depths[queries, None]))
+        for block in _by_width(widths, spread.most_queries(), spread.memory // 192):
+            queries = chosen[block]
+            # Most of a set is best searched as the whole, for the sake of symmetry; the rest gets no probes.
+            most = spread.whole and spread.table.symmetric and 2 * len(queries) > len(self.queries)
+            searched, at = (self.queries, queries) if most else (queries, np.arange(len(queries)))
+            space, width = spread.space(searched), int(widths[block].max())
+            probes, offsets, gains, counts = self._probes(space, queries, at, sizes[block], depths[block], width)
+            ahead = count_ahead(space, probes, protocol.hidden.within(searched, spread.rows))
+            ranks = spread.peers.reduce(ahead[at]) + offsets
+            place, probe = np.nonzero(np.isfinite(probes.keys[at]) & (ranks <= depths[block, None]))
             if spread.peers.rank == 0:
-                yield queries, self.protocol.ranks(queries, place, ranks[place, probe], counts, gains[place, probe])
+                yield queries, protocol.ranks(queries, place, ranks[place, probe], counts, gains[place, probe])
 
     def _probes(
-        self, space: Space, queries: np.ndarray, sizes: np.ndarray, depths: np.ndarray, width: int
+        self, space: Space, queries: np.ndarray, at: np.ndarray, sizes: np.ndarray, depths: np.ndarray, width: int
     ) -> tuple[Probes, np.ndarray, np.ndarray, np.ndarray]:
-        """The nearest `width` positives of each query, what to add to a count to get a rank, their gains, and R."""
-        shape = len(queries), width
+        """The nearest `width` positives of each query, what to add to a count to get a rank, their gains, and R.
+
+        `at` has each query's number in the space.
+        """
+        shape = len(space.queries), width
         probes = Probes(np.full(shape, np.inf), np.zeros(shape, np.int64), np.zeros(shape, np.int64))
-        offsets, gains, counts = np.zeros(shape, np.int64), np.zeros(shape), np.zeros(len(queries), np.int64)
+        offsets, gains = np.zeros((len(queries), width), np.int64), np.zeros((len(queries), width))
+        counts = np.zeros(len(queries), np.int64)
         for span in batches(sizes, self.most_pairs):
             place, rows = self.protocol.pairs(queries[span])
             counts[span] = np.bincount(place, minlength=len(span))
-            pairs = Pairs(span[place], rows, self.spread.keys(space, span[place], rows))
+            pairs = Pairs(span[place], rows, self.spread.keys(space, at[span[place]], rows))
             gain = self.protocol.positives.gain(queries[pairs.query], rows).astype(np.float64)
-            order = pairs.order({"index": rows, "pessimistic": gain, "optimistic": -gain}[self.ties])
+            order = pairs.order(self._tie_breaker(rows, gain))
             pairs, gain = pairs.take(order), gain[order]
             number = places(pairs.query)
             cuts, counted = self._ties(pairs, number)
             # Of the rows counted ahead of a probe, `counted` are positives; in truth `number` positives precede it.
             offset = number + 1 - counted
             kept = number < width
-            at = pairs.query[kept], number[kept]
-            probes.keys[at], probes.cuts[at], gains[at] = pairs.key[kept], cuts[kept], gain[kept]
-            offsets[at], probes.enough[at] = offset[kept], (depths[pairs.query] + 1 - offset)[kept]
+            query, number, offset = pairs.query[kept], number[kept], offset[kept]
+            offsets[query, number], gains[query, number] = offset, gain[kept]
+            for column, values in zip(probes, (pairs.key[kept], cuts[kept], depths[query] + 1 - offset), strict=True):
+                column[at[query], number] = values
         return probes, offsets, gains, counts
 
     def _ties(self, pairs: Pairs, number: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -7,6 +7,7 @@ import torch
 
 from ..core import Data, columns
 from ..core.columns import ID, POSITION, ROLE, STREAM, Column
+from ..errors import InputError
 
 QUERY, GALLERY = 1, 2
 
@@ -30,6 +31,7 @@ class Table:
             order = np.arange(data.samples)
         else:
             order = columns.id_order({name: torch.from_numpy(key) for name, key in keys.items()})
+        order = narrow(order)
         self.queries = order[role[order] & QUERY != 0]
         self.symmetric = bool((role == QUERY | GALLERY).all())
         self.gallery = self.queries if self.symmetric else order[role[order] & GALLERY != 0]
@@ -42,12 +44,14 @@ class Table:
                 new[1:] = np.any([np.diff(keys[name][order]) != 0 for name in (ID, STREAM, ROLE)], axis=0)
             selves = np.empty(len(order), np.int64)
             selves[order] = np.cumsum(new)
-            self.selves = self._sides(_narrow(selves))
+            self.selves = self._sides(narrow(selves))
 
     def column(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """Collective. A column's values for the queries and for the gallery; strings as their sorted numbers."""
         values = self._gather(name)
         assert values is not None
+        if not np.isfinite(values).all():
+            raise InputError(f"Some `{name}` are NaN or infinite. With validate_args=True, update names the row.")
         return self._sides(values)
 
     def id_codes(self, ids: list[Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -60,7 +64,7 @@ class Table:
 
     def query_ids(self) -> Column:
         if self.ids is None:
-            return torch.from_numpy(self.queries.copy())
+            return torch.from_numpy(self.queries.astype(np.int64))
         if ID in self._names:
             return [self._names[ID][code] for code in self.ids[0].tolist()]
         return torch.from_numpy(self.ids[0].astype(np.int64))
@@ -72,7 +76,7 @@ class Table:
     def _gather(self, name: str) -> np.ndarray | None:
         own = self._data.local(name).get(name)
         if isinstance(own, torch.Tensor):
-            own = own.cpu() if own.dtype != torch.int64 else torch.from_numpy(_narrow(columns.host(own)))
+            own = own.cpu() if own.dtype != torch.int64 else torch.from_numpy(narrow(columns.host(own)))
         pieces = [piece for piece in self._data.peers.gather(own) if piece is not None]
         if not pieces:
             return None
@@ -82,5 +86,6 @@ class Table:
         return columns.codes(whole)
 
 
-def _narrow(values: np.ndarray) -> np.ndarray:
+def narrow(values: np.ndarray) -> np.ndarray:
+    """In int32 if the values, and their differences, fit: every rank holds such arrays for the whole job."""
     return values.astype(np.int32) if values.size and max(-int(values.min()), int(values.max())) < 2**30 else values

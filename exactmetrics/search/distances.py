@@ -5,6 +5,9 @@ rounding, `|p|² + |r|² - 2 p·r` or `-2 p·r` for the *points* p and r of its 
 estimate for many pairs at once.
 """
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -23,17 +26,27 @@ def fold(terms: Tensor) -> Tensor:
 
 
 class Distance:
-    """`scale` is a power of two by which rows are multiplied, if squares would leave the range of float64."""
+    """Rows are divided by `unit` first, which is exact.
+
+    It is a power of two if squares would leave the range of float64. For rows of signs it is their one magnitude,
+    so that codes which are equally far apart tie exactly.
+    """
 
     euclidean = True  # whether the key is the squared distance of the points, or -2 times their product
 
-    def __init__(self, largest: float) -> None:
-        exponent = int(np.frexp(largest)[1])
-        self.scale = 2.0 ** min(-exponent, 1000) if abs(exponent) > 200 else 1.0
+    def __init__(self, sets: Sequence[tuple[float, float, bool]]) -> None:
+        """`sets` has the `extent` and `signs_only` of every set of rows in the search, wherever it lies."""
+        magnitudes = {max(-low, high) for low, high, _ in sets} - {0.0}
+        exponent = math.frexp(max(magnitudes, default=1.0))[1]
+        self.signs = len(magnitudes) == 1 and all(signs for _, _, signs in sets)
+        self.unit = magnitudes.pop() if self.signs else 2.0 ** (exponent - 1) if abs(exponent) > 200 else 1.0
 
     def points(self, rows: Tensor) -> Tensor:
         """Float64 points. Like all methods here it may overwrite `rows`."""
-        return rows.double() if self.scale == 1 else rows.double().mul_(self.scale)
+        rows = rows.double()
+        if self.unit == 1:
+            return rows
+        return rows.sign_() if self.signs else rows.div_(rows.new_tensor([self.unit]))
 
     def reach(self, largest: float) -> float:
         """Bounds the elements of the points, given a bound on those of the scaled rows."""
@@ -77,7 +90,7 @@ class L2(Distance):
         return products.mul_(-2).add_(left).add_(right)
 
     def measure(self, keys: np.ndarray) -> np.ndarray:
-        return np.sqrt(keys) / self.scale
+        return np.sqrt(keys) * self.unit
 
     def similarity(self, keys: np.ndarray) -> np.ndarray:
         return -self.measure(keys)
@@ -96,7 +109,7 @@ class Dot(Distance):
 
     def measure(self, keys: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):
-            return (0.0 - keys / 2) / self.scale / self.scale
+            return (0.0 - keys / 2) * self.unit * self.unit
 
 
 class Cosine(Distance):
@@ -126,7 +139,7 @@ class Cosine(Distance):
         return 8 * (dim + 8) * ROUNDING / self._NEAR
 
     def keys(self, queries: Tensor, gallery: Tensor) -> Tensor:
-        left, right = _tamed(queries), _tamed(gallery)
+        left, right = (rows.double().sign_() if self.signs else _tamed(rows) for rows in (queries, gallery))
         keys = self.from_products(fold(left * right), fold(left * left), fold(right * right))
         if (near := keys.isnan()).any():
             difference = self.points(left[near]).sub_(self.points(right[near]))

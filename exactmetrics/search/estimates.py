@@ -47,7 +47,7 @@ class Estimator:
         self.shift = 0.0 if distance.euclidean else -2 * float(centres[0] @ centres[1])  # what centring takes out
         # A power of two brings the points to about 1, and none beyond 2**50: its square must fit float32.
         spread = max(float((sample - centre).abs().max()) for sample, centre in zip(samples, centres, strict=True))
-        largest = distance.reach(max(abs(end) for side in sides for end in side.extent) * distance.scale)
+        largest = distance.reach(max(abs(end) for side in sides for end in side.extent) / distance.unit)
         self.zoom = 2.0 ** -math.frexp(max(spread, largest * 2.0**-48, 2.0**-400))[1]
 
     @property

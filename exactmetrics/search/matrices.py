@@ -38,6 +38,8 @@ class KeyMatrices:
     def grid(self) -> tuple[float, float] | None:
         """A step of which all elements are multiples, and the largest multiple, if sums of products are exact."""
         queries, gallery = self.space.queries, self.space.gallery
+        if self.space.distance.signs:
+            return self.space.distance.unit, 1
         if queries.grid is None or gallery.grid is None:
             return None
         step = min(queries.grid, gallery.grid)
@@ -49,10 +51,10 @@ class KeyMatrices:
         # Float32 sums this many products exactly, and even bfloat16 holds their factors.
         width = int(2**24 / largest**2)
         dtype, width = (torch.float32, width) if largest <= 256 else (torch.float64, space.dim)
-        unit = (step * space.distance.scale) ** 2
+        unit = (step / space.distance.unit) ** 2
 
         def ready(vectors: Vectors, numbers: np.ndarray) -> tuple[Tensor, Tensor]:
-            integers = vectors.take(numbers).double().div_(step)
+            integers = vectors.take(numbers).double().div_(step).round_()  # a GPU multiplies by 1 / step
             return integers.to(dtype, copy=True), integers.square_().sum(1) * unit
 
         if self.last is None or not np.array_equal(self.last[0], rows):

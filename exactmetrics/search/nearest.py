@@ -18,38 +18,41 @@ def nearest(space: Space, k: int, hidden: Hidden, backend: str) -> Pairs:
     """
     if not len(space.queries) or not len(space.gallery):
         return Pairs.join([])
-    queries, rows = _stand_ins(space, k + hidden.most)
-    if rows is None and queries is None:
+    if not _many_equal(space, k):
         return _search(space, k, hidden, backend)
-    rows = np.arange(len(space.gallery)) if rows is None else rows
-    gallery = space.gallery.subset(rows)
-    if queries is None:
-        everyone = np.arange(len(space.queries))
-        found = _search(space.between(space.queries, gallery), k, hidden.within(everyone, rows), backend)
-        return found._replace(row=rows[found.row])
-    # Equal queries share one list, long enough to lose what is hidden from any of them.
-    distinct, stand_in = queries
-    found = _search(space.between(space.queries.subset(distinct), gallery), k + hidden.most, NOTHING_HIDDEN, backend)
-    counts = np.bincount(found.query, minlength=len(distinct))
-    query, source = ranges((np.cumsum(counts) - counts)[stand_in], counts[stand_in])
-    found = Pairs(query, rows[found.row[source]], found.key[source])
-    found = found.take(hidden.visible(found.query, found.row))
-    return found.take(places(found.query) < k)
+    # Equal queries share one list, from which each strikes what is hidden from it. Where too little is left, a
+    # longer list follows.
+    size, twins = len(space.gallery), space.gallery.twins
+    by_twin = np.arange(size) if twins is None else np.argsort(twins, kind="stable")
+    lists, queries, depth = [], space.own_queries(), k + min(hidden.most, k)
+    while len(queries):
+        # Of equal gallery rows, only the first few can make a list.
+        rows = by_twin if twins is None else np.sort(by_twin[places(twins[by_twin]) < depth])
+        gallery, short = space.gallery.subset(rows), []
+        for span in spans(len(queries), max(1, space.memory // (160 * depth))):
+            distinct, stand_in = space.queries.distinct(queries[span])
+            alone = Space(space.queries.subset(distinct), gallery, space.distance, space.memory, space.on_cpu)
+            shared = _search(alone, depth, NOTHING_HIDDEN, backend)
+            counts = np.bincount(shared.query, minlength=len(distinct))
+            place, source = ranges((np.cumsum(counts) - counts)[stand_in], counts[stand_in])
+            found = Pairs(place, rows[shared.row[source]], shared.key[source])
+            found = found.take(hidden.visible(queries[span][place], found.row))
+            complete = (np.bincount(found.query, minlength=len(span)) >= k) | (depth >= size)
+            found = found.take(complete[found.query] & (places(found.query) < k))
+            lists.append(found._replace(query=queries[span][found.query]))
+            short.append(queries[span][~complete])
+            space.advance(complete.sum() * space.part[1] / len(space.queries))
+        queries, depth = np.concatenate(short), min(4 * depth, size)
+    return Pairs.join(lists).best(k)
 
 
-def _stand_ins(space: Space, depth: int) -> tuple[tuple[np.ndarray, np.ndarray] | None, np.ndarray | None]:
-    """Fewer queries and gallery rows that give the same answer, where many rows are equal."""
-    queries = rows = None
+def _many_equal(space: Space, k: int) -> bool:
+    """Whether equal rows would cost more than leaving them out does, which forgoes symmetry."""
     if (twins := space.gallery.twins) is not None:
         sizes = np.bincount(twins)
-        if np.dot(sizes, (sizes - depth).clip(min=0)) * 500 > len(twins) ** 2:
-            order = np.argsort(twins, kind="stable")
-            rows = np.sort(order[places(twins[order]) < depth])  # of equal rows, later ones never make the list
-    if space.queries.twins is not None and depth * len(space.queries) * 64 < 2 * space.memory:
-        distinct, stand_in = space.queries.distinct(np.arange(len(space.queries)))
-        if rows is not None or 2 * len(distinct) < len(stand_in):
-            queries = distinct, stand_in
-    return queries, rows
+        if np.dot(sizes, (sizes - k - 1).clip(min=0)) * 500 > len(twins) ** 2:
+            return True
+    return space.queries.twins is not None and 2 * len(np.unique(space.queries.twins)) < len(space.queries)
 
 
 def _search(space: Space, k: int, hidden: Hidden, backend: str) -> Pairs:

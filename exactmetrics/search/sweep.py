@@ -41,7 +41,6 @@ def sweep(estimator: Estimator, visitor: Visitor, share: float = 1.0) -> None:
     buffer = torch.empty(len(blocks[0]) * min(width, len(space.gallery)), dtype=torch.float32, device=space.device)
     columns = list(spans(len(space.gallery), width))
     tiles = len(blocks) * (len(blocks) + 1) / 2 if symmetric else len(blocks) * len(columns)
-    turn = 0
     # A panel of query blocks stays prepared while the gallery streams past it.
     for panel in spans(len(blocks), max(1, space.memory // (16 * side * estimator.width))):
         lefts = {i: estimator.operand("queries", blocks[i], torch.float32) for i in panel.tolist()}
@@ -51,8 +50,8 @@ def sweep(estimator: Estimator, visitor: Visitor, share: float = 1.0) -> None:
                 if symmetric and i > j:
                     break
                 space.advance(share / tiles)
-                turn += 1
-                if symmetric and turn % space.part[1] != space.part[0]:
+                # A tile's part follows from its place alone, since the parts' panels may differ.
+                if symmetric and (j * (j + 1) // 2 + i) % space.part[1] != space.part[0]:
                     continue
                 own = visitor.open(left.numbers)
                 mirrored = visitor.open(column) if symmetric and i != j else column[:0]

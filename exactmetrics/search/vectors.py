@@ -70,6 +70,12 @@ class Vectors:
         return float(low), float(high)
 
     @functools.cached_property
+    def signs_only(self) -> bool:
+        """Whether every element is zero or as large as the largest, as in normalised binary codes."""
+        largest = max(map(abs, self.extent))
+        return all(((block == 0) | (block.double().abs() == largest)).all() for _, block in self.blocks())
+
+    @functools.cached_property
     def grid(self) -> float | None:
         """The largest power of two of which all elements are multiples, if none is beyond 2**20 times that."""
         step = 2.0 ** max(int(np.frexp(max(-self.extent[0], self.extent[1]))[1]) - 20, -1000)
@@ -109,6 +115,6 @@ class Vectors:
 
 
 def _hash(rows: Tensor) -> np.ndarray:
-    bits = rows.double().view(torch.int64)
+    bits = (rows.double() + 0.0).view(torch.int64)  # which leaves one zero
     weights = np.random.default_rng(0).integers(2**62, size=rows.shape[1]) * 2 + 1
     return ((bits ^ (bits >> 31)) * on(rows.device, weights)).sum(1).cpu().numpy()

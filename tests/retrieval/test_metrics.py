@@ -185,6 +185,8 @@ def test_the_bar_shows_on_rank_0_of_a_long_search(monkeypatch, capsys):
         (lambda: em.RetrievalMetrics(["map@1%"]), "percentage"),
         (lambda: em.RetrievalMetrics([]), "at least one name"),
         (lambda: em.RetrievalMetrics(["recall@5"], qrels={0: {1: 1}}), "'ir_recall@5'.*'hit_rate@5'"),
+        (lambda: em.RecallAtK([1, 5]), r"RetrievalMetrics\(\['recall@1', 'recall@5'\]\)"),
+        (lambda: em.RecallAtK(distance="euclidean"), "l2"),
         (lambda: em.RecallAtK(radius=25), "empty_target_action"),
         (lambda: em.RecallAtK(distance="cosin"), "Did you mean 'cosine'"),
         (lambda: em.RecallAtK(max_memory="lots"), "512MB"),
@@ -236,6 +238,9 @@ def test_bad_batches(options, inputs, message):
         ({}, {"labels": [0, 0], "is_gallery": True}, "queries is empty"),
         ({}, {"labels": [0, 1]}, "None of the 2 queries has a positive"),
         (PLACES, {"positions": [0, 100]}, "None of the 2 queries has a positive"),
+        ({}, {"index": [0, 1]}, "No `labels` came"),
+        ({"ignore": {0: [7]}}, {"labels": [0, 0], "index": [0, 1]}, "No gallery id in `ignore`"),
+        ({**PLACES, "validate_args": False}, {"positions": [0, torch.nan]}, "`positions` are NaN"),
         ({"qrels": {5: {1: 1}}}, {"index": [0, 1]}, r"No query id in `qrels` \(such as 5\)"),
         ({"qrels": {0: {5: 1}}}, {"index": [0, 1]}, r"No gallery id in `qrels` \(such as 5\)"),
         ({"empty_target_action": "error"}, {"embeddings": [*TWO, [2.0]], "labels": [0, 0, 1]}, "Query 2 has no"),
@@ -269,3 +274,11 @@ def test_two_loaders_may_both_count_from_zero():
         return recall.compute().item(), recall.coverage()
 
     assert em.testing.simulate(2, evaluate) == [(1 / 3, em.Coverage(6, 2, None, 0))] * 2
+
+
+def test_an_input_that_no_option_uses_gets_one_warning():
+    recall = em.RecallAtK()
+    with pytest.warns(UserWarning, match="`group=` has no effect.*`exclude`") as caught:
+        for _ in range(2):
+            recall.update(TWO, [0, 0], group=[1, 1])
+    assert len(caught) == 1

@@ -37,8 +37,8 @@ def test_backends_agree_with_brute_force(kind, distance):
 @pytest.mark.parametrize("kind", embeddings.KINDS)
 def test_estimates_hold_their_bound(kind, distance):
     x, numbers = embeddings.make(kind, 120, 33), np.arange(60)
-    metric = DISTANCES[distance](3 * float(x.abs().max()))
-    space = Space(Vectors([x[:60] * 3]), Vectors([x[60:]]), metric, 2**26, on_cpu=True)
+    sides = Vectors([x[:60] * 3]), Vectors([x[60:]])
+    space = Space(*sides, DISTANCES[distance]([(*side.extent, side.signs_only) for side in sides]), 2**26, on_cpu=True)
     full = Estimator(space)
     keys = full.estimated(space.keys(np.repeat(numbers, 60), np.tile(numbers, 60))).reshape(60, 60)
     axes = principal_axes(full)

@@ -8,6 +8,7 @@ import torch
 
 import exactmetrics as em
 from benchmarks import data
+from exactmetrics.retrieval import spread
 from exactmetrics.retrieval.strategies import Ranking
 from exactmetrics.search import counting, sketch
 from tests.helpers import alone, assert_close, bits, feed
@@ -15,9 +16,9 @@ from tests.retrieval import embeddings, naive
 
 DISTANCES = ["l2", "cosine", "dot"]
 STRATEGIES = {
-    "shortlist": lambda self: self.by_shortlist(int(self.depths(self.protocol.judged(self.queries)).max())),
-    "counting": Ranking.by_counting,
-    "sorting": Ranking.by_sorting,
+    "shortlist": lambda self: self.by_shortlist(self.queries),
+    "counting": lambda self: self.by_counting(self.queries),
+    "sorting": lambda self: self.by_sorting(self.queries),
 }
 SHALLOW = ["recall@1", "precision@4", "map@r"]
 
@@ -32,12 +33,11 @@ def test_every_strategy_agrees_with_brute_force(kind, distance, monkeypatch):
         expected = naive.one_set(naive.NAMES, x, labels, distance=distance, ties=ties)
         for names in (naive.NAMES, SHALLOW, ["recall@3"]):
             results = []
-            for name, strategy in STRATEGIES.items():
-                if name != "shortlist" or ties == "index":
-                    monkeypatch.setattr(Ranking, "__iter__", strategy)
-                    metrics = em.RetrievalMetrics(names, distance=distance, ties=ties, max_memory=memory)
-                    results.append(alone(metrics, {"embeddings": x, "labels": labels}))
-                    assert_close(results[-1], {key: expected[key] for key in names})
+            for strategy in STRATEGIES.values():
+                monkeypatch.setattr(Ranking, "__iter__", strategy)
+                metrics = em.RetrievalMetrics(names, distance=distance, ties=ties, max_memory=memory)
+                results.append(alone(metrics, {"embeddings": x, "labels": labels}))
+                assert_close(results[-1], {key: expected[key] for key in names})
             assert all(bits(result) == bits(results[0]) for result in results)
 
 
@@ -78,10 +78,10 @@ def test_strategies_agree_across_many_tiles(kind, classes, monkeypatch):
 def test_a_sketch_changes_no_bit(kind, distance, monkeypatch):
     x, labels = embeddings.make(kind, 600, 32), torch.arange(600) % 150
     inputs = {"embeddings": (x[labels] + 0.3 * x) * 0.8 ** torch.arange(32), "labels": labels}
-    monkeypatch.setattr(Ranking, "__iter__", Ranking.by_counting)
+    monkeypatch.setattr(Ranking, "__iter__", STRATEGIES["counting"])
 
     def evaluate(rank=0, ranks=1):
-        metrics = em.RetrievalMetrics(["precision@3", "mrr@5"], distance=distance, max_memory="4MB")
+        metrics = em.RetrievalMetrics(["precision@3", "mrr@5"], distance=distance, max_memory="250KB")
         feed(metrics, inputs, rank, ranks, batch_size=500).compute()
         return bits(metrics.per_query())
 
@@ -118,3 +118,59 @@ def test_a_sharded_gallery_of_real_images_in_real_processes(pool):
     expected = [alone(em.RetrievalMetrics(["map", "recall@1"]), inputs), alone(em.KNNAccuracy(), inputs)]
     assert_close(expected[0], naive.one_set(["map", "recall@1"], *inputs.values()))
     assert pool.run(3, sharded_fashion, 3) == [bits(expected)] * 3
+
+
+@pytest.mark.parametrize("names", [["map"], ["map@r"], ["recall@2"]])
+def test_a_large_class_among_small_ones_takes_its_own_way(names, monkeypatch):
+    x, labels = embeddings.make("ordinary", 900, 8), torch.arange(900) // 3 * (torch.arange(900) >= 300)
+    labels[-30:] = 1000 + torch.arange(30)
+    taken = []
+    for name in STRATEGIES:
+        way = getattr(Ranking, f"by_{name}")
+        monkeypatch.setattr(
+            Ranking, f"by_{name}", lambda self, some, way=way: taken.append(len(some)) or way(self, some)
+        )
+    inputs = {"embeddings": x, "labels": labels}
+    result = alone(em.RetrievalMetrics(names), inputs)
+    assert sorted(taken) == [300, 600]
+    assert_close(result, naive.one_set(names, x, labels))
+    evaluate = lambda rank: bits(feed(em.RetrievalMetrics(names), inputs, rank, 2, batch_size=99).compute())  # noqa: E731
+    assert em.testing.simulate(2, evaluate) == [bits(result)] * 2
+
+
+def test_by_default_a_gallery_is_gathered_where_that_saves_much(monkeypatch):
+    monkeypatch.setattr(spread, "default_memory", lambda device: 100_000)
+    gathered, close = [], spread.Spread.close
+    monkeypatch.setattr(spread.Spread, "close", lambda self: gathered.append(self.whole) or close(self))
+    inputs = {"embeddings": embeddings.make("ordinary", 400, 64), "is_query": torch.arange(400) < 20}
+    for classes, memory, whole in [(2, None, True), (2, 100_000, False), (200, None, False)]:
+        inputs["labels"] = torch.arange(400) % classes
+        make = functools.partial(em.RetrievalMetrics, ["map"], max_memory=memory)
+        results = em.testing.simulate(2, lambda rank: bits(feed(make(), inputs, rank, 2, batch_size=99).compute()))  # noqa: B023
+        assert gathered[-2:] == [whole] * 2
+        assert results == [bits(alone(make(), inputs))] * 2
+
+
+@pytest.mark.parametrize("distance", DISTANCES)
+def test_normalised_binary_codes_tie_as_their_signs_do(distance):
+    signs, labels = embeddings.make("signs", 200, 200), torch.arange(200) % 4
+    expected = naive.one_set(["map", "precision@9"], signs, labels, distance=distance)
+    for dtype in (torch.float32, torch.float64):
+        codes = {"embeddings": torch.nn.functional.normalize(signs.to(dtype)), "labels": labels}
+        assert_close(alone(em.RetrievalMetrics(list(expected), distance=distance), codes), expected)
+    values = em.nearest_neighbors(codes["embeddings"], codes["embeddings"], 1, distance)[0]
+    assert_close(values, torch.full((200, 1), float(distance != "l2")))
+
+
+@pytest.mark.parametrize("kind", ["collapsed", "duplicated", "some zero"])
+@pytest.mark.parametrize("ties", ["index", "optimistic"])
+def test_shortlists_of_equal_rows_with_much_left_out(kind, ties, monkeypatch):
+    x, labels, time = embeddings.make(kind, 200, 6), torch.arange(200) % 3, torch.arange(200).flip(0)
+    monkeypatch.setattr(Ranking, "__iter__", STRATEGIES["shortlist"])
+    expected = naive.evaluate(["precision@2"], x, x, labels[:, None] == labels, time[:, None] - time < 9, ties=ties)
+
+    def evaluate(rank):
+        metrics = em.RetrievalMetrics(["precision@2"], min_time_gap=9, ties=ties)
+        return feed(metrics, {"embeddings": x, "labels": labels, "time": time}, rank, 3, batch_size=99).compute()
+
+    assert_close(em.testing.simulate(3, evaluate), [expected] * 3)
