@@ -147,6 +147,6 @@ def _whole(size: int) -> Rows:
 def _overlap(seen: int, expected: int) -> CoverageError:
     return CoverageError(
         f"The ranks' shards overlap: together they hold {seen} rows that are not the {expected} samples that one "
-        "process would see. Seed a random sampler alike on every rank and shard it with DistributedSampler, "
-        "or pass index=, which counts each id once."
+        "process would see. A random sampler must be seeded alike on every rank, and only DistributedSampler's "
+        "way of padding is known. Shard with that, or pass index=, which counts each id once."
     )

@@ -46,7 +46,7 @@ class Shell(Metric):
     what the metric accumulates.
     """
 
-    __jit_ignored_attributes__ = __jit_unused_properties__ = _Unscripted()  # type: ignore[assignment]
+    __jit_ignored_attributes__ = __jit_unused_properties__ = _Unscripted()
     full_state_update = False
     is_differentiable = False
     _state: State = _EMPTY

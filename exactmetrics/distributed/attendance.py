@@ -1,6 +1,7 @@
 """Waiting for the ranks of a process group, without harm to the group if one of them never comes."""
 
 import contextlib
+import logging
 import os
 import time
 import weakref
@@ -15,6 +16,7 @@ EVERY_RANK = (
     "For compute() to give this rank's own value, build the metric with sync_on_compute=False."
 )
 
+_PATIENCE = 60.0  # seconds of waiting before the log says why; a group's own timeout is often half an hour
 _UNUSED_TAG = 0x6578_6163
 _roll_calls: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()  # completed ones
 
@@ -72,7 +74,7 @@ def roll_call(group: dist.ProcessGroup, timeout: float | None) -> None:
     store, number, size = group.get_group_store(), _roll_calls.get(group, 0), group.size()
     key, vigil = f"exactmetrics/roll call {number}", Vigil(group)
     limit = own_timeout(group) if timeout is None else timeout
-    arrived = store.add(key, 1)
+    arrived, told = store.add(key, 1), False
     try:
         while arrived < size:
             if (dead := vigil.dead_rank()) is not None:
@@ -82,6 +84,9 @@ def roll_call(group: dist.ProcessGroup, timeout: float | None) -> None:
                     f"Only {arrived} of {size} ranks came within {limit:g} s: the others died, are slow "
                     f"(raise `timeout=`), or did not make this call. {EVERY_RANK}"
                 )
+            if not told and (told := vigil.waited > _PATIENCE):
+                waiting = f"Rank {group.rank()} is still waiting for {size - arrived} of {size} ranks."
+                logging.getLogger("exactmetrics").warning("%s %s", waiting, EVERY_RANK)
             time.sleep(min(0.1, 1e-4 + vigil.waited / 20))
             arrived = int(store.get(key))
     except SyncError:

@@ -37,7 +37,7 @@ def all_gather(x: Any, *, group: Any = None) -> Any:
 
     Example:
         >>> import torch, exactmetrics as em
-        >>> shard = lambda rank: {"name": ["a", "b"][:rank], "score": torch.arange(rank)}
+        >>> shard = lambda rank: {"name": list("ab"[:rank]), "score": torch.arange(rank)}
         >>> em.testing.simulate(3, lambda rank: em.all_gather(shard(rank)))[0]
         {'name': ['a', 'a', 'b'], 'score': tensor([0, 0, 1])}
     """

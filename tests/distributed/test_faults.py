@@ -1,9 +1,11 @@
 """Faults in real processes: every survivor learns the cause, keeps its state and, if it can, goes on."""
 
+import logging
 import os
 import pickle
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -290,3 +292,17 @@ def test_subgroups_and_copies_of_metrics_that_hold_one(pool):
         return metric.compute()
 
     assert pool.run(2, elsewhere, timeout=30) == [11] * 2
+
+
+def test_a_long_wait_is_explained_once_and_goes_on(pool):
+    def run(rank):
+        metric = fed(rank)
+        dist.barrier()
+        time.sleep(rank)
+        log = logging.getLogger("exactmetrics")
+        with mock.patch("exactmetrics.distributed.attendance._PATIENCE", 0.3), mock.patch.object(log, "handle") as seen:
+            return metric.compute().item(), [call.args[0].getMessage() for call in seen.call_args_list]
+
+    (early, (notice,)), late = pool.run(2, run, timeout=30)
+    assert (early, late) == (11, (11, []))
+    assert "Rank 0 is still waiting for 1 of 2 ranks" in notice and "sync_on_compute=False" in notice

@@ -201,7 +201,7 @@ def test_updates_with_ids_are_left_alone(pool):
 
 def test_a_snapshot_in_a_checkpoint_holds_the_rows_of_every_rank(pool, tmp_path):
     def validation_step(self, batch, batch_idx):
-        self.accuracy.update(*batch)
+        self.train_accuracy.update(*batch)
 
     def run(rank):
         manual = run_recipe("lightning", "What a checkpoint holds")
@@ -211,7 +211,7 @@ def test_a_snapshot_in_a_checkpoint_holds_the_rows_of_every_rank(pool, tmp_path)
 
     pool.run(2, run)
     resumable = run_recipe("lightning", "What a checkpoint holds")["Resumable"]
-    accuracy = resumable.load_from_checkpoint(tmp_path / "saved.ckpt", weights_only=True).accuracy
+    accuracy = resumable.load_from_checkpoint(tmp_path / "saved.ckpt", weights_only=True).train_accuracy
     assert (accuracy.compute().item(), accuracy.coverage().samples) == (0.8, 5)
 
 
