@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import socket
+import sys
 import tempfile
 import time
 import traceback
@@ -106,6 +107,8 @@ def _work(rank, fn, args, ranks, store, backend, timeout):
     # The group of the last job is taken down only now, when no rank can still be using it.
     if dist.is_initialized():
         dist.destroy_process_group()
+    if (accelerate := sys.modules.get("accelerate.state")) is not None:  # it keeps the last job's ranks in a singleton
+        accelerate.AcceleratorState._reset_state(reset_partial_state=True)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", GLOO_SOCKET_IFNAME="lo")
     if "nccl" in backend:

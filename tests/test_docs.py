@@ -22,7 +22,7 @@ def run(rank, page, folder):
         exec(compile(code_of(page), page.name, "exec"), {"__name__": "example"})
 
 
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
 def test_examples_run(page, pool, tmp_path):
     pool.run(1, run, page, tmp_path)
 

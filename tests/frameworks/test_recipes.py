@@ -26,12 +26,6 @@ def reference():
     return data["expected"].item()
 
 
-def forget_accelerate():
-    """It keeps the ranks of the pool's last job in a singleton."""
-    if (state := sys.modules.get("accelerate.state")) is not None:
-        state.AcceleratorState._reset_state(reset_partial_state=True)
-
-
 # The duplicates show that each framework did shard, and how it padded the 37 samples.
 @pytest.mark.parametrize(
     ("heading", "ranks", "duplicates"),
@@ -48,7 +42,6 @@ def forget_accelerate():
 )
 def test_recipe(pool, reference, heading, ranks, duplicates):
     def run(rank):
-        forget_accelerate()
         metric = run_recipe("frameworks", heading)["metric"]
         return metric.compute().item(), metric.coverage()[:2]
 
@@ -84,7 +77,6 @@ def test_two_torchrun_nodes(tmp_path, reference):
 def accelerator(**options):
     import accelerate
 
-    forget_accelerate()
     return accelerate.Accelerator(cpu=True, dataloader_config=accelerate.DataLoaderConfiguration(**options))
 
 
@@ -147,7 +139,6 @@ def test_the_trainer_recipe_trains_a_transformer_and_keeps_its_best_checkpoint(p
     def run(rank):
         import transformers
 
-        forget_accelerate()
         make_trainer = run_recipe("frameworks", "Hugging Face Trainer")["ExactTrainer"]
         seed_all(0)
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
