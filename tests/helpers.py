@@ -34,7 +34,8 @@ def assert_close(got, expected, tolerance=1e-12):
         assert got == expected
     else:
         ours, theirs = (np.asarray(x.cpu().double() if torch.is_tensor(x) else x, float) for x in (got, expected))
-        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, strict=True)
+        assert ours.shape == theirs.shape
+        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance)
 
 
 def take(inputs, rows):

@@ -79,10 +79,13 @@ def _store(kind):
 
 
 def tcp_store():
-    """A store served by this process, on loopback only."""
+    """A store served by this process, on loopback only if torch allows."""
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
-    return dist.TCPStore("127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
+    try:
+        return dist.TCPStore("127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
+    except NotImplementedError:  # older torch opens its own socket
+        return dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False)
 
 
 def _serve(rank, pipe):

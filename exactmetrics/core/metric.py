@@ -220,7 +220,10 @@ class ExactMetric(Shell):
 
     def _warn(self, messages: Iterable[str]) -> None:
         for message in messages:
-            warn(f"{type(self).__name__}: {message}")
+            warn(f"{self._known_as()}: {message}")
+
+    def _known_as(self) -> str:
+        return type(self).__name__
 
     def _evaluate(self, peers: Peers) -> tuple[Any, Coverage, list[str]]:
         ledger = self._reconcile(peers)

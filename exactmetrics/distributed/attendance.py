@@ -27,12 +27,18 @@ def backends(group: dist.ProcessGroup) -> dict[str, str]:
     return {kind: backend for kind, _, backend in pairs}
 
 
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    return dist.distributed_c10d._get_process_group_store(group)  # older torch has only this private way
+
+
 def own_timeout(group: dist.ProcessGroup) -> float:
     """The seconds that the group was built to wait. torch has no public way to ask; the store's is a close guess."""
     try:
         limit = group._get_backend(torch.device(next(iter(backends(group))))).options._timeout
     except (AttributeError, RuntimeError):
-        limit = group.get_group_store().timeout  # type: ignore[attr-defined]
+        limit = store_of(group).timeout
     return limit.total_seconds()
 
 
@@ -71,7 +77,7 @@ def roll_call(group: dist.ProcessGroup, timeout: float | None) -> None:
     next. So the ranks first meet at a counter in the group's store, where giving up is harmless.
     """
     # A counter for each call: what a killed job left in a store that outlives it then holds nobody up.
-    store, number, size = group.get_group_store(), _roll_calls.get(group, 0), group.size()
+    store, number, size = store_of(group), _roll_calls.get(group, 0), group.size()
     key, vigil = f"exactmetrics/roll call {number}", Vigil(group)
     limit = own_timeout(group) if timeout is None else timeout
     arrived, told = store.add(key, 1), False

@@ -65,6 +65,9 @@ class RankMetric(EmbeddingMetric):
         for member in self._shared.members or [self]:
             member._forget()
 
+    def _known_as(self) -> str:
+        return "RetrievalMetrics" if self._shared.members else super()._known_as()
+
     def _replace_state(self, state: State) -> None:
         for member in self._shared.members or [self]:
             EmbeddingMetric._replace_state(member, state)
@@ -193,8 +196,9 @@ class RetrievalMetrics(MetricCollection):
         members = list({name: RankMetric(name, **options) for name in names}.values())
         shared = _Shared([member.name for member in members])
         shared.members = members
+        first = members[0]
         for member in members:
-            member._set(_shared=shared, _lineage=members[0]._lineage, qrels=members[0].qrels)
+            member._set(_shared=shared, _lineage=first._lineage, qrels=first.qrels, ignore=first.ignore)
             self[member.name] = member
 
     def _members(self) -> list[Any]:

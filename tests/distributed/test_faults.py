@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import exactmetrics as em
-from exactmetrics.distributed.attendance import own_timeout
+from exactmetrics.distributed.attendance import own_timeout, store_of
 from tests.core.toys import Listing, Total, given, outcome
 from tests.pool import DIED, tcp_store
 
@@ -192,7 +192,7 @@ def test_an_interrupted_wait_leaves_the_group_usable(pool):
 def test_a_count_that_a_killed_job_left_in_the_store_holds_nobody_up(pool):
     def run(rank):
         if rank == 0:
-            dist.group.WORLD.get_group_store().add("exactmetrics/roll call 0", 1)
+            store_of(dist.group.WORLD).add("exactmetrics/roll call 0", 1)
         dist.barrier()
         return [fed(rank).compute() for _ in range(3)]
 

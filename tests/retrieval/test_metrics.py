@@ -282,3 +282,9 @@ def test_an_input_that_no_option_uses_gets_one_warning():
         for _ in range(2):
             recall.update(TWO, [0, 0], group=[1, 1])
     assert len(caught) == 1
+
+
+def test_a_warning_names_the_class_that_the_user_built():
+    for metric in (em.RecallAtK(), em.RetrievalMetrics(["recall@1", "map"])):
+        with pytest.warns(em.InexactWarning, match=f"^{type(metric).__name__}: no sample"):
+            metric.compute()
