@@ -104,6 +104,11 @@ def unpickled_group(name: Any) -> Any:
     return _pickled.get(name, name)
 
 
+# If gloo's thread is the last to let go of a collective's tensors, it needs the GIL to free them. In older torch
+# a `destroy_process_group` straight after `compute` holds the GIL while it waits for that thread, for ever.
+_last_work: "weakref.WeakKeyDictionary[dist.ProcessGroup, Any]" = weakref.WeakKeyDictionary()
+
+
 class ProcessGroupTransport(Transport):
     """Collectives of `torch.distributed`, staged on a device that the group's backend takes."""
 
@@ -160,6 +165,8 @@ class ProcessGroupTransport(Transport):
             work = collective(*args, group=self.group, async_op=True)
             if self.backends[self.device.type] == "gloo":
                 self._watch(work)
+                small = all(arg.nbytes < 2**16 for arg in args if isinstance(arg, Tensor))
+                _last_work[self.group] = work if small else None  # copying a large result gives the thread time
             elif self.timeout is None:
                 work.wait()
             else:

@@ -263,6 +263,19 @@ def test_the_rank_that_serves_the_store_dies(pool):
         assert state == 10**rank
 
 
+def test_a_group_can_be_destroyed_straight_after_compute(pool):
+    def run(rank):
+        totals = []
+        for _ in range(20):
+            metric = fed(rank, process_group=dist.new_group())
+            totals.append(metric.compute().item())
+            dist.destroy_process_group(metric.process_group)
+            metric.process_group = None
+        return totals
+
+    assert pool.run(3, run, timeout=60) == [[111] * 20] * 3
+
+
 def test_the_default_timeout_is_the_group_s_own(pool):
     def run(rank):
         return own_timeout(dist.new_group(timeout=timedelta(hours=2)))
