@@ -66,12 +66,12 @@ class Spread:
         if not size:  # a rank without rows works where the others do
             device = torch.device(devices[fed[0]])
         self.distance = DISTANCES[distance](list(zip(lows, highs, signs, strict=True)))
-        self._device, self._small = device, 2 * sum(sizes) <= self.memory
+        self._device, small = device, 2 * sum(sizes) <= self.memory
         self.memory -= min(_BYTES_A_ROW * data.samples, self.memory * 3 // 4)
         self.whole = self.peers.size == 1
-        self.may_gather = self.whole or self._small or (not any(given) and sum(sizes) <= _MOST_GATHERED)
+        self.may_gather = self.whole or small or (not any(given) and sum(sizes) <= _MOST_GATHERED)
         self._hold(own)
-        if self._small or (self.may_gather and table.symmetric):
+        if small or (self.may_gather and table.symmetric):
             self.gather()
         self._bar = tqdm(
             desc="Searching",
@@ -83,7 +83,8 @@ class Spread:
         )
 
     def _hold(self, vectors: Vectors) -> None:
-        self.held = Vectors([_joined(vectors)]) if self._small and len(vectors.pieces) > _MANY_PIECES else vectors
+        worth_a_copy = len(vectors.pieces) > _MANY_PIECES and 4 * sum(p.nbytes for p in vectors.pieces) <= self.memory
+        self.held = Vectors([_joined(vectors)]) if worth_a_copy else vectors
         self.start = 0 if self.whole else int(self.table.starts[self.peers.rank])
         self.rows = np.flatnonzero(self._holds(self.table.gallery))
         self.gallery = self.held.subset(self.table.gallery[self.rows] - self.start)

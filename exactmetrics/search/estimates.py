@@ -38,6 +38,7 @@ class Estimator:
     def __init__(self, space: Space) -> None:
         self.space = space
         self.axes: Tensor | None = None
+        self.dtype = torch.float32  # of a sweep's operands
         sides, distance = (space.queries, space.gallery), space.distance
         samples = [distance.points(side.take(side.sample(256))) for side in sides]
         centres = [sample.median(0).values for sample in samples]
@@ -52,7 +53,7 @@ class Estimator:
 
     @property
     def width(self) -> int:
-        """Of a float32 operand."""
+        """Of a sweep's operand."""
         return self.space.dim + 2 if self.axes is None else self.axes.shape[1] + 3
 
     def sketched(self, axes: Tensor) -> "Estimator":
@@ -60,6 +61,12 @@ class Estimator:
         sketch = copy.copy(self)
         sketch.axes = axes
         return sketch
+
+    def coarse(self) -> "Estimator":
+        """A looser estimator in bfloat16, for a CPU that multiplies those faster."""
+        coarse = copy.copy(self)
+        coarse.dtype = torch.bfloat16
+        return coarse
 
     def estimated(self, keys: np.ndarray) -> np.ndarray:
         """True keys in the units of the estimates."""
@@ -79,6 +86,9 @@ class Estimator:
         with the rounding of its inputs, it is off by at most (d + 8) u (w_p + w_r), u being the unit roundoff.
         Added to that are the float64 arithmetic here, the true key's own rounding, and underflow. Each row takes
         its share e of the error off its a, which makes the product a lower bound that is short by at most 2e each.
+
+        In bfloat16 the sum is still taken in float32, but the operands and the result are rounded, each by a
+        fraction v = 2**-8 at most. That adds 2v |p|² and v |a| for a row's own entries, and v w for the result.
 
         A sketch puts the length t of what its axes miss in place of those coordinates. That part of p·r lies
         between -t_p t_r and t_p t_r, so the product is still a lower bound, short by at most 2 t² more each.
@@ -102,6 +112,8 @@ class Estimator:
                 offset = -2 * zoom * (points @ other)
                 uncentred = squares + zoom**2 * (own.square().sum() + other.square().sum())
                 error = relative * (squares + offset.abs()) + 8 * error_of_key * uncentred + underflow
+            if dtype == torch.bfloat16:
+                error += 2.0**-8 * (3.1 * squares + 2.1 * offset.abs())
             short = 2 * error
             if axes is not None:
                 seen = points @ axes
@@ -124,6 +136,8 @@ def _roundoff(dtype: torch.dtype, device: torch.device, dim: int) -> float:
     """The relative error of a product's entry. Torch may be allowed to cut float32 inputs to TF32 or bfloat16."""
     if dtype == torch.float64:
         return (dim + 8) * ROUNDING
+    if dtype == torch.bfloat16:
+        return (dim + 8) * 2.0**-22  # however the hardware rounds its sums
     settings = getattr(torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn, "matmul", None)
     precision = getattr(settings, "fp32_precision", None) or torch.get_float32_matmul_precision()
     cut = {"tf32": 2.0**-10, "high": 2.0**-10, "bf16": 2.0**-7, "medium": 2.0**-7}.get(precision, 0.0)

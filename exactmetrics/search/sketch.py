@@ -1,9 +1,11 @@
 """Going below the cost of the full matrix product.
 
-A few principal axes give a lower bound on every key. If a query's positives are near, or if the embeddings use few
-of their dimensions, that bound alone rules out almost the whole gallery. A trial on a sample tells for which
-queries it will, and how many axes pay. It affects the time only.
+A sketch is a cheap and loose lower bound on every key: from a few principal axes, or from a product in bfloat16. If a
+query's positives are near, or if the embeddings use few of their dimensions, that bound alone rules out almost the
+whole gallery. A trial on a sample tells for which queries it will, and which sketch pays. It affects the time only.
 """
+
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -37,23 +39,35 @@ def plan_sketch(
     unaided = product * min(unsettled.mean(), halved)
     if len(queries) * rows * unaided < _WORTH_A_TRIAL:
         return full, none
-    axes, best = principal_axes(full), (0.8 * unaided, full, 0.0)
-    for count in (dim // 16, dim // 8, dim // 4, 3 * dim // 8, dim // 2):
-        if 8 <= count <= axes.shape[1]:
-            sketch, cheaper = full.sketched(axes[:, :count].contiguous()), (count + 8) / 60
-            passing, limit = _passing(sketch, queries[trial], bounds[trial]), (product - cheaper) / rescoring
-            easy = passing < limit
-            cost = cheaper * min(easy.mean(), halved) + rescoring * (passing * easy).mean()
-            cost += product * min((unsettled * ~easy).mean(), halved) + min(
-                _SWEEP, rescoring * (passing * ~easy).mean()
-            )
-            best = min(best, (cost, sketch, limit), key=lambda option: option[0])
+    best = 0.8 * unaided, full, 0.0
+    for sketch, cheaper in _sketches(full):
+        passing, limit = _passing(sketch, queries[trial], bounds[trial]), (product - cheaper) / rescoring
+        easy = passing < limit
+        cost = cheaper * min(easy.mean(), halved) + rescoring * (passing * easy).mean()
+        cost += product * min((unsettled * ~easy).mean(), halved) + min(_SWEEP, rescoring * (passing * ~easy).mean())
+        best = min(best, (cost, sketch, limit), key=lambda option: option[0])
     _, sketch, limit = best
     if sketch is full:
         return full, none
     passing = _passing(sketch, queries, bounds)
     # A few hard queries are not worth a sweep of their own.
     return sketch, (passing < limit) | (rescoring * (passing * (passing >= limit)).mean() < _SWEEP)
+
+
+def _sketches(full: Estimator) -> Iterator[tuple[Estimator, float]]:
+    """Each with the nanoseconds that it takes for a pair."""
+    dim, axes = full.space.dim, principal_axes(full)
+    for count in (dim // 16, dim // 8, dim // 4, 3 * dim // 8, dim // 2):
+        if 8 <= count <= axes.shape[1]:
+            yield full.sketched(axes[:, :count].contiguous()), (count + 8) / 60
+    if multiplies_bfloat16():
+        yield full.coarse(), (dim + 20) / 170
+
+
+def multiplies_bfloat16() -> bool:
+    """Whether the CPU has instructions for that. Older torch does not tell."""
+    has = getattr(torch.cpu, "get_capabilities", dict)()
+    return bool(has.get("avx512_bf16") and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
 
 
 def principal_axes(estimator: Estimator) -> Tensor:
@@ -66,9 +80,9 @@ def principal_axes(estimator: Estimator) -> Tensor:
 
 def _passing(estimator: Estimator, queries: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     """For each query, the fraction of a sample of the gallery that the estimator cannot rule out."""
-    right = estimator.operand("gallery", estimator.space.gallery.sample(_TRIAL_ROWS), torch.float32)
+    right = estimator.operand("gallery", estimator.space.gallery.sample(_TRIAL_ROWS), estimator.dtype)
     fractions = np.empty(len(queries))
     for span in spans(len(queries), 1024):
-        tile = Tile.of(estimator.operand("queries", queries[span], torch.float32), right)
-        fractions[span] = torch.le(tile.values, tile.column(bounds[span]), out=tile.values).mean(1).numpy()
+        tile = Tile.of(estimator.operand("queries", queries[span], estimator.dtype), right)
+        fractions[span] = torch.le(tile.values, tile.column(bounds[span]), out=tile.values).float().mean(1).numpy()
     return fractions

@@ -38,12 +38,12 @@ def sweep(estimator: Estimator, visitor: Visitor, share: float = 1.0) -> None:
     # Few queries leave room for wider tiles.
     width = side if symmetric else side * min(4, max(1, side // len(queries)))
     blocks = [queries[span] for span in spans(len(queries), side)]
-    buffer = torch.empty(len(blocks[0]) * min(width, len(space.gallery)), dtype=torch.float32, device=space.device)
+    buffer = torch.empty(len(blocks[0]) * min(width, len(space.gallery)), dtype=estimator.dtype, device=space.device)
     columns = list(spans(len(space.gallery), width))
     tiles = len(blocks) * (len(blocks) + 1) / 2 if symmetric else len(blocks) * len(columns)
     # A panel of query blocks stays prepared while the gallery streams past it.
     for panel in spans(len(blocks), max(1, space.memory // (16 * side * estimator.width))):
-        lefts = {i: estimator.operand("queries", blocks[i], torch.float32) for i in panel.tolist()}
+        lefts = {i: estimator.operand("queries", blocks[i], estimator.dtype) for i in panel.tolist()}
         for j, column in enumerate(columns):
             right = None
             for i, left in lefts.items():
@@ -61,7 +61,7 @@ def sweep(estimator: Estimator, visitor: Visitor, share: float = 1.0) -> None:
                         right = (
                             estimator.as_gallery(lefts[j])
                             if at_hand
-                            else estimator.operand("gallery", column, buffer.dtype)
+                            else estimator.operand("gallery", column, estimator.dtype)
                         )
                     for tile in _products(left, right, own, mirrored, buffer):
                         visitor.visit(tile)

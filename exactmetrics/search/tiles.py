@@ -52,8 +52,9 @@ class Tile(NamedTuple):
         return Tile.of(left, estimator.operand("gallery", self.rows, torch.float64))
 
     def without(self, hidden: Hidden) -> "Tile":
-        """A copy in which hidden pairs are infinitely far."""
-        return self._replace(values=masked(self.values, self.queries, self.rows, hidden))
+        """The tile in which hidden pairs are infinitely far, in a dtype that is wide enough to count in."""
+        values = self.values.to(torch.promote_types(self.values.dtype, torch.float32))
+        return self._replace(values=masked(values, self.queries, self.rows, hidden))
 
     def slack(self) -> np.ndarray:
         """For each query, by how much any of its values may be short."""
@@ -82,7 +83,11 @@ class Tile(NamedTuple):
         sparse = False
         if len(self.rows) % STRIP == 0:
             # A minimum is several times cheaper than a comparison, so whole strips are ruled out first.
-            i, j = _nonzero(_minima(values) <= limits)
+            if values.dtype == torch.bfloat16 and not (np.isfinite(bounds) & (bounds < 0)).any():
+                # As integers they are far cheaper to compare, and in order except among the negative ones.
+                i, j = _nonzero(_minima(values.view(torch.int16)) <= limits.clamp(min=0).abs().view(torch.int16))
+            else:
+                i, j = _nonzero(_minima(values) <= limits)
             sparse = len(i) * STRIP * 4 < values.numel()
         if sparse:
             stride, (row_step, column_step) = len(self.rows) // STRIP, values.stride()
@@ -97,7 +102,7 @@ class Tile(NamedTuple):
             i, j = _nonzero(mask)
         if len(i) > most:
             return None
-        low = values[i, j].cpu().numpy().astype(np.float64)
+        low = values[i, j].double().cpu().numpy()
         q, g = i.cpu().numpy(), j.cpu().numpy()
         found = Found(self.queries[q], self.rows[g], low, low + self.query_slack[q] + self.row_slack[g])
         return found.take(hidden.visible(found.query, found.row))

@@ -8,9 +8,12 @@ import torch
 
 import exactmetrics as em
 from benchmarks import data
+from exactmetrics import search
 from exactmetrics.retrieval import spread
 from exactmetrics.retrieval.strategies import Ranking
 from exactmetrics.search import counting, sketch
+from exactmetrics.search.estimates import Estimator
+from exactmetrics.search.tiles import Tile
 from tests.helpers import alone, assert_close, bits, feed
 from tests.retrieval import embeddings, naive
 
@@ -94,15 +97,49 @@ def test_a_sketch_changes_no_bit(kind, distance, monkeypatch):
     assert em.testing.simulate(2, lambda rank: evaluate(rank, 2)) == [expected] * 2
 
 
-def test_a_sketch_is_taken_only_where_it_pays(monkeypatch):
+@pytest.mark.parametrize("distance", DISTANCES)
+@pytest.mark.parametrize("kind", embeddings.KINDS)
+def test_a_first_pass_in_bfloat16_changes_no_bit(kind, distance, monkeypatch):
+    x, labels = embeddings.make(kind, 512, 32), torch.arange(512) % 128
+    inputs = {"embeddings": x[labels] + 0.5 * x, "labels": labels}
+    monkeypatch.setattr(Ranking, "__iter__", STRATEGIES["counting"])
+
+    def evaluate():
+        metrics = [em.RetrievalMetrics(names, distance=distance, max_memory="8MB") for names in (["mrr"], ["map"])]
+        return [bits([alone(each, inputs), each.per_query()]) for each in metrics]
+
+    expected = evaluate()
+    monkeypatch.setattr(counting, "plan_sketch", lambda full, queries, *_: (full.coarse(), queries >= 0))
+    assert evaluate() == expected
+
+
+@pytest.mark.parametrize("distance", DISTANCES)
+@pytest.mark.parametrize("dim", [1, 3, 33, 700])
+def test_estimates_in_bfloat16_keep_their_bound(dim, distance):
+    # Just short of halfway between two bfloat16 values every entry is rounded the same way, and as far as can be.
+    worst = torch.tensor([1, -1, 0] * 11)[:, None] * torch.full((dim,), 1 + 2.0**-8 - 2.0**-20)
+    for x in (worst, *(embeddings.make(kind, 33, dim) for kind in embeddings.KINDS)):
+        rows = search.Vectors([x])
+        space = search.Space(rows, rows, search.DISTANCES[distance]([(*rows.extent, rows.signs_only)]), 2**28, True)
+        coarse = Estimator(space).coarse()
+        for queries, gallery in [(np.arange(33),) * 2, (np.arange(1), np.arange(33)), (np.arange(5), np.arange(1))]:
+            left, right = (coarse.operand(*side, coarse.dtype) for side in [("queries", queries), ("gallery", gallery)])
+            keys = space.keys(np.repeat(queries, len(gallery)), np.tile(gallery, len(queries)))
+            short = coarse.estimated(keys).reshape(len(queries), -1) - Tile.of(left, right).values.double().numpy()
+            assert (short >= 0).all() and (short <= left.slack[:, None] + right.slack).all()
+
+
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_a_sketch_is_taken_only_where_it_pays(bfloat16, monkeypatch):
     plans, plan = [], counting.plan_sketch
+    monkeypatch.setattr(sketch, "multiplies_bfloat16", lambda: bfloat16)
     monkeypatch.setattr(counting, "plan_sketch", lambda *args: plans.append(plan(*args)) or plans[-1])
     monkeypatch.setattr(counting, "sweep", lambda *args: None)
     for make in (data.trained, data.embeddings):
         alone(em.RecallAtK(), dict(zip(["embeddings", "labels"], make(20_000, 256), strict=True)))
-    (sketched, easy), (_, none) = plans
+    (sketched, easy), (coarse, chosen) = plans
     assert sketched.width < 100 and easy.mean() > 0.9
-    assert not none.any()
+    assert (coarse.dtype == torch.bfloat16 and chosen.mean() > 0.9) if bfloat16 else not chosen.any()
 
 
 def sharded_fashion(rank, ranks):
