@@ -89,8 +89,12 @@ def scored_queries(scale):
 
 def loop(make, batch_size, *columns, indexed=False):
     metric = make()
-    for *batch, index in data.batches(batch_size, *columns, torch.arange(len(columns[0]))):
-        metric.update(*batch, **{"index": index} if indexed else {})
+    if indexed:
+        for *batch, index in data.batches(batch_size, *columns, torch.arange(len(columns[0]))):
+            metric.update(*batch, index=index)
+    else:
+        for batch in data.batches(batch_size, *columns):
+            metric.update(*batch)
     return float(metric.compute())
 
 

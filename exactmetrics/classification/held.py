@@ -79,7 +79,9 @@ class LabelScores(_Held):
 
     def negatives(self, columns: range) -> list[np.ndarray]:
         scores, targets = (self._transposed(matrices, columns) for matrices in (self.scores, self.targets))
-        return [sort(row.compress(target == 0)) for row, target in zip(scores, targets, strict=True)]
+        others = targets != 0
+        np.putmask(scores, others, -np.inf)  # sorted to the front and cut off
+        return [sort(row)[np.count_nonzero(other) :] for row, other in zip(scores, others, strict=True)]
 
     @staticmethod
     def probabilities(logits: np.ndarray) -> np.ndarray:

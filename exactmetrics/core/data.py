@@ -65,6 +65,8 @@ class Data:
         keys = () if self.mode == "anonymous" else KEYS
         pieces = self.peers.gather(columns.moved(self.local(*names, *keys), "cpu"))
         whole = columns.join_all([piece for piece in pieces if piece])
+        if not keys and sum(columns.length(chunk) > 0 for chunk in self.chunks()) > 1:
+            return whole  # in order, and joining has made it a copy
         order = columns.id_order(whole) if keys else np.arange(self.samples)
         return {name: columns.take(whole[name], order) for name in names}
 

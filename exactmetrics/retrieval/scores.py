@@ -187,7 +187,9 @@ def _ranks(
     else:
         level = np.unique(scores, return_inverse=True)[1]
     keys = (query << 33) - level
-    ordered = np.sort(keys)
+    # Queries that come one after another, all of one size, are sorted each by itself.
+    regular = len(sizes) and (sizes == sizes[0]).all() and (query[1:] >= query[:-1]).all()
+    ordered = np.sort(keys.reshape(len(sizes) if regular else 1, -1)).ravel()
     relevant = relevant[np.argsort(keys[relevant], kind="stable")]
     wanted, starts = keys[relevant], (np.cumsum(sizes) - sizes)[query[relevant]]
     first, last = np.searchsorted(ordered, wanted) - starts + 1, np.searchsorted(ordered, wanted, "right") - starts
