@@ -125,7 +125,7 @@ class SumMetric(_Aggregator):
             and `"error"` wait for the device.
         **kwargs: the keywords of every `ExactMetric`.
 
-    Example:
+    Examples:
         >>> SumMetric()(torch.tensor([1e8, 1.0, -1e8]))
         tensor(1., dtype=torch.float64)
     """
@@ -147,7 +147,7 @@ class MeanMetric(_Aggregator):
         nan_strategy: as for `SumMetric`, for NaN in a value or its weight. A replacement has the weight 1.
         **kwargs: the keywords of every `ExactMetric`.
 
-    Example:
+    Examples:
         >>> MeanMetric()([1.0, 4.0], weight=[2, 1])
         tensor(2., dtype=torch.float64)
     """
@@ -202,7 +202,7 @@ class MaxMetric(_Extreme):
         nan_strategy: as for `SumMetric`.
         **kwargs: the keywords of every `ExactMetric`.
 
-    Example:
+    Examples:
         >>> MaxMetric(nan_strategy="ignore")([1.0, float("nan"), 3.0])
         tensor(3., dtype=torch.float64)
     """
@@ -223,7 +223,7 @@ class MinMetric(_Extreme):
         nan_strategy: as for `SumMetric`.
         **kwargs: the keywords of every `ExactMetric`.
 
-    Example:
+    Examples:
         >>> MinMetric()([2, -1, 3])
         tensor(-1., dtype=torch.float64)
     """

@@ -45,7 +45,7 @@ class ExactEvaluation(_Callback):
     warning. Updates that bring `index=` are left alone, and a loader whose rows cannot be placed is an error
     only when an update relies on it.
 
-    Example:
+    Examples:
         >>> from lightning.pytorch import Trainer
         >>> trainer = Trainer(callbacks=[ExactEvaluation()], logger=False)
     """

@@ -57,7 +57,7 @@ def assert_rank_invariant(make_metric: Callable[[], Any], *data: Any, **named_da
         **named_data: its keyword arguments, likewise; a single number, string or None goes to every update
             as it is. If `index` is among them, those ids are used.
 
-    Example:
+    Examples:
         >>> import torch, torchmetrics, exactmetrics as em
         >>> scores, labels = torch.tensor([0.9, 0.8, 0.3, 0.7, 0.2]), torch.tensor([0, 1, 0, 1, 0])
         >>> assert_rank_invariant(lambda: em.Accuracy(task="binary"), scores, labels)

@@ -27,7 +27,7 @@ class Perplexity(ExactMetric):
         validate_args: check that targets lie in the vocabulary and that no logit is NaN, which waits for the device.
         **kwargs: the keywords of every `ExactMetric`.
 
-    Example:
+    Examples:
         >>> Perplexity(ignore_index=-100)(torch.zeros(1, 3, 8), [[1, 5, -100]])
         tensor(8.0000, dtype=torch.float64)
     """

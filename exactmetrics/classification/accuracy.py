@@ -36,7 +36,7 @@ class Accuracy(CountingTask):
     too. A class without samples has 0. A multiclass average leaves out the class `ignore_index`, and
     classes that are neither a target nor predicted.
 
-    Example:
+    Examples:
         >>> metric = Accuracy(task="multiclass", num_classes=3)
         >>> metric([0, 2, 1, 1], [0, 1, 1, 1])
         tensor(0.7500, dtype=torch.float64)

@@ -84,7 +84,7 @@ class AUROC(TaskWrapper):
     A class without positives or without negatives has 0, also in averages, with a warning. For a binary task,
     `max_fpr` gives the area up to that false positive rate, scaled so that chance is 0.5 and the best is 1.
 
-    Example:
+    Examples:
         >>> AUROC(task="binary")([0.9, 0.8, 0.3, 0.7, 0.2], [0, 1, 0, 1, 0])
         tensor(0.6667, dtype=torch.float64)
     """

@@ -44,7 +44,7 @@ class AveragePrecision(TaskWrapper):
     Equal scores form one threshold, as in scikit-learn's `average_precision_score`. Without a positive the
     value is 0, with a warning; an exact multiclass metric gives such a class NaN and averages the others.
 
-    Example:
+    Examples:
         >>> metric = AveragePrecision(task="binary")
         >>> metric([0.9, 0.8, 0.3, 0.7, 0.2], [0, 1, 0, 1, 0])
         tensor(0.5833, dtype=torch.float64)

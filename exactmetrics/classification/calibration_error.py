@@ -116,7 +116,7 @@ class CalibrationError(TaskWrapper):
     root mean square (`"l2"`) or the largest (`"max"`). A bin holds its lower edge, so a probability of exactly 1
     has a bin of its own, as in TorchMetrics. The state has constant size.
 
-    Example:
+    Examples:
         >>> CalibrationError(task="binary", n_bins=2)([0.25, 0.25, 0.55, 0.75, 0.75], [0, 0, 1, 1, 1])
         tensor(0.2900, dtype=torch.float64)
     """

@@ -75,7 +75,7 @@ class CohenKappa(TaskWrapper):
     An error costs 1, or with `weights` the distance between the two classes (`"linear"`) or its square
     (`"quadratic"`). NaN if all targets and predictions are of one class. Ties are as in `Accuracy`.
 
-    Example:
+    Examples:
         >>> CohenKappa(task="binary")([0, 1, 0, 0], [1, 1, 0, 0])
         tensor(0.5000, dtype=torch.float64)
     """

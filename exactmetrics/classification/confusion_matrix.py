@@ -106,7 +106,7 @@ class ConfusionMatrix(TaskWrapper):
     `normalize` divides by the sums of the rows (`"true"`), of the columns (`"pred"`) or of all cells (`"all"`);
     an empty row or column stays 0. Ties are as in `Accuracy`.
 
-    Example:
+    Examples:
         >>> ConfusionMatrix(task="binary")([0.9, 0.8, 0.3, 0.7, 0.2], [0, 1, 0, 1, 0])
         tensor([[2, 1],
                 [0, 2]])

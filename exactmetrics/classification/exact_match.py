@@ -92,7 +92,7 @@ class ExactMatch(TaskWrapper):
     A multiclass unit is a sample with all its tokens. A multilabel unit is the set of labels of one sample,
     or of one of its pixels or tokens. Ties are as in `Accuracy`.
 
-    Example:
+    Examples:
         >>> ExactMatch(task="multiclass", num_classes=3)([[0, 1], [2, 2]], [[0, 1], [2, 0]])
         tensor(0.5000, dtype=torch.float64)
     """

@@ -90,7 +90,7 @@ class FBetaScore(TaskWrapper):
     That is (1 + b²) tp / ((1 + b²) tp + b² fn + fp), or `zero_division` for a class that is neither a
     target nor predicted. Ties and averages are as in `Accuracy`.
 
-    Example:
+    Examples:
         >>> FBetaScore(task="binary", beta=2.0)([0.9, 0.8, 0.3, 0.7], [0, 1, 0, 1])
         tensor(0.9091, dtype=torch.float64)
     """
@@ -181,7 +181,7 @@ class MultilabelF1Score(_FScore, task="multilabel"):
 class F1Score(TaskWrapper):
     """The harmonic mean of precision and recall, 2 tp / (2 tp + fn + fp): `FBetaScore` with `beta=1`.
 
-    Example:
+    Examples:
         >>> F1Score(task="multiclass", num_classes=3, average="macro")([0, 2, 1, 1], [0, 1, 1, 1])
         tensor(0.6000, dtype=torch.float64)
     """

@@ -28,7 +28,7 @@ class MultilabelHammingDistance(_HammingDistance, MultilabelCounting):
 class HammingDistance(CountingTask):
     """The share of wrong decisions: for each class, 1 minus its `Accuracy`, with the same rules for ties.
 
-    Example:
+    Examples:
         >>> HammingDistance(task="multilabel", num_labels=2)([[1, 0], [1, 1]], [[1, 0], [0, 1]])
         tensor(0.2500, dtype=torch.float64)
     """

@@ -87,7 +87,7 @@ class JaccardIndex(TaskWrapper):
     A class that is neither a target nor predicted has `zero_division`. A multiclass average leaves such
     classes out, and the class `ignore_index` too. Ties are as in `Accuracy`.
 
-    Example:
+    Examples:
         >>> predicted, mask = [[[0, 1], [1, 1]]], [[[0, 0], [1, 255]]]
         >>> JaccardIndex(task="multiclass", num_classes=19, ignore_index=255)(predicted, mask)
         tensor(0.5000, dtype=torch.float64)

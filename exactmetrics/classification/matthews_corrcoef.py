@@ -92,7 +92,7 @@ class MatthewsCorrCoef(TaskWrapper):
     decisions are right, -1 if all are wrong, and otherwise (right - wrong) over the root of the product of the
     three margins that are not 0. Ties are as in `Accuracy`.
 
-    Example:
+    Examples:
         >>> MatthewsCorrCoef(task="binary")([0, 1, 0, 0], [1, 1, 0, 0])
         tensor(0.5774, dtype=torch.float64)
     """

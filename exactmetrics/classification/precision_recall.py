@@ -30,7 +30,7 @@ class Precision(CountingTask):
 
     Ties and averages are as in `Accuracy`.
 
-    Example:
+    Examples:
         >>> Precision(task="binary")([0.9, 0.8, 0.3, 0.7], [0, 1, 0, 1])
         tensor(0.6667, dtype=torch.float64)
     """
@@ -62,7 +62,7 @@ class Recall(CountingTask):
 
     Ties and averages are as in `Accuracy`.
 
-    Example:
+    Examples:
         >>> Recall(task="binary")([0.9, 0.8, 0.3, 0.4], [0, 1, 0, 1])
         tensor(0.5000, dtype=torch.float64)
     """

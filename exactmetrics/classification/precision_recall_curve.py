@@ -48,7 +48,7 @@ class PrecisionRecallCurve(CurveTask):
     Several classes give lists, or matrices with `thresholds=`. A ratio with nothing to divide by is NaN, except
     that an exact binary or multilabel curve without positives has recall 1.
 
-    Example:
+    Examples:
         >>> precision, recall, thresholds = PrecisionRecallCurve(task="binary")([0.25, 0.25, 0.75, 0.25], [0, 0, 1, 1])
         >>> precision.tolist(), recall.tolist(), thresholds.tolist()
         ([0.5, 1.0, 1.0], [1.0, 0.5, 0.0], [0.25, 0.75])

@@ -82,7 +82,7 @@ class RecallAtFixedPrecision(TaskWrapper):
 
     Of thresholds with that recall, the highest is given, as a probability. `(0, NaN)` if none finds a positive.
 
-    Example:
+    Examples:
         >>> RecallAtFixedPrecision(task="binary", min_precision=0.6)([0.9, 0.8, 0.3, 0.7, 0.2], [0, 1, 0, 1, 0])
         (tensor(1., dtype=torch.float64), tensor(0.7000, dtype=torch.float64))
     """

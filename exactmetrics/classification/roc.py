@@ -45,7 +45,7 @@ class ROC(CurveTask):
     The thresholds are the distinct scores, as probabilities, after a first point (0, 0) whose threshold is 1.
     Several classes give lists, or matrices with `thresholds=`. A rate with nothing to divide by is 0.
 
-    Example:
+    Examples:
         >>> fpr, tpr, thresholds = ROC(task="binary")([0.25, 0.5, 0.5, 0.75], [0, 0, 1, 1])
         >>> fpr.tolist(), tpr.tolist(), thresholds.tolist()
         ([0.0, 0.0, 0.5, 1.0], [0.0, 0.5, 1.0, 1.0], [1.0, 0.75, 0.5, 0.25])

@@ -83,7 +83,7 @@ class SensitivityAtSpecificity(TaskWrapper):
     Of thresholds with that recall, the highest is given, as a probability. If no positive can be let in, the
     result is `(0, 1)`; if none of the given `thresholds` is specific enough, `(0, 1e6)`, as in TorchMetrics.
 
-    Example:
+    Examples:
         >>> SensitivityAtSpecificity(task="binary", min_specificity=0.6)([0.9, 0.8, 0.3, 0.7, 0.2], [0, 1, 0, 1, 0])
         (tensor(1., dtype=torch.float64), tensor(0.7000, dtype=torch.float64))
     """

@@ -30,7 +30,7 @@ class Specificity(CountingTask):
 
     Ties and averages are as in `Accuracy`.
 
-    Example:
+    Examples:
         >>> Specificity(task="binary")([0.9, 0.8, 0.3, 0.7], [0, 1, 0, 1])
         tensor(0.5000, dtype=torch.float64)
     """

@@ -60,7 +60,7 @@ class StatScores(CountingTask):
 
     Ties are as in `Accuracy`. A macro mean takes in every class but `ignore_index`.
 
-    Example:
+    Examples:
         >>> StatScores(task="binary")([0.9, 0.8, 0.3, 0.7, 0.2], [0, 1, 0, 1, 0])
         tensor([2, 1, 2, 0, 2])
     """

@@ -54,7 +54,7 @@ class ExactMetric(Shell):
         **kwargs: TorchMetrics' `process_group`, `sync_on_compute`, `compute_on_cpu` and
             `distributed_available_fn`. `compute_with_cache` is accepted and has no effect.
 
-    Example:
+    Examples:
         >>> import exactmetrics as em
         >>> class MeanError(em.ExactMetric):
         ...     def contribute(self, preds, target):

@@ -38,7 +38,7 @@ def own_timeout(group: dist.ProcessGroup) -> float:
     try:
         limit = group._get_backend(torch.device(next(iter(backends(group))))).options._timeout
     except (AttributeError, RuntimeError):
-        limit = store_of(group).timeout
+        limit = store_of(group).timeout  # type: ignore[attr-defined]
     return limit.total_seconds()
 
 

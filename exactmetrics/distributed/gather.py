@@ -35,7 +35,7 @@ def all_gather(x: Any, *, group: Any = None) -> Any:
     Raises:
         SyncError: on every rank, if the structures or shapes cannot be joined.
 
-    Example:
+    Examples:
         >>> import torch, exactmetrics as em
         >>> shard = lambda rank: {"name": list("ab"[:rank]), "score": torch.arange(rank)}
         >>> em.testing.simulate(3, lambda rank: em.all_gather(shard(rank)))[0]

@@ -28,7 +28,7 @@ def simulate(world_size: int, fn: Callable[[int], T]) -> list[T]:
     Returns:
         What each rank returned, in rank order. If ranks raised, the first error is raised instead.
 
-    Example:
+    Examples:
         >>> import torch, exactmetrics as em
         >>> em.testing.simulate(2, lambda rank: em.all_gather(torch.tensor([rank])).tolist())
         [[0, 1], [0, 1]]

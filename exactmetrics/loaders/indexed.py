@@ -9,7 +9,7 @@ from ..errors import InputError
 class Indexed(Dataset[tuple[int, Any]]):
     """A map-style dataset whose items are `(index, item)`, to pass on as `update(..., index=index)`.
 
-    Example:
+    Examples:
         >>> from torch.utils.data import DataLoader
         >>> next(iter(DataLoader(Indexed(["a", "b", "c"]), batch_size=2)))
         [tensor([0, 1]), ('a', 'b')]

@@ -31,7 +31,7 @@ def track(loader: Any, *metrics: Module) -> "Tracked":
         InputError: if the rows cannot be placed: an iterable dataset, `in_order=False`, or a collate function
             that reorders or drops rows. Pass `index=` to `update` instead.
 
-    Example:
+    Examples:
         >>> import torch, exactmetrics as em
         >>> from torch.utils.data import DataLoader, DistributedSampler
         >>> def evaluate(rank):

@@ -35,7 +35,7 @@ class PearsonCorrCoef(_Correlation, MomentMetric):
         num_outputs: the number of columns of inputs of shape (N, num_outputs); each gets its own value.
         **kwargs: the keywords of every `ExactMetric`.
 
-    Example:
+    Examples:
         >>> PearsonCorrCoef()([1e9 + 1, 1e9 + 2, 1e9 + 3], [1.0, 3.0, 2.0])
         tensor(0.5000, dtype=torch.float64)
     """
@@ -65,7 +65,7 @@ class SpearmanCorrCoef(_Correlation):
         num_outputs: as for `PearsonCorrCoef`.
         **kwargs: the keywords of every `ExactMetric`.
 
-    Example:
+    Examples:
         >>> SpearmanCorrCoef()([1.0, 10.0, 1000.0], [1.0, 2.0, 3.0])
         tensor(1., dtype=torch.float64)
     """

@@ -50,7 +50,7 @@ class MeanSquaredError(_MeanDeviation):
         num_outputs: with 1, the mean over all elements of any shape; else one value per column of (N, num_outputs).
         **kwargs: the keywords of every `ExactMetric`.
 
-    Example:
+    Examples:
         >>> MeanSquaredError()([2.5, 0.0, 2.0, 8.0], [3.0, -0.5, 2.0, 7.0])
         tensor(0.3750, dtype=torch.float64)
     """
@@ -75,7 +75,7 @@ class MeanAbsoluteError(_MeanDeviation):
         num_outputs: as for `MeanSquaredError`.
         **kwargs: the keywords of every `ExactMetric`.
 
-    Example:
+    Examples:
         >>> MeanAbsoluteError()([2.5, 0.0, 2.0, 8.0], [3.0, -0.5, 2.0, 7.0])
         tensor(0.5000, dtype=torch.float64)
     """
@@ -94,7 +94,7 @@ class MeanAbsolutePercentageError(_MeanDeviation):
     Args:
         **kwargs: the keywords of every `ExactMetric`.
 
-    Example:
+    Examples:
         >>> MeanAbsolutePercentageError()([1.5, 3.0], [1.0, 4.0])
         tensor(0.3750, dtype=torch.float64)
     """

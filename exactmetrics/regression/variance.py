@@ -61,7 +61,7 @@ class R2Score(_ShareExplained):
             `"variance_weighted"` by the targets, which is NaN if all of those are constant.
         **kwargs: the keywords of every `ExactMetric`.
 
-    Example:
+    Examples:
         >>> R2Score()([1e9 + 1, 1e9 + 2, 1e9 + 4], [1e9 + 1, 1e9 + 2, 1e9 + 3])
         tensor(0.5000, dtype=torch.float64)
     """
@@ -102,7 +102,7 @@ class ExplainedVariance(_ShareExplained):
         multioutput: as for `R2Score`.
         **kwargs: the keywords of every `ExactMetric`.
 
-    Example:
+    Examples:
         >>> ExplainedVariance()([11.0, 12.0, 13.0], [1.0, 2.0, 3.0])
         tensor(1., dtype=torch.float64)
     """

@@ -42,7 +42,7 @@ class KNNAccuracy(EmbeddingMetric):
             similarity is minus the distance.
         **options: those of `EmbeddingMetric`, without `radius` and `qrels`.
 
-    Example:
+    Examples:
         >>> KNNAccuracy(k=1)([[0.0], [1.0], [3.0], [7.0]], [0, 0, 1, 1])
         tensor(0.7500, dtype=torch.float64)
     """
@@ -109,7 +109,7 @@ def nearest_neighbors(
         Distances (`"l2"`, not squared) or similarities (`"cosine"`, `"dot"`) as float64, and row numbers as int64,
         best first, both of shape (queries, min(k, gallery rows)) and on the queries' device.
 
-    Example:
+    Examples:
         >>> nearest_neighbors([[0.0, 0.0]], [[3.0, 4.0], [1.0, 0.0], [0.0, 1.0]], k=2)
         (tensor([[1., 1.]], dtype=torch.float64), tensor([[1, 2]]))
     """

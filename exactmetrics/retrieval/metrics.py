@@ -154,7 +154,7 @@ class RecallAtK(RankMetric):
     Distances are decided in float64 and ties go to the lower id, so no backend changes a bit. A k beyond the
     gallery searches all of it. See `EmbeddingMetric` for the options and for `update`.
 
-    Example:
+    Examples:
         >>> recall = RecallAtK(k=1)
         >>> recall.update([[0.0], [1.0], [3.0], [7.0]], ["cat", "cat", "dog", "dog"])
         >>> recall.compute()
@@ -177,7 +177,7 @@ class RetrievalMetrics(MetricCollection):
         postfix: put after each key.
         **options: those of `EmbeddingMetric`.
 
-    Example:
+    Examples:
         >>> metrics = RetrievalMetrics(["recall@1", "mrr"])
         >>> metrics.update([[0.0], [1.0], [3.0], [7.0]], [0, 0, 1, 1])
         >>> {name: round(value.item(), 4) for name, value in metrics.compute().items()}

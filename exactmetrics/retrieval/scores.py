@@ -210,7 +210,7 @@ def _ranks(
 class RetrievalMAP(ScoreMetric):
     """Mean average precision: the mean precision at the relevant rows in the top k (`map_found@k`).
 
-    Example:
+    Examples:
         >>> RetrievalMAP()([-0.5, -2.0, -3.0], [1, 0, 1], indexes=[7, 7, 7])
         tensor(0.8333, dtype=torch.float64)
     """

@@ -66,7 +66,7 @@ def _sketches(full: Estimator) -> Iterator[tuple[Estimator, float]]:
 
 def multiplies_bfloat16() -> bool:
     """Whether the CPU has instructions for that. Older torch does not tell."""
-    has = getattr(torch.cpu, "get_capabilities", dict)()
+    has: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
     return bool(has.get("avx512_bf16") and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
 
 

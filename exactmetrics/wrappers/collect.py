@@ -23,7 +23,7 @@ class Collect(ExactMetric):
     Args:
         **kwargs: the keywords of every `ExactMetric`.
 
-    Example:
+    Examples:
         >>> outputs = Collect()
         >>> outputs.update(index=[1, 0, 1], file=["b.png", "a.png", "b.png"], digit=torch.tensor([7, 3, 7]))
         >>> outputs.compute()

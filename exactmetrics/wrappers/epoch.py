@@ -29,7 +29,7 @@ class EpochMetric(ExactMetric):
             scikit-learn, it gets the target first.
         **kwargs: the keywords of every `ExactMetric`.
 
-    Example:
+    Examples:
         >>> from sklearn.metrics import median_absolute_error
         >>> EpochMetric(median_absolute_error)([1.0, 2.0, 9.0], [1.5, 2.0, 3.0])
         tensor(0.5000, dtype=torch.float64)

@@ -42,7 +42,7 @@ class Exact(ExactMetric):
             many as make 2**23 elements.
         **kwargs: the keywords of every `ExactMetric`.
 
-    Example:
+    Examples:
         >>> from torchmetrics.text import WordErrorRate
         >>> rate = Exact(WordErrorRate())
         >>> rate.update(["a cat", "a dog"], ["a cat", "the dog"], index=[0, 1])
