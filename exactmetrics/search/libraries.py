@@ -28,7 +28,7 @@ def choose_backend(backend: str, queries: int, rows: int, dim: int, k: int, dist
     """A tree wins where it visits few of the rows: about 2**dim times k of them. Tiles win elsewhere."""
     if backend != "auto":
         return backend
-    visited = 2 ** min(dim, 40) * (k + 4) * 40
+    visited = 2 ** min(dim, 40) * (k + 4) * 80
     return "kdtree" if on_cpu and distance != "dot" and queries >= 2000 and visited < rows else "torch"
 
 

@@ -49,9 +49,11 @@ def plan_sketch(
     _, sketch, limit = best
     if sketch is full:
         return full, none
-    passing = _passing(sketch, queries, bounds)
-    # A few hard queries are not worth a sweep of their own.
-    return sketch, (passing < limit) | (rescoring * (passing * (passing >= limit)).mean() < _SWEEP)
+    for sample in (trial, slice(None)):  # a few hard queries are not worth a sweep of their own
+        passing = _passing(sketch, queries[sample], bounds[sample])
+        if rescoring * (passing * (passing >= limit)).mean() < _SWEEP:
+            return sketch, ~none
+    return sketch, passing < limit
 
 
 def _sketches(full: Estimator) -> Iterator[tuple[Estimator, float]]:
