@@ -151,6 +151,11 @@ def floats(scale):
     return (torch.randn(int(4_000_000 * scale), generator=data.generator()) + 1,)
 
 
+def estimates(scale):
+    (target,) = floats(scale)
+    return target + torch.randn(len(target), generator=data.generator(1)) / 2, target
+
+
 MACRO_F1 = "F1Score", {"task": "multiclass", "num_classes": 1000, "average": "macro"}, 256
 
 CASES = {
@@ -264,6 +269,8 @@ CASES = {
     ),
     "mean": versus("exact mean of 4 million floats, at once", floats, "MeanMetric", {}, 4_000_000, 0.7),
     "mean_batched": versus("exact mean, in batches of 4,096", floats, "MeanMetric", {}, 4096, 0.7),
+    "mse": versus("MSE of 4 million floats, in batches of 65,536", estimates, "MeanSquaredError", {}, 65_536, None),
+    "r2": versus("R2, the same", estimates, "R2Score", {}, 65_536, None),
 }
 
 
