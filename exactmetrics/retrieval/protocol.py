@@ -112,8 +112,10 @@ class NoPositives(InputError):
 
 
 def _check_match(listed: Listed, lists: Mapping[Any, Collection[Any]], name: str) -> None:
+    if all(listed.matched):
+        return
     for query, rows in lists.items():
-        if rows and not all(listed.matched):
+        if rows:
             side, example = ("gallery", next(iter(rows))) if listed.matched[0] else ("query", query)
             raise NoPositives(
                 f"No {side} id in `{name}` (such as {example!r}) matches the index= of any {side} row. Use the same "

@@ -39,21 +39,21 @@ def plan_sketch(
     unaided = product * min(unsettled.mean(), halved)
     if len(queries) * rows * unaided < _WORTH_A_TRIAL:
         return full, none
-    best = 0.8 * unaided, full, 0.0
+    best = 0.8 * unaided, full, 0.0, 0.0
     for sketch, cheaper in _sketches(full):
         passing, limit = _passing(sketch, queries[trial], bounds[trial]), (product - cheaper) / rescoring
         easy = passing < limit
         cost = cheaper * min(easy.mean(), halved) + rescoring * (passing * easy).mean()
-        cost += product * min((unsettled * ~easy).mean(), halved) + min(_SWEEP, rescoring * (passing * ~easy).mean())
-        best = min(best, (cost, sketch, limit), key=lambda option: option[0])
-    _, sketch, limit = best
+        hard = rescoring * (passing * ~easy).mean()  # what the other queries would cost with this sketch
+        cost += product * min((unsettled * ~easy).mean(), halved) + min(_SWEEP, hard)
+        best = min(best, (cost, sketch, limit, hard), key=lambda option: option[0])
+    _, sketch, limit, hard = best
     if sketch is full:
         return full, none
-    for sample in (trial, slice(None)):  # a few hard queries are not worth a sweep of their own
-        passing = _passing(sketch, queries[sample], bounds[sample])
-        if rescoring * (passing * (passing >= limit)).mean() < _SWEEP:
-            return sketch, ~none
-    return sketch, passing < limit
+    if hard < _SWEEP:  # a few hard queries are not worth a sweep of their own
+        return sketch, ~none
+    passing = _passing(sketch, queries, bounds)
+    return sketch, (passing < limit) | (rescoring * (passing * (passing >= limit)).mean() < _SWEEP)
 
 
 def _sketches(full: Estimator) -> Iterator[tuple[Estimator, float]]:
