@@ -190,7 +190,7 @@ def test_a_compiled_module_is_traced_once_and_gives_the_same_bits():
     model, counter = Model(), CompileCounter()
     compiled = torch.compile(model, backend=counter)
     for step, (x, y) in enumerate(em.track(DataLoader(numbers(200), 2), compiled)):
-        with torch._dynamo.config.patch(error_on_recompile=step > 0):
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             batch, so_far = compiled(x, y)
         assert (batch.tolist(), so_far) == ((2 * x + 1).tolist(), 2 * sum(range(2 * step + 2)))
     assert counter.op_count == 2  # the model's own arithmetic, and nothing of the metrics'

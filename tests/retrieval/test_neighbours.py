@@ -42,8 +42,8 @@ def test_estimates_hold_their_bound(kind, distance):
     full = Estimator(space)
     keys = full.estimated(space.keys(np.repeat(numbers, 60), np.tile(numbers, 60))).reshape(60, 60)
     axes = principal_axes(full)
-    for estimator in (full, full.sketched(axes[:, :4]), full.sketched(axes)):
-        for dtype in (torch.float32, torch.float64):
+    for estimator in (full, full.coarse(), full.sketched(axes[:, :4]), full.sketched(axes)):
+        for dtype in (estimator.dtype, torch.float64):
             tile = Tile.of(*(estimator.operand(side, numbers, dtype) for side in ("queries", "gallery")))
             low = tile.values.double().numpy()
             assert (low <= keys).all()
