@@ -4,7 +4,7 @@ import typing as _typing
 
 import torchmetrics as _torchmetrics
 
-from . import aggregation, classification, regression, retrieval, testing, text, wrappers
+from . import _pickles, aggregation, classification, regression, retrieval, testing, text, wrappers
 from .aggregation import *  # noqa: F403
 from .classification import *  # noqa: F403
 from .core import Count, Coverage, Data, ExactMetric, Sum
@@ -40,6 +40,8 @@ __all__ += regression.__all__
 __all__ += retrieval.__all__
 __all__ += text.__all__
 __all__ += wrappers.__all__
+
+_pickles.register_former_modules()
 
 if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
 

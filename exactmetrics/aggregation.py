@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from .core import Data, ExactMetric, Max
-from .core.columns import host
-from .core.cursor import Cursor, Pass
-from .core.floats import rounded
+from .core.identity.cursor import Cursor, Pass
 from .core.inputs import as_ids, as_tensor, one_of
 from .core.terms import Term, weighted
 from .errors import InputError, warn
+from .kernels.arrays import host
+from .kernels.floats import rounded
 
 __all__ = ["MaxMetric", "MeanMetric", "MinMetric", "SumMetric"]
 

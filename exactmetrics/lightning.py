@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .core import ExactMetric
-from .core.cursor import Cursor, Pass, Plan
+from .core.identity.cursor import Cursor, Pass, Plan
 from .errors import InputError
 from .loaders import internals
 from .loaders.indexed import length

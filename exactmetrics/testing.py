@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics import Metric
 
-from .core import columns
 from .core.inputs import same_rows
+from .core.state import columns
 from .distributed import Peers, codec, connect
 from .distributed.simulation import simulate
 from .errors import InputError

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import exactmetrics as em
-from exactmetrics.core import config
+from exactmetrics.core.state import config
 from exactmetrics.distributed import transport
 from tests.catalogue.table import TABLE
 from tests.helpers import alone, assert_close, bits, feed

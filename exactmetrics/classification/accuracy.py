@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .base import divide
-from .counting import BinaryCounting, CountingTask, MulticlassCounting, MultilabelCounting, TopKRate
+from ._shared.base import divide
+from ._shared.counting import BinaryCounting, CountingTask, MulticlassCounting, MultilabelCounting, TopKRate
 
 
 def accuracy(task: str, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray) -> np.ndarray:

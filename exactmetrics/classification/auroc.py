@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from ..core import Data
-from .base import TaskWrapper, divide
-from .curves import Area, MulticlassArea, MultilabelArea
-from .options import Average, Task, ThresholdsArgument
-from .ranking import Tally
+from ._shared.base import TaskWrapper, divide
+from ._shared.curves import Area, MulticlassArea, MultilabelArea
+from ._shared.options import Average, Task, ThresholdsArgument
+from ._shared.threshold_counts import ThresholdCounts
 
 
 class _AUROC(Area):
@@ -20,7 +20,7 @@ class _AUROC(Area):
             self._warn_of_gaps(data, tallies, side, "the area counts as 0")
         return self._summarised(tallies, self._area)
 
-    def _area(self, tally: Tally) -> float:
+    def _area(self, tally: ThresholdCounts) -> float:
         if not (tally.positives and tally.negatives):
             return 0.0
         limit = self.max_fpr or 1.0
@@ -36,7 +36,7 @@ class _AUROC(Area):
         return (1 + (area - chance) / (limit - chance)) / 2
 
 
-def _corners(tally: Tally) -> tuple[np.ndarray, np.ndarray]:
+def _corners(tally: ThresholdCounts) -> tuple[np.ndarray, np.ndarray]:
     """The false and true positives at the corners of the curve, from left to right."""
     if tally.tied is None:
         return tally.fp[::-1], tally.tp[::-1]

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from ..core import Data
-from .base import TaskWrapper
-from .curves import Area, BinaryRanked, MulticlassArea, MultilabelArea
-from .options import Average, Task, ThresholdsArgument
-from .ranking import Tally
+from ._shared.base import TaskWrapper
+from ._shared.curves import Area, BinaryRanked, MulticlassArea, MultilabelArea
+from ._shared.options import Average, Task, ThresholdsArgument
+from ._shared.threshold_counts import ThresholdCounts
 
 
 class _AveragePrecision(Area):
@@ -20,7 +20,7 @@ class _AveragePrecision(Area):
         return self._summarised(tallies, lambda tally: _area(tally) if tally.positives else np.nan if skips else 0.0)
 
 
-def _area(tally: Tally) -> float:
+def _area(tally: ThresholdCounts) -> float:
     precision = tally.tp / np.maximum(tally.tp + tally.fp, 1)
     precision *= tally.gained()
     return precision.sum() / tally.positives

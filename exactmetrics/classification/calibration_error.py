@@ -10,12 +10,12 @@ from typing import Any
 from torch import Tensor
 
 from ..core import Data, Sum
-from ..core.columns import moved
 from ..core.inputs import refuse
-from . import batches, readings
-from .arrays import native, tensor, winners
-from .base import ClassificationMetric, TaskWrapper, divide
-from .options import Norm, Task
+from ..core.state.columns import moved
+from ..kernels.arrays import native, tensor, winners
+from ._shared import batches, logit_rules
+from ._shared.base import ClassificationMetric, TaskWrapper, divide
+from ._shared.options import Norm, Task
 
 
 class _CalibrationError(ClassificationMetric):
@@ -38,18 +38,18 @@ class _CalibrationError(ClassificationMetric):
             confidence = scores.amax(1) if multiclass else scores
             outside = self._outside([confidence, scores.amin(1)] if multiclass else [confidence], batch)
             confidence = confidence.clamp(0, 1)
-            bins = readings.levels(confidence, edges, logits=False).sub_(1)
+            bins = logit_rules.levels(confidence, edges, logits=False).sub_(1)
             bins = bins.masked_fill_(outside, edges) if self.from_logits is None else bins
-            terms["as_probabilities"] = self._gaps(readings.widened(confidence), outcome, bins, batch.where)
+            terms["as_probabilities"] = self._gaps(logit_rules.widened(confidence), outcome, bins, batch.where)
         if self.from_logits is not False:
-            confidence = readings.top_probability(scores) if multiclass else readings.sigmoid(scores)
-            bins = readings.levels(confidence if multiclass else scores, edges, logits=not multiclass).sub_(1)
+            confidence = logit_rules.top_probability(scores) if multiclass else logit_rules.sigmoid(scores)
+            bins = logit_rules.levels(confidence if multiclass else scores, edges, logits=not multiclass).sub_(1)
             terms["as_logits"] = self._gaps(confidence, outcome, bins, batch.where)
         return terms
 
     def _outside(self, extremes: list[Tensor], batch: batches.Labelled) -> Tensor:
         """A mask of the entries that have a score outside [0, 1]."""
-        masks = [readings.outside(native(scores)) for scores in extremes]
+        masks = [logit_rules.outside(native(scores)) for scores in extremes]
         if self.from_logits is False and self.validate_args:
             expected = "With from_logits=False, `preds` must be probabilities"
             for mask, scores in zip(masks, extremes, strict=True):

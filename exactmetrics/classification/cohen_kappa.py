@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from ..core import Data
-from .base import TaskWrapper, divide
-from .counting import Counting
-from .options import Task, Weights
+from ._shared.base import TaskWrapper, divide
+from ._shared.counting import Counting
+from ._shared.options import Task, Weights
 
 
 class _CohenKappa(Counting):

@@ -7,11 +7,11 @@ from torch import Tensor
 from torchmetrics.utilities.plot import plot_confusion_matrix
 
 from ..core import Data
-from ..core.plotting import require_matplotlib
+from ..core.compat.plotting import require_matplotlib
 from ..errors import InputError
-from .base import TaskWrapper, divide
-from .counting import Counting
-from .options import Normalize, Task
+from ._shared.base import TaskWrapper, divide
+from ._shared.counting import Counting
+from ._shared.options import Normalize, Task
 
 _SUMMED_AXES = {"true": (-1,), "pred": (-2,), "all": (-2, -1)}
 

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from ..core import Count, Data
-from . import batches
-from .arrays import Array, bits, tensor
-from .base import TaskWrapper, divide
-from .counting import Counting
-from .options import Multidim, Task
+from ..kernels.arrays import Array, bits, tensor
+from ._shared import batches
+from ._shared.base import TaskWrapper, divide
+from ._shared.counting import Counting
+from ._shared.options import Multidim, Task
 
 
 class _ExactMatch(Counting):

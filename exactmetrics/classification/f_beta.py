@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from .base import TaskWrapper, divide
-from .counting import Rate
-from .options import Average, Multidim, Task
+from ._shared.base import TaskWrapper, divide
+from ._shared.counting import Rate
+from ._shared.options import Average, Multidim, Task
 
 
 class _FScore(Rate):

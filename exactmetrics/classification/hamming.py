@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ._shared.counting import BinaryCounting, CountingTask, MulticlassCounting, MultilabelCounting, Rate
 from .accuracy import accuracy
-from .counting import BinaryCounting, CountingTask, MulticlassCounting, MultilabelCounting, Rate
 
 
 class _HammingDistance(Rate):

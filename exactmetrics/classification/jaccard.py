@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from ..core import Data
-from .base import TaskWrapper, divide
-from .counting import Outcomes, Rate
-from .options import Average, Task
+from ._shared.base import TaskWrapper, divide
+from ._shared.counting import Outcomes, Rate
+from ._shared.options import Average, Task
 
 
 class _JaccardIndex(Rate):

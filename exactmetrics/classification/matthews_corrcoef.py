@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from ..core import Data
-from .base import TaskWrapper
-from .counting import Counting
-from .options import Task
+from ._shared.base import TaskWrapper
+from ._shared.counting import Counting
+from ._shared.options import Task
 
 _EPSILON = 2.0**-23
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from ..core import Data
-from .base import divide
-from .curves import BinaryRanked, Curve, CurveTask, MulticlassCurve, MultilabelCurve, Points
-from .ranking import Tally
+from ._shared.base import divide
+from ._shared.curves import BinaryRanked, Curve, CurveTask, MulticlassCurve, MultilabelCurve, Points
+from ._shared.threshold_counts import ThresholdCounts
 
 
 class _PrecisionRecallCurve(Curve):
@@ -23,7 +23,7 @@ class _PrecisionRecallCurve(Curve):
         self._warn_of_gaps(data, tallies, "positives", f"the recall is {self._recall_without_positives}")
         return self._curves(tallies)
 
-    def _curve(self, tally: Tally) -> Points:
+    def _curve(self, tally: ThresholdCounts) -> Points:
         precision = divide(tally.tp, tally.tp + tally.fp, np.nan)
         recall = divide(tally.tp, tally.positives, self._recall_without_positives)
         return np.append(precision, 1.0), np.append(recall, 0.0), tally.cuts

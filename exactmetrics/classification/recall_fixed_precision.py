@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from .base import TaskWrapper, divide
-from .curves import OperatingPoint
-from .options import Task, ThresholdsArgument
-from .ranking import Tally
+from ._shared.base import TaskWrapper, divide
+from ._shared.curves import OperatingPoint
+from ._shared.options import Task, ThresholdsArgument
+from ._shared.threshold_counts import ThresholdCounts
 
 
 class _RecallAtFixedPrecision(OperatingPoint):
     min_precision: float
 
-    def _point(self, tally: Tally) -> tuple[float, float]:
+    def _point(self, tally: ThresholdCounts) -> tuple[float, float]:
         found = tally.tp * (divide(tally.tp, tally.tp + tally.fp) >= self.min_precision)
         if not found.any():
             return 0.0, np.nan

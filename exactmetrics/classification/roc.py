@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from ..core import Data
-from .base import divide
-from .curves import BinaryRanked, Curve, CurveTask, MulticlassCurve, MultilabelCurve, Points
-from .ranking import Tally
+from ._shared.base import divide
+from ._shared.curves import BinaryRanked, Curve, CurveTask, MulticlassCurve, MultilabelCurve, Points
+from ._shared.threshold_counts import ThresholdCounts
 
 
 class _ROC(Curve):
@@ -20,7 +20,7 @@ class _ROC(Curve):
         self._warn_of_gaps(data, tallies, "negatives", "the false positive rate is 0")
         return self._curves(tallies)
 
-    def _curve(self, tally: Tally) -> Points:
+    def _curve(self, tally: ThresholdCounts) -> Points:
         fp, tp, cuts = tally.fp, tally.tp, tally.cuts
         if self.thresholds is None:
             fp, tp, cuts = np.append(fp, 0), np.append(tp, 0), np.append(cuts, 1.0)

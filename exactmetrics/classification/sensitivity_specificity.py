@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from .base import TaskWrapper, divide
-from .curves import OperatingPoint
-from .options import Task, ThresholdsArgument
-from .ranking import Tally
+from ._shared.base import TaskWrapper, divide
+from ._shared.curves import OperatingPoint
+from ._shared.options import Task, ThresholdsArgument
+from ._shared.threshold_counts import ThresholdCounts
 
 
 class _SensitivityAtSpecificity(OperatingPoint):
     min_specificity: float
 
-    def _point(self, tally: Tally) -> tuple[float, float]:
+    def _point(self, tally: ThresholdCounts) -> tuple[float, float]:
         allowed = divide(tally.negatives - tally.fp, tally.negatives, 1.0) >= self.min_specificity
         if not allowed.any():
             return 0.0, 1.0 if self.thresholds is None else 1e6

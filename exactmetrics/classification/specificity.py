@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .base import divide
-from .counting import BinaryCounting, CountingTask, MulticlassCounting, MultilabelCounting, Rate
+from ._shared.base import divide
+from ._shared.counting import BinaryCounting, CountingTask, MulticlassCounting, MultilabelCounting, Rate
 
 
 class _Specificity(Rate):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..core import Data
-from .base import divide
-from .counting import BinaryCounting, Counting, CountingTask, MulticlassCounting, MultilabelCounting, Outcomes
+from ._shared.base import divide
+from ._shared.counting import BinaryCounting, Counting, CountingTask, MulticlassCounting, MultilabelCounting, Outcomes
 
 
 class _StatScores(Counting):

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ..distributed import Peers
 from ..errors import InputError
-from . import columns, floats
-from .columns import ID, POSITION, ROLE, STREAM, Chunk
-from .reconcile import Ledger
+from ..kernels import floats
+from .identity.reconcile import Ledger
+from .state import columns
+from .state.columns import ID, POSITION, ROLE, STREAM, Chunk
 from .terms import largest
 
 KEYS = (ID, STREAM, ROLE, POSITION)

@@ -11,18 +11,18 @@ from torch import Tensor
 
 from ..distributed import ALONE, Peers, Transport, connect
 from ..errors import ExactMetricsError, InputError, warn
-from . import config, storage
-from .batch import Batch
-from .columns import Column
-from .cursor import Cursor
+from .compat.adapter import TorchMetricsAdapter, stored_in, without_compile_or_autocast
+from .compat.plotting import plot_values
+from .compat.results import delivered
 from .data import Data
+from .identity.cursor import Cursor
+from .identity.reconcile import Coverage, Ledger, as_given, counted_against, reconcile
 from .inputs import as_pair, no_argument, one_of, positive_number, whole_number
-from .plotting import plot_values
-from .reconcile import Coverage, Ledger, as_given, counted_against, reconcile
-from .results import delivered
-from .shell import Shell, plainly, stored_in
-from .shortcut import continued
-from .state import State
+from .state import config, storage
+from .state.append import Batch
+from .state.columns import Column
+from .state.fast_append import continued
+from .state.state import State
 from .terms import Term
 
 _STOCK_OPTIONS = (
@@ -37,7 +37,7 @@ _STOCK_OPTIONS = (
 _ACCUMULATING = ("update", "contribute", "accumulate")
 
 
-class ExactMetric(Shell):
+class ExactMetric(TorchMetricsAdapter):
     """A `torchmetrics.Metric` whose result has the same bits however the evaluation was distributed.
 
     A subclass says what each sample contributes, in `contribute`, and turns the whole job's contributions
@@ -162,7 +162,7 @@ class ExactMetric(Shell):
             self._captured.append(batch)
 
     @torch.jit.unused
-    @plainly
+    @without_compile_or_autocast
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Accumulates like `update`, and returns the value of this batch as given, padding included."""
         before = {"_state": self._state, "_update_count": self.update_count}

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from . import floats
-from .columns import Chunk, host, take
-from .floats import ONE, X, Y
+from ..kernels import floats
+from ..kernels.arrays import host
+from ..kernels.floats import ONE, X, Y
+from .state.columns import Chunk, take
 
 _LOWEST = -(2**63)
 _ROOM, _PENDING_TERMS = 2**15, 128  # how many elements, and batches, may wait to be totalled

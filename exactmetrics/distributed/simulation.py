@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, SyncError
-from .attendance import EVERY_RANK
+from .liveness import EVERY_RANK
 from .transport import Reduction, Transport, simulated
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import SyncError
-from .attendance import EVERY_RANK, Vigil, backends, roll_call
+from .liveness import EVERY_RANK, LivenessCheck, backends, roll_call
 
 Reduction = Literal["sum", "max"]
 
@@ -174,16 +174,16 @@ class ProcessGroupTransport(Transport):
 
     def _watch(self, work: Any) -> None:
         """Waits for gloo, which by itself tells of a death only the ranks that are the dead one's neighbours."""
-        vigil, dead = Vigil(self.group), None
+        liveness_check, dead = LivenessCheck(self.group), None
         while not work.is_completed():
             if dead is not None:
                 raise SyncError(f"Rank {dead} died, or ended without making this call. {EVERY_RANK}")
-            if self.timeout is not None and vigil.waited > self.timeout:
+            if self.timeout is not None and liveness_check.waited > self.timeout:
                 raise SyncError(
                     f"A rank took longer than timeout={self.timeout:g} s in the middle of this call, which leaves "
                     f"the process group out of step. Raise `timeout=` if the work is that slow. {EVERY_RANK}"
                 )
-            dead = vigil.dead_rank()  # it may have done its share first, so the work gets one more turn
+            dead = liveness_check.dead_rank()  # it may have done its share first, so the work gets one more turn
             with suppress(RuntimeError):
                 work.wait(timedelta(seconds=1))
         work.wait()

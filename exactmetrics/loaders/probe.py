@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
-from ..core.hashing import digest
+from ..core.identity.hashing import digest
 from .indexed import length
 from .internals import plain_loader
 from .randomness import untouched_random_state

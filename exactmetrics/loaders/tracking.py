@@ -8,7 +8,7 @@ from torch.nn import Module
 from torchmetrics import Metric, MetricCollection
 
 from ..core import ExactMetric
-from ..core.cursor import Cursor, Pass
+from ..core.identity.cursor import Cursor, Pass
 from ..distributed.transport import world_size
 from ..errors import InputError, warn
 from .indexed import length

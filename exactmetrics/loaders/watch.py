@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from ..core.cursor import Plan, Source
-from ..core.hashing import checksum
+from ..core.identity.cursor import Plan, Source
+from ..core.identity.hashing import checksum
 from . import internals
 from .indexed import Indexed, length
 from .recording import Recorder, Recording

@@ -1,8 +1,12 @@
 """Errors, explained variance and correlations of real-valued predictions."""
 
-from .correlation import PearsonCorrCoef, SpearmanCorrCoef
-from .deviations import MeanAbsoluteError, MeanAbsolutePercentageError, MeanSquaredError
-from .variance import ExplainedVariance, R2Score
+from .explained_variance import ExplainedVariance
+from .mae import MeanAbsoluteError
+from .mape import MeanAbsolutePercentageError
+from .mse import MeanSquaredError
+from .pearson import PearsonCorrCoef
+from .r2 import R2Score
+from .spearman import SpearmanCorrCoef
 
 __all__ = [
     "ExplainedVariance",

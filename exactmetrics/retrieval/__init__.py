@@ -1,16 +1,14 @@
 """Retrieval: from embeddings, which are searched, and from scores, as in TorchMetrics."""
 
+from .average_precision import RetrievalMAP
+from .hit_rate import RetrievalHitRate
 from .knn import KNNAccuracy, nearest_neighbors
 from .metrics import RecallAtK, RetrievalMetrics
-from .scores import (
-    RetrievalHitRate,
-    RetrievalMAP,
-    RetrievalMRR,
-    RetrievalNormalizedDCG,
-    RetrievalPrecision,
-    RetrievalRecall,
-    RetrievalRPrecision,
-)
+from .ndcg import RetrievalNormalizedDCG
+from .precision import RetrievalPrecision
+from .r_precision import RetrievalRPrecision
+from .recall import RetrievalRecall
+from .reciprocal_rank import RetrievalMRR
 
 __all__ = [
     "KNNAccuracy",

@@ -7,22 +7,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..core import Data, ExactMetric, floats
-from ..core.columns import ROLE, Chunk
-from ..core.inputs import (
-    as_ids,
-    id_kind,
-    one_of,
-    positive_number,
-    same_rows,
-)
+from ..core import Data, ExactMetric
+from ..core.inputs import as_ids, id_kind, one_of, positive_number, same_rows
+from ..core.state.columns import ROLE, Chunk
 from ..errors import InputError, warn
+from ..kernels import floats
 from ..search import BACKENDS, DISTANCES, check_backend
-from .arguments import as_bytes, as_coordinates, as_embeddings, as_labels, as_lists, as_roles, kind_of, one_each
-from .formulas import EMPTY_ACTIONS, fill_empty, no_positive
-from .protocol import NoPositives, Protocol
-from .spread import Spread
-from .table import Table
+from ._engine.formulas import EMPTY_ACTIONS, fill_empty, no_positive
+from ._engine.inputs import as_bytes, as_coordinates, as_embeddings, as_labels, as_lists, as_roles, kind_of, one_each
+from ._engine.placement import GalleryPlacement
+from ._engine.relevance import NoPositives, Relevance, Rules
+from ._engine.table import Table
 
 
 class EmbeddingMetric(ExactMetric):
@@ -189,7 +184,7 @@ class EmbeddingMetric(ExactMetric):
         return ("embeddings", *options)
 
     @contextmanager
-    def _searching(self, data: Data) -> Iterator[tuple[Protocol, Spread]]:
+    def _searching(self, data: Data) -> Iterator[tuple[Relevance, GalleryPlacement]]:
         table = Table(data)
         for side, rows, flag in (
             ("gallery", table.gallery, "is_gallery"),
@@ -204,10 +199,11 @@ class EmbeddingMetric(ExactMetric):
         has_labels = "kind of labels" in data.facts
         if not has_labels and table.ids is None and self.radius is None:
             raise NoPositives("These rows have neither labels nor ids, so none has a positive. Pass `labels`.")
-        protocol = Protocol(self, table, has_labels, complete=not (data.is_batch or data.partial))
+        rules = Rules(self.radius, self.qrels, self.exclude, self.min_time_gap, self.ignore)
+        relevance = Relevance(rules, table, has_labels, complete=not (data.is_batch or data.partial))
         bar = self.progress and not data.is_batch
-        with closing(Spread(data, table, self.distance, self.backend, self.max_memory, bar)) as spread:
-            yield protocol, spread
+        with closing(GalleryPlacement(data, table, self.distance, self.backend, self.max_memory, bar)) as placement:
+            yield relevance, placement
 
     def finish(self, data: Data) -> float:
         try:

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from ..core import Data
+from ..core.compat.adapter import without_compile_or_autocast
 from ..core.inputs import one_of, positive_number, whole_number
-from ..core.shell import plainly
 from ..errors import InputError
 from ..search import (
     BACKENDS,
     DISTANCES,
-    NOTHING_HIDDEN,
-    Hidden,
+    NO_EXCLUSIONS,
+    Exclusions,
     Pairs,
     Space,
     Vectors,
@@ -24,10 +24,10 @@ from ..search import (
 )
 from ..search.pairs import places
 from ..search.vectors import spans
-from .arguments import as_embeddings
+from ._engine.inputs import as_embeddings
+from ._engine.placement import GalleryPlacement, default_memory, searchable
+from ._engine.relevance import Relevance
 from .embeddings import EmbeddingMetric
-from .protocol import Protocol
-from .spread import Spread, default_memory, searchable
 
 
 class KNNAccuracy(EmbeddingMetric):
@@ -59,32 +59,32 @@ class KNNAccuracy(EmbeddingMetric):
         return "KNNAccuracy"
 
     def _value(self, data: Data) -> float:
-        with self._searching(data) as (protocol, spread):
-            right = self._vote(protocol, spread)
-        empty = protocol.counts(np.arange(len(right)), spread.memory // 512) == 0
-        values = self._scored(data, right[:, None], empty, spread.table, 0.0)[:, 0]
+        with self._searching(data) as (relevance, placement):
+            right = self._vote(relevance, placement)
+        empty = relevance.counts(np.arange(len(right)), placement.memory // 512) == 0
+        values = self._scored(data, right[:, None], empty, placement.table, 0.0)[:, 0]
         data.skipped = int(np.isnan(values).sum())
-        return self._averaged(values, protocol.labels)
+        return self._averaged(values, relevance.labels)
 
-    def _vote(self, protocol: Protocol, spread: Spread) -> np.ndarray:
-        assert protocol.labels is not None
-        own, labels = protocol.labels
-        k, right = min(self.k, protocol.size), np.zeros(len(own))
+    def _vote(self, relevance: Relevance, placement: GalleryPlacement) -> np.ndarray:
+        assert relevance.labels is not None
+        own, labels = relevance.labels
+        k, right = min(self.k, relevance.size), np.zeros(len(own))
 
-        def only(positive: bool) -> Hidden:
-            hidden = protocol.hidden.test or (lambda q, g: np.zeros((), bool))
-            return Hidden(lambda q, g: hidden(q, g) | ((own[q] == labels[g]) != positive), protocol.size)
+        def only(positive: bool) -> Exclusions:
+            hidden = relevance.hidden.test or (lambda q, g: np.zeros((), bool))
+            return Exclusions(lambda q, g: hidden(q, g) | ((own[q] == labels[g]) != positive), relevance.size)
 
         # To break ties by label, the nearest rows with the query's label and without it are found apart.
-        rules = [protocol.hidden] if self.ties == "index" else [only(True), only(False)]
-        for queries, found in spread.neighbours(np.arange(len(own)), k, *rules):
+        rules = [relevance.hidden] if self.ties == "index" else [only(True), only(False)]
+        for queries, found in placement.neighbours(np.arange(len(own)), k, *rules):
             if self.ties != "index":
                 late = (own[queries[found.query]] == labels[found.row]) == (self.ties == "pessimistic")
-                found = found.take(found.order(late * protocol.size + found.row))
+                found = found.take(found.order(late * relevance.size + found.row))
                 found = found.take(places(found.query) < k)
             weights = np.ones(len(found.row))
             if self.temperature is not None:
-                similarity = spread.distance.similarity(found.key)
+                similarity = placement.distance.similarity(found.key)
                 best = similarity[np.arange(len(weights)) - places(found.query)]
                 weights = np.exp((similarity - best) / self.temperature)  # relative to the best: it cannot overflow
             classes, label = np.unique(labels[found.row], return_inverse=True)
@@ -92,10 +92,10 @@ class KNNAccuracy(EmbeddingMetric):
             votes = np.bincount(ballot, weights)
             winners = Pairs(*np.divmod(ballots, max(1, len(classes))), -votes).best(1)
             right[queries[winners.query]] = own[queries[winners.query]] == classes[winners.row]
-        return spread.pool(right)
+        return placement.pool(right)
 
 
-@plainly
+@without_compile_or_autocast
 def nearest_neighbors(
     queries: Any,
     gallery: Any,
@@ -132,7 +132,7 @@ def nearest_neighbors(
             nearest(
                 Space(asked if len(span) == len(asked) else asked.subset(span), rows, metric, memory, on_cpu),
                 k,
-                NOTHING_HIDDEN,
+                NO_EXCLUSIONS,
                 backend,
             )
             for span in spans(len(asked), max(1, memory // (160 * k)))

@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 from torchmetrics import MetricCollection
 
+from .._pickles import by_public_name
 from ..core import Coverage, Data
-from ..core.columns import Column
+from ..core.compat.plotting import require_matplotlib
 from ..core.inputs import whole_number
-from ..core.plotting import require_matplotlib
-from ..core.state import State
+from ..core.state.columns import Column
+from ..core.state.state import State
 from ..distributed import Peers
 from ..errors import ExactMetricsError, InputError
+from ._engine.formulas import Measure
+from ._engine.strategies import Ranking
 from .embeddings import EmbeddingMetric
-from .formulas import Measure
-from .strategies import Ranking
 
 
 class _Outcome(NamedTuple):
@@ -96,24 +97,26 @@ class RankMetric(EmbeddingMetric):
     def _search(self, data: Data) -> _Outcome:
         names = [self.name] if data.is_batch else self._shared.names
         measures = [Measure.named(name) for name in names]
-        with self._searching(data) as (protocol, spread):
-            table = spread.table
+        with self._searching(data) as (relevance, placement):
+            table = placement.table
             found = np.zeros((len(table.queries), len(names) + 2))
-            ranking = Ranking(protocol, spread, measures, self.ties, self.empty_target_action == "neg")
+            ranking = Ranking(relevance, placement, measures, self.ties, self.empty_target_action == "neg")
             for queries, ranks in ranking:
                 found[queries] = np.stack([*(m(ranks) for m in measures), ranks.first(), ranks.positives], 1)
-            found = spread.pool(found)
+            found = placement.pool(found)
         first, empty = found[:, -2], found[:, -1] == 0
-        worst = np.array([protocol.size + 1.0 if m.formula.is_rank else 0.0 for m in measures])
+        worst = np.array([relevance.size + 1.0 if m.formula.is_rank else 0.0 for m in measures])
         scored = self._scored(data, found[:, :-2], empty, table, worst)
         counted = ~np.isnan(scored[:, 0])
         data.skipped = int((~counted).sum())
-        values = [self._averaged(v, protocol.labels, m.formula.median) for v, m in zip(scored.T, measures, strict=True)]
+        values = [
+            self._averaged(v, relevance.labels, m.formula.median) for v, m in zip(scored.T, measures, strict=True)
+        ]
         first = np.where(empty & (self.empty_target_action == "pos"), 1, first)
         depth = int(ranking.depths(np.ones(1))[0])
         weights = np.ones(len(first))[counted]
-        if self.average == "label" and protocol.labels is not None:
-            _, label, sizes = np.unique(protocol.labels[0][counted], return_inverse=True, return_counts=True)
+        if self.average == "label" and relevance.labels is not None:
+            _, label, sizes = np.unique(relevance.labels[0][counted], return_inverse=True, return_counts=True)
             weights /= sizes[label]
         hits = np.bincount(first[counted].clip(max=depth + 1).astype(np.int64), weights, depth + 1)
         return _Outcome(
@@ -200,6 +203,9 @@ class RetrievalMetrics(MetricCollection):
         for member in members:
             member._set(_shared=shared, _lineage=first._lineage, qrels=first.qrels, ignore=first.ignore)
             self[member.name] = member
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return by_public_name(self, super().__reduce_ex__(protocol))
 
     def _members(self) -> list[Any]:
         members = list(self.children())

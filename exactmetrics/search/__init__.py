@@ -5,20 +5,20 @@ pair alone; a lower key ranks first, and of equal keys the earlier gallery row. 
 trusted only outside their proven rounding bounds, so nothing about how a search is run shows in its result.
 """
 
-from .counting import Probes, count_ahead
 from .distances import DISTANCES
 from .libraries import BACKENDS, check_backend, choose_backend
 from .nearest import nearest
-from .pairs import NOTHING_HIDDEN, Hidden, Pairs
+from .pairs import NO_EXCLUSIONS, Exclusions, Pairs
 from .ranking import rank_marked
+from .rows_ahead import Probes, count_ahead
 from .space import Space
 from .vectors import Vectors
 
 __all__ = [
     "BACKENDS",
     "DISTANCES",
-    "NOTHING_HIDDEN",
-    "Hidden",
+    "NO_EXCLUSIONS",
+    "Exclusions",
     "Pairs",
     "Probes",
     "Space",

@@ -4,14 +4,14 @@ import numpy as np
 
 from . import libraries
 from .estimates import Estimator
-from .pairs import NOTHING_HIDDEN, Hidden, Pairs, places, ranges
+from .pairs import NO_EXCLUSIONS, Exclusions, Pairs, places, ranges
 from .space import Space
 from .sweep import sweep
 from .tiles import Found, Tile
 from .vectors import spans
 
 
-def nearest(space: Space, k: int, hidden: Hidden, backend: str) -> Pairs:
+def nearest(space: Space, k: int, hidden: Exclusions, backend: str) -> Pairs:
     """At most k visible pairs of each query, with their true keys, in order.
 
     The `best(k)` of all parts' pairs together are the k nearest.
@@ -32,7 +32,7 @@ def nearest(space: Space, k: int, hidden: Hidden, backend: str) -> Pairs:
         for span in spans(len(queries), max(1, space.memory // (160 * depth))):
             distinct, stand_in = space.queries.distinct(queries[span])
             alone = Space(space.queries.subset(distinct), gallery, space.distance, space.memory, space.on_cpu)
-            shared = _search(alone, depth, NOTHING_HIDDEN, backend)
+            shared = _search(alone, depth, NO_EXCLUSIONS, backend)
             counts = np.bincount(shared.query, minlength=len(distinct))
             place, source = ranges((np.cumsum(counts) - counts)[stand_in], counts[stand_in])
             found = Pairs(place, rows[shared.row[source]], shared.key[source])
@@ -55,7 +55,7 @@ def _many_equal(space: Space, k: int) -> bool:
     return space.queries.twins is not None and 2 * len(np.unique(space.queries.twins)) < len(space.queries)
 
 
-def _search(space: Space, k: int, hidden: Hidden, backend: str) -> Pairs:
+def _search(space: Space, k: int, hidden: Exclusions, backend: str) -> Pairs:
     if backend == "torch":
         shortlists = _Shortlists(space, min(k, len(space.gallery)), hidden)
         sweep(shortlists.estimator, shortlists)
@@ -72,7 +72,7 @@ def _search(space: Space, k: int, hidden: Hidden, backend: str) -> Pairs:
     return found
 
 
-def _certified(space: Space, library: libraries.Library, queries: np.ndarray, k: int, hidden: Hidden) -> Pairs:
+def _certified(space: Space, library: libraries.Library, queries: np.ndarray, k: int, hidden: Exclusions) -> Pairs:
     """A library's shortlists, rescored, and widened until no row outside them can belong."""
     proven = []
     size = len(space.gallery)
@@ -104,7 +104,7 @@ def _certified(space: Space, library: libraries.Library, queries: np.ndarray, k:
 class _Shortlists:
     """Keeps the pairs that may be among the k nearest, and takes their true keys only at the end."""
 
-    def __init__(self, space: Space, k: int, hidden: Hidden) -> None:
+    def __init__(self, space: Space, k: int, hidden: Exclusions) -> None:
         self.space, self.estimator, self.k, self.hidden = space, Estimator(space), k, hidden
         self.highs = np.full((len(space.queries), k), np.inf)  # the k least upper bounds so far
         self.bounds = np.full(len(space.queries), np.inf)  # no key above this makes the list
@@ -134,7 +134,7 @@ class _Shortlists:
         tile = tile.without(self.hidden)
         if self.k <= len(tile.rows):
             bounds = np.minimum(bounds, tile.kth(self.k) + tile.slack())
-        return tile.below(bounds, NOTHING_HIDDEN, most)
+        return tile.below(bounds, NO_EXCLUSIONS, most)
 
     def _tighten(self, found: Found) -> None:
         place = places(found.query)

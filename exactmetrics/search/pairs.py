@@ -6,22 +6,22 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Hidden(NamedTuple):
+class Exclusions(NamedTuple):
     """Pairs that are left out of every ranking."""
 
     test: Callable[[np.ndarray, np.ndarray], np.ndarray] | None  # of queries and gallery rows that broadcast
     most: int  # no query has more hidden rows than this
 
-    def within(self, queries: np.ndarray, gallery: np.ndarray) -> "Hidden":
+    def within(self, queries: np.ndarray, gallery: np.ndarray) -> "Exclusions":
         """The same pairs, numbered within the given subsets."""
         test = self.test
-        return self if test is None else Hidden(lambda q, g: test(queries[q], gallery[g]), self.most)
+        return self if test is None else Exclusions(lambda q, g: test(queries[q], gallery[g]), self.most)
 
     def visible(self, queries: np.ndarray, gallery: np.ndarray) -> np.ndarray | slice:
         return slice(None) if self.test is None else ~self.test(queries, gallery)
 
 
-NOTHING_HIDDEN = Hidden(None, 0)
+NO_EXCLUSIONS = Exclusions(None, 0)
 
 
 class Pairs(NamedTuple):

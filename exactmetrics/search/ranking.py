@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .estimates import Estimator, Operand
 from .matrices import KeyMatrices
-from .pairs import Hidden, Pairs
+from .pairs import Exclusions, Pairs
 from .space import Space
 from .tiles import Tile
 from .vectors import CACHE, on, spans
@@ -21,7 +21,7 @@ Marked = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 def rank_marked(
-    space: Space, marked: Marked, hidden: Hidden, ties: str
+    space: Space, marked: Marked, hidden: Exclusions, ties: str
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """Yields blocks of this part's queries, and for each marked pair its query's place in the block and its rank.
 
@@ -74,10 +74,10 @@ class _Sorter:
             values = values.index_select(1, on(space.device, self.stand_in))
         return values, np.max([tile.slack() for tile in tiles], axis=0)
 
-    def ranks(self, queries: np.ndarray, marked: Marked, hidden: Hidden) -> tuple[np.ndarray, np.ndarray]:
+    def ranks(self, queries: np.ndarray, marked: Marked, hidden: Exclusions) -> tuple[np.ndarray, np.ndarray]:
         values, slack = self.values(queries)
         size, device = values.shape[1], values.device
-        # Positive floats order as their bits do. Hidden rows go to infinity, and come last with any tag.
+        # Positive floats order as their bits do. Exclusions rows go to infinity, and come last with any tag.
         low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
         shifted = values - low if slack is None else values.sub_(low)
         if hidden.test is not None:

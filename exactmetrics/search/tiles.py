@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .estimates import Estimator, Operand
-from .pairs import Hidden
+from .pairs import Exclusions
 from .vectors import CACHE, on
 
 STRIP = 16
@@ -51,7 +51,7 @@ class Tile(NamedTuple):
         left = estimator.operand("queries", self.queries, torch.float64)
         return Tile.of(left, estimator.operand("gallery", self.rows, torch.float64))
 
-    def without(self, hidden: Hidden) -> "Tile":
+    def without(self, hidden: Exclusions) -> "Tile":
         """The tile in which hidden pairs are infinitely far, in a dtype that is wide enough to count in."""
         values = self.values.to(torch.promote_types(self.values.dtype, torch.float32))
         return self._replace(values=masked(values, self.queries, self.rows, hidden))
@@ -77,7 +77,7 @@ class Tile(NamedTuple):
             return torch.kthvalue(values, k).values.cpu().numpy()
         return np.partition(values.contiguous().numpy(), k - 1)[:, k - 1]
 
-    def below(self, bounds: np.ndarray, hidden: Hidden, most: float = math.inf) -> Found | None:
+    def below(self, bounds: np.ndarray, hidden: Exclusions, most: float = math.inf) -> Found | None:
         """The visible pairs that may have a key up to their query's bound; None if there are more than `most`."""
         values, limits = self.values, self.column(bounds)
         sparse = False
@@ -128,7 +128,7 @@ def just_above(limits: Tensor) -> Tensor:
     return limits.nextafter(limits.new_tensor(torch.inf))
 
 
-def masked(values: Tensor, queries: np.ndarray, rows: np.ndarray, hidden: Hidden) -> Tensor:
+def masked(values: Tensor, queries: np.ndarray, rows: np.ndarray, hidden: Exclusions) -> Tensor:
     if hidden.test is None:
         return values
     flipped = values.stride(0) < values.stride(1)  # make the mask in the layout of the values

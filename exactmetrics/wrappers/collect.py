@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ..core import Data, ExactMetric
-from ..core.columns import Column
 from ..core.inputs import as_tensor
+from ..core.state.columns import Column
 from ..errors import InputError
-from .arguments import Arguments, as_facts, kinds_in, nested, path_of, private, spelt
+from ._shared.arguments import Arguments, as_facts, kinds_in, nested, path_of, plain_copy, spelt
 
 
 class Collect(ExactMetric):
@@ -63,7 +63,7 @@ class Collect(ExactMetric):
 def _handed_over(column: Column, name: str, device: torch.device | str) -> Column:
     """Only the whole column can tell whether it is a list of numbers: a later row may be None."""
     if isinstance(column, list) and not all(map(_is_number, column)):
-        return private(column, name, device)  # its items are still the state's own
+        return plain_copy(column, name, device)  # its items are still the state's own
     return (column if isinstance(column, Tensor) else as_tensor(column, name)).to(device)
 
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ..core import Data, ExactMetric
-from ..core.columns import Column, join
 from ..core.inputs import as_column, as_tensor, same_rows
+from ..core.state.columns import Column, join
 from ..errors import InputError
-from .arguments import private
-from .isolation import one_thread, repeatable
-from .replay import from_first_rank
+from ._shared.arguments import plain_copy
+from ._shared.isolation import one_thread, repeatable
+from ._shared.replay import from_first_rank
 
 
 class EpochMetric(ExactMetric):
@@ -75,7 +75,7 @@ def _column(value: Any, name: str) -> Column:
         try:
             rows.append(as_tensor(row, name))
         except InputError:
-            rows.append(private(row, name))
+            rows.append(plain_copy(row, name))
     return rows
 
 
@@ -85,7 +85,7 @@ def _for_fn(column: Any) -> Any:
         return column.float() if column.dtype == torch.bfloat16 else column  # `ordered` has copied it
     if all(isinstance(row, Tensor) and row.shape == column[0].shape for row in column):
         return _for_fn(join([row[None].clone() for row in column]))
-    return [_for_fn(row.clone()) if isinstance(row, Tensor) else private(row, "a row") for row in column]
+    return [_for_fn(row.clone()) if isinstance(row, Tensor) else plain_copy(row, "a row") for row in column]
 
 
 def _takes_target_first(fn: Callable[..., Any]) -> bool:

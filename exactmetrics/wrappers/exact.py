@@ -9,15 +9,16 @@ import numpy as np
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
-from ..core import Data, ExactMetric, columns
-from ..core.columns import Chunk
+from ..core import Data, ExactMetric
+from ..core.compat.plotting import require_matplotlib
 from ..core.inputs import as_part, as_tensor, whole_number
-from ..core.plotting import require_matplotlib
+from ..core.state import columns
+from ..core.state.columns import Chunk
 from ..distributed import codec
 from ..errors import InputError
-from . import replay, states
-from .arguments import Arguments, Path, as_facts, kinds_in, nested, path_of, private, spelt
-from .isolation import fresh_copy, metrics_in, one_thread, repeatable
+from ._shared import replay, stock_states
+from ._shared.arguments import Arguments, Path, as_facts, kinds_in, nested, path_of, plain_copy, spelt
+from ._shared.isolation import fresh_copy, metrics_in, one_thread, repeatable
 
 _SETTINGS = "settings"  # a column: each row's per-call arguments, encoded
 _STATES = "states"  # with replay=False, the one column, of one item
@@ -134,11 +135,11 @@ class Exact(ExactMetric):
                 continue
             worker = fresh_copy(self.metric)
             if held := _held(share.chunks):
-                states.write(worker, states.merged(worker, held))
+                stock_states.write(worker, stock_states.merged(worker, held))
             with repeatable(self.device, seed=(share.checksum + share.rows) % 2**32):  # not one seed for all batches
                 for chunk in arrived:
                     self._feed(worker, chunk, np.arange(columns.length(chunk)), self._state.facts)
-            drained = share.holding([{_STATES: [states.read(worker, self.metric)]}])
+            drained = share.holding([{_STATES: [stock_states.read(worker, self.metric)]}])
             self._set(_state=self._state.with_share(drained))
 
     def _statistics(self) -> tuple[Any, ...] | None:
@@ -166,7 +167,7 @@ class Exact(ExactMetric):
             with repeatable(self.device), nullcontext() if data.is_batch else one_thread():
                 worker = fresh_copy(self.metric)
                 if rows is None:
-                    states.write(worker, states.merged(worker, columns.moved(held, self.device)))
+                    stock_states.write(worker, stock_states.merged(worker, columns.moved(held, self.device)))
                 else:
                     self._feed(worker, *rows, data.facts)
                 value = self._deliver(worker.compute())
@@ -182,10 +183,10 @@ class Exact(ExactMetric):
                     leaves = {
                         path_of(name): replay.stacked(tensors[name], chunk).to(self.device)
                         if name in tensors
-                        else private(columns.take(rows[name], chunk), name, self.device)
+                        else plain_copy(columns.take(rows[name], chunk), name, self.device)
                         for name in kinds
                     }
-                    named = nested({**leaves, **private(settings, _SETTINGS, self.device)})
+                    named = nested({**leaves, **plain_copy(settings, _SETTINGS, self.device)})
                     unnamed = [named.pop(place) for place in sorted(name for name in named if isinstance(name, int))]
                     worker.update(*unnamed, **named)
 
@@ -217,7 +218,7 @@ def _omissible(name: Any, signature: inspect.Signature) -> bool:
     return name in signature.parameters and signature.parameters[name].default is None
 
 
-def _held(chunks: list[Chunk]) -> list[states.Held]:
+def _held(chunks: list[Chunk]) -> list[stock_states.Held]:
     return [held for chunk in chunks for held in chunk.get(_STATES, ())]
 
 

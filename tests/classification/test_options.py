@@ -9,7 +9,8 @@ import torch
 import torchmetrics.classification as stock
 
 import exactmetrics as em
-from exactmetrics.classification import batches, calibration_error, counting
+from exactmetrics.classification import calibration_error
+from exactmetrics.classification._shared import batches, counting
 from tests.classification import reference
 from tests.classification.samples import draw
 from tests.helpers import alone, assert_close, bits

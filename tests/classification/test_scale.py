@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import exactmetrics as em
-from exactmetrics.classification import held, ranking, threads
+from exactmetrics.classification._shared import kept_scores, threshold_counts
 from exactmetrics.distributed import Peers, codec
+from exactmetrics.kernels import threads
 from tests.classification import reference
 from tests.classification.samples import draw
 from tests.helpers import alone, assert_close, bits, feed
@@ -81,9 +82,13 @@ def test_blocks_and_threads_change_no_bit(name, options, samples, scores, monkey
     inputs = draw(np.random.default_rng(0), samples, reference.split_name(name)[0], options, scores)
     plain = alone(getattr(em, name)(**options), inputs)
     assert_close(plain, reference.value(name, options, **inputs))
-    for module, constant, value in (ranking, "_BLOCK", 1200), (ranking, "_RUN", 7), (held, "_TILE", 64):
+    for module, constant, value in (
+        (threshold_counts, "_BLOCK", 1200),
+        (threshold_counts, "_RUN", 7),
+        (kept_scores, "_TILE", 64),
+    ):
         monkeypatch.setattr(module, constant, value)
-    monkeypatch.setattr(ranking, "_FEW", 2)
+    monkeypatch.setattr(threshold_counts, "_FEW", 2)
     monkeypatch.setattr(threads, "_WORTH_SPLITTING", 50)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
     assert bits(alone(getattr(em, name)(**options), inputs)) == bits(plain)

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 import exactmetrics as em
-from exactmetrics.core import storage
+from exactmetrics.core.state import storage
 from exactmetrics.testing import simulate
 from tests.core.toys import Listing, Total, given, numbers, sharded, tracked
 from tests.helpers import bits

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import exactmetrics as em
-from exactmetrics.distributed.attendance import own_timeout, store_of
+from exactmetrics.distributed.liveness import own_timeout, store_of
 from tests.core.toys import Listing, Total, given, outcome
 from tests.pool import DIED, tcp_store
 
@@ -313,7 +313,7 @@ def test_a_long_wait_is_explained_once_and_goes_on(pool):
         dist.barrier()
         time.sleep(rank)
         log = logging.getLogger("exactmetrics")
-        with mock.patch("exactmetrics.distributed.attendance._PATIENCE", 0.3), mock.patch.object(log, "handle") as seen:
+        with mock.patch("exactmetrics.distributed.liveness._PATIENCE", 0.3), mock.patch.object(log, "handle") as seen:
             return metric.compute().item(), [call.args[0].getMessage() for call in seen.call_args_list]
 
     (early, (notice,)), late = pool.run(2, run, timeout=30)

@@ -8,8 +8,8 @@ import torchmetrics
 from torch.utils.data import DataLoader
 
 import exactmetrics as em
-from exactmetrics.retrieval import spread
-from exactmetrics.retrieval.strategies import Ranking
+from exactmetrics.retrieval._engine import placement
+from exactmetrics.retrieval._engine.strategies import Ranking
 from tests.helpers import alone, assert_close, bits, feed
 from tests.retrieval import embeddings, naive
 
@@ -168,7 +168,7 @@ def test_plots():
 def test_the_bar_shows_on_rank_0_of_a_long_search(monkeypatch, capsys):
     em.testing.simulate(2, lambda rank: feed(em.RecallAtK(), SET, rank, 2).compute())
     assert capsys.readouterr().err == ""
-    monkeypatch.setattr(spread, "_LONG", 0)
+    monkeypatch.setattr(placement, "_LONG", 0)
     feed(em.RecallAtK(progress=False), SET).compute()
     em.testing.simulate(2, lambda rank: feed(em.RecallAtK(), SET, rank, 2).compute())
     assert capsys.readouterr().err.count("Searching:   0%") == 1

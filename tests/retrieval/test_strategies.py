@@ -9,9 +9,9 @@ import torch
 import exactmetrics as em
 from benchmarks import data
 from exactmetrics import search
-from exactmetrics.retrieval import spread
-from exactmetrics.retrieval.strategies import Ranking
-from exactmetrics.search import counting, sketch
+from exactmetrics.retrieval._engine import placement
+from exactmetrics.retrieval._engine.strategies import Ranking
+from exactmetrics.search import rows_ahead, sketch
 from exactmetrics.search.estimates import Estimator
 from exactmetrics.search.tiles import Tile
 from tests.helpers import alone, assert_close, bits, feed
@@ -93,7 +93,7 @@ def test_a_sketch_changes_no_bit(kind, distance, monkeypatch):
     def any_plan(full, queries, *_):  # and another on each rank
         return full.sketched(sketch.principal_axes(full)[:, : rng.integers(8, 20)]), rng.random(len(queries)) < 0.7
 
-    monkeypatch.setattr(counting, "plan_sketch", any_plan)
+    monkeypatch.setattr(rows_ahead, "plan_sketch", any_plan)
     assert em.testing.simulate(2, lambda rank: evaluate(rank, 2)) == [expected] * 2
 
 
@@ -109,7 +109,7 @@ def test_a_first_pass_in_bfloat16_changes_no_bit(kind, distance, monkeypatch):
         return [bits([alone(each, inputs), each.per_query()]) for each in metrics]
 
     expected = evaluate()
-    monkeypatch.setattr(counting, "plan_sketch", lambda full, queries, *_: (full.coarse(), queries >= 0))
+    monkeypatch.setattr(rows_ahead, "plan_sketch", lambda full, queries, *_: (full.coarse(), queries >= 0))
     assert evaluate() == expected
 
 
@@ -131,10 +131,10 @@ def test_estimates_in_bfloat16_keep_their_bound(dim, distance):
 
 @pytest.mark.parametrize("bfloat16", [False, True])
 def test_a_sketch_is_taken_only_where_it_pays(bfloat16, monkeypatch):
-    plans, plan = [], counting.plan_sketch
+    plans, plan = [], rows_ahead.plan_sketch
     monkeypatch.setattr(sketch, "multiplies_bfloat16", lambda: bfloat16)
-    monkeypatch.setattr(counting, "plan_sketch", lambda *args: plans.append(plan(*args)) or plans[-1])
-    monkeypatch.setattr(counting, "sweep", lambda *args: None)
+    monkeypatch.setattr(rows_ahead, "plan_sketch", lambda *args: plans.append(plan(*args)) or plans[-1])
+    monkeypatch.setattr(rows_ahead, "sweep", lambda *args: None)
     for make in (data.trained, data.embeddings):
         alone(em.RecallAtK(), dict(zip(["embeddings", "labels"], make(20_000, 256), strict=True)))
     (sketched, easy), (coarse, chosen) = plans
@@ -176,9 +176,9 @@ def test_a_large_class_among_small_ones_takes_its_own_way(names, monkeypatch):
 
 
 def test_by_default_a_gallery_is_gathered_where_that_saves_much(monkeypatch):
-    monkeypatch.setattr(spread, "default_memory", lambda device: 100_000)
-    gathered, close = [], spread.Spread.close
-    monkeypatch.setattr(spread.Spread, "close", lambda self: gathered.append(self.whole) or close(self))
+    monkeypatch.setattr(placement, "default_memory", lambda device: 100_000)
+    gathered, close = [], placement.GalleryPlacement.close
+    monkeypatch.setattr(placement.GalleryPlacement, "close", lambda self: gathered.append(self.whole) or close(self))
     inputs = {"embeddings": embeddings.make("ordinary", 400, 64), "is_query": torch.arange(400) < 20}
     for classes, memory, whole in [(2, None, True), (2, 100_000, False), (200, None, False)]:
         inputs["labels"] = torch.arange(400) % classes

@@ -9,8 +9,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from exactmetrics.core import digits, floats
-from exactmetrics.core.floats import ONE, X, Y
+from exactmetrics.kernels import digits, floats
+from exactmetrics.kernels.floats import ONE, X, Y
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=120)
 PAIRS = ((ONE, X), (ONE, Y), (X, X), (X, Y), (Y, Y))

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import exactmetrics as em
-from exactmetrics.core import Max, floats, terms
+from exactmetrics.core import Max, terms
 from exactmetrics.core.terms import largest, moments, settled, stored_total, weighted
+from exactmetrics.kernels import floats
 
 KINDS = {
     "count": lambda x, bins: em.Count(bins, 4),

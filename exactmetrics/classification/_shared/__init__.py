@@ -1,0 +1,1 @@
+"""What the classification metrics have in common: base classes, input checks and the rules for logits."""

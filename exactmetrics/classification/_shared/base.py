@@ -1,0 +1,108 @@
+"""What all classification metrics share: a task, checked options, and averages over classes."""
+
+import inspect
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor
+from torchmetrics import Metric
+
+from ...core import ExactMetric
+from ...core.inputs import no_argument, one_of, suggestion
+from ...errors import InputError
+from . import batches
+from .options import CHECKS, Average, Task
+
+
+class ClassificationMetric(ExactMetric):
+    """A metric of one task. The options that its constructor does not take keep the values below."""
+
+    task: ClassVar[Task]
+    num_classes: Any = None
+    num_labels: Any = None
+    average: Average = None
+    from_logits: bool | None = None
+    validate_args = True
+    _scalar = False  # whether the metric has no value for a single class, and so no average
+
+    def __init_subclass__(cls, task: Task | None = None, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if task is not None:
+            cls.task = task
+            cls.plot_legend_name = {"binary": None, "multiclass": "Class", "multilabel": "Label"}[task]
+
+    def _configure(self, **options: Any) -> None:
+        for name, value in options.items():
+            setattr(self, name, CHECKS[name](value, name))
+
+    def _read(self, preds: Tensor, target: Tensor) -> batches.Labelled:
+        if self.task == "multiclass":
+            return batches.multiclass(preds, target, self.num_classes, self.ignore_index, self.validate_args)
+        return batches.binary(preds, target, self.num_labels, self.ignore_index, self.validate_args)
+
+    def _statistics(self) -> tuple[Any, ...]:
+        return self.task, self.num_classes, self.num_labels, self.ignore_index, self.validate_args
+
+    def _are_logits(self, any_outside: Any) -> bool:
+        return bool(any_outside) if self.from_logits is None else self.from_logits
+
+    @property
+    def _columns(self) -> int:
+        return self.num_classes or self.num_labels or 1
+
+    @property
+    def _per_class(self) -> bool:
+        return self.task != "binary" and not self._scalar and self.average in (None, "none")
+
+    def _undefined(self) -> Any:
+        return np.full(self._columns if self._per_class else (), np.nan)
+
+    def _not_ignored(self) -> np.ndarray:
+        """A mask of the classes that take part in averages."""
+        return np.arange(self._columns) != (self.ignore_index if self.task == "multiclass" else None)
+
+    def _averaged(self, values: np.ndarray, support: np.ndarray, present: Any = True, empty: float = 0.0) -> np.ndarray:
+        """The average along the last axis, of the classes that are `present` and have a value; else `empty`."""
+        if self._per_class:
+            return values
+        weights = (support if self.average == "weighted" else 1) * (present & self._not_ignored() & ~np.isnan(values))
+        return divide((np.nan_to_num(values) * weights).sum(-1), weights.sum(-1), empty)
+
+
+def divide(numerator: Any, denominator: Any, undefined: float = 0.0) -> np.ndarray:
+    """The quotient in float64, and `undefined` where the denominator is 0."""
+    quotient = np.full(np.broadcast(numerator, denominator).shape, undefined, np.float64)
+    return np.divide(numerator, denominator, out=quotient, where=denominator != 0)
+
+
+class TaskWrapper(Metric):
+    """Builds the variant of a metric that `task` names, from those arguments that the variant takes."""
+
+    variants: ClassVar[tuple[type[ClassificationMetric], ...]]
+
+    @classmethod
+    def _build(cls, arguments: dict[str, Any]) -> Any:
+        """`arguments` are the locals of `__new__`."""
+        variants = {variant.task: variant for variant in cls.variants}
+        task = getattr(arguments["task"], "value", arguments["task"])  # TorchMetrics has an enum for it
+        variant = variants[one_of(task.lower() if isinstance(task, str) else task, list(variants), "task")]
+        if "variants" not in vars(cls):
+            raise InputError(
+                f"{cls.__name__} would be replaced by a plain {variant.__name__}, since its base only picks a "
+                f"class by task. Subclass {variant.__name__} instead."
+            )
+        taken = {name: arguments[name] for name in inspect.signature(variant.__init__).parameters if name in arguments}
+        for name in ("num_classes", "num_labels"):
+            if name in taken and taken[name] is None:
+                for given in arguments["kwargs"]:
+                    if suggestion(given, [name]) and given != "num_samples":
+                        raise no_argument(cls.__name__, given, [name])
+                raise InputError(f"{cls.__name__}(task={variant.task!r}) needs `{name}`.")
+        more = taken.pop("kwargs")
+        return variant(**taken, **more)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError("A task wrapper builds another class and has no instances.")
+
+    def compute(self) -> Any:
+        raise NotImplementedError("A task wrapper builds another class and has no instances.")

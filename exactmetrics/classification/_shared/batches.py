@@ -1,0 +1,174 @@
+"""The shapes and values that each task takes, checked and brought to one form."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...core.inputs import as_integers, refuse
+from ...errors import InputError
+from ...kernels.arrays import SMALL, Array, largest, native, tensor, winners
+
+
+class Labelled(NamedTuple):
+    """A batch whose shapes fit its task. `counted` masks the entries of `target` that are not ignored."""
+
+    preds: Tensor
+    target: Array
+    counted: Array | None
+
+    @property
+    def where(self) -> Tensor | None:
+        return None if self.counted is None else tensor(self.counted)
+
+
+def binary(preds: Any, target: Any, labels: int | None, ignore: int | None, validate: bool) -> Labelled:
+    """Inputs of one shape: (N, ...), or (N, labels, ...) if `labels` is given."""
+    _refuse_strings(preds, target)
+    if not preds.shape[0]:
+        preds, target = (values.reshape((0,) if labels is None else (0, labels)) for values in (preds, target))
+    if preds.shape != target.shape:
+        if _without_ones(preds) != _without_ones(target):
+            fix = " For two scores per sample, pass those of class 1 or use task='multiclass'." * (labels is None)
+            raise InputError(f"`preds` and `target` must have one shape, got {_shapes(preds, target)}.{fix}")
+        shape = max(preds.shape, target.shape, key=lambda shape: (shape[1:2] == (labels,), -len(shape)))
+        preds, target = preds.reshape(shape), target.reshape(shape)
+    if labels is not None and preds.shape[1:2] != (labels,):
+        raise InputError(
+            f"With num_labels={labels}, `preds` and `target` must have shape (N, {labels}, ...), "
+            f"got {tuple(preds.shape)}."
+        )
+    return _labelled(preds, target, 2, ignore, validate)
+
+
+def multiclass(preds: Any, target: Any, classes: int | None, ignore: int | None, validate: bool) -> Labelled:
+    """`target` of shape (N, ...), and `preds` as scores of shape (N, classes, ...) or as labels like `target`."""
+    _refuse_strings(preds, target)
+    shape, target_shape = preds.shape, target.shape
+    if not shape[0]:
+        preds, target = preds.reshape(0, classes or 2), target.reshape(0)
+    elif (
+        len(shape) == len(target_shape) + 1
+        and shape[1] == classes
+        and (len(shape) == 2 or shape[2:] == target_shape[1:])
+    ):
+        pass
+    elif _without_ones(preds) == _without_ones(target):
+        preds = preds.reshape(target_shape)
+    elif len(shape) > 1 and classes in (None, shape[1]) and _without_ones(preds[:, 0]) == _without_ones(target):
+        target = target.reshape(shape[0], *shape[2:])
+    else:
+        fix = "The classes go on the second axis: for (B, T, C), pass preds.transpose(1, 2)."
+        if len(shape) < len(target_shape):
+            fix = "`preds` comes first, and `target` holds class numbers: for one-hot rows, pass target.argmax(1)."
+        elif len(shape) == 2 and len(target_shape) == 1:
+            fix = f"If there are {shape[1]} classes, say so in num_classes."
+        raise InputError(
+            f"With num_classes={classes}, `preds` must be scores of shape (N, {classes or 'C'}, ...) or labels of "
+            f"shape (N, ...), for `target` of shape (N, ...); got {_shapes(preds, target)}. {fix}"
+        )
+    if classes is None and preds.ndim > target.ndim:
+        classes = preds.shape[1]
+    return _labelled(preds, target, classes, ignore, validate)
+
+
+def plain_pairs(preds: Any, target: Any, classes: int) -> Tensor | None:
+    """`target * classes + predicted label`, for a small and valid batch of the commonest form; else None.
+
+    For such a batch the general route would cost several times the work itself.
+    """
+    usual = type(preds) is type(target) is Tensor and preds.dtype is torch.float32 and target.dtype is torch.int64
+    if not (usual and preds.is_cpu and target.is_cpu):
+        return None
+    values, labels = preds.numpy(), target.numpy()
+    if values.shape != (labels.size, classes) or labels.ndim != 1 or not 0 < values.size < SMALL:
+        return None
+    if (top := values.item(values.argmax())) != top:
+        return None
+    try:
+        return torch.from_numpy(np.ravel_multi_index((labels, values.argmax(1)), (classes, classes)))
+    except ValueError:  # a label outside the classes
+        return None
+
+
+def scores(batch: Labelled, validate: bool) -> Tensor:
+    """The predictions as floats, none of them NaN where it counts."""
+    preds = batch.preds if batch.preds.is_floating_point() else batch.preds.double()
+    if validate:
+        _refuse_nan(native(preds), batch)
+    return preds
+
+
+def class_scores(batch: Labelled, validate: bool) -> Tensor:
+    """As `scores`, where a multiclass metric cannot do with predicted labels."""
+    if batch.preds.ndim == batch.target.ndim:
+        raise InputError(
+            f"This metric needs a score for each class, shape (N, C, ...), but `preds` has the shape of `target`, "
+            f"{tuple(batch.preds.shape)}. Pass the scores before the argmax, and `target` as class numbers."
+        )
+    return scores(batch, validate)
+
+
+def predicted_labels(batch: Labelled, classes: int | None, validate: bool) -> Array:
+    """The class of each entry's highest score, the first of equals; or the labels that came instead of scores."""
+    if batch.preds.ndim > batch.target.ndim:
+        values = native(batch.preds)
+        if validate:
+            _refuse_nan(values, batch)
+        return winners(values)
+    labels = native(batch.preds.long())
+    if validate:
+        if batch.preds.is_floating_point():
+            given = native(batch.preds)
+            fix = "Scores need one more axis than `target`, which holds class numbers and is not one-hot."
+            _refuse(given != labels, batch.counted, given, "`preds` of the shape of `target` must be labels", fix)
+        _check_range(labels, batch.counted, classes, "preds", "Pass scores as floats.")
+    return labels
+
+
+def _labelled(preds: Tensor, target: Tensor, classes: int | None, ignore: int | None, validate: bool) -> Labelled:
+    labels = native(target if target.dtype is torch.int64 else as_integers(target, "target", validate))
+    counted = None if ignore is None else labels != ignore
+    if validate:
+        _check_range(labels, counted, classes, "target", "To leave such entries out, name them with ignore_index=.")
+    return Labelled(preds, labels, counted)
+
+
+def _check_range(labels: Array, counted: Array | None, classes: int | None, name: str, fix: str) -> None:
+    # Read as unsigned, a negative label is huge, so one maximum clears the usual batch.
+    if classes and counted is None and type(labels) is np.ndarray and largest(labels.view(np.uint64)) < classes:
+        return
+    if classes is None:
+        _refuse(labels < 0, counted, labels, f"`{name}` must hold labels from 0 up", fix)
+    else:
+        expected = f"`{name}` must hold labels from 0 to {classes - 1} ({classes} classes)"
+        _refuse((labels < 0) | (labels >= classes), counted, labels, expected, fix)
+
+
+def _refuse_nan(values: Array, batch: Labelled) -> None:
+    if (top := largest(values)) != top:
+        counted = batch.counted if batch.counted is None or values.ndim == batch.target.ndim else batch.counted[:, None]
+        fix = "Look for a diverged model or a 0/0 upstream."
+        _refuse(values != values, counted, values, "`preds` must not be NaN", fix)
+
+
+def _refuse(bad: Array, counted: Array | None, values: Array, expected: str, fix: str) -> None:
+    if counted is not None:
+        bad = bad & counted
+    if largest(bad):
+        refuse(tensor(bad), tensor(values), expected, fix)
+
+
+def _refuse_strings(preds: Any, target: Any) -> None:
+    if type(preds) is list or type(target) is list:
+        name, strings = ("target", target) if type(target) is list else ("preds", preds)
+        raise InputError(f"`{name}` holds strings such as {strings[0]!r}; expected numbers. Number the classes from 0.")
+
+
+def _without_ones(values: Tensor) -> list[int]:
+    return [size for size in values.shape[1:] if size != 1]
+
+
+def _shapes(preds: Tensor, target: Tensor) -> str:
+    return f"{tuple(preds.shape)} and {tuple(target.shape)}"

@@ -1,0 +1,274 @@
+"""Metrics of hard decisions. They all keep the same few counts, and differ only in their formula.
+
+Binary and multilabel: "cells" counts, for each label, the entries by four binary digits: whether the score
+lies outside [0, 1], the target, the decision if it is a logit, and the decision if it is a probability.
+Multiclass: "pairs" is the confusion matrix. With many classes, "targets" (by class, missed then hit) and
+"predictions" hold just its diagonal and margins.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...core import Count, Data
+from ...errors import InputError
+from ...kernels.arrays import Array, bits, host, native, tensor
+from . import batches, logit_rules
+from .base import ClassificationMetric, TaskWrapper
+from .options import Average, Multidim, Task
+
+_FEW_CLASSES = 32  # up to here a whole matrix is small, and one histogram is faster than two
+
+
+class Outcomes(NamedTuple):
+    """True and false positives and negatives, each of shape ([samples,] [classes])."""
+
+    tp: np.ndarray
+    fp: np.ndarray
+    tn: np.ndarray
+    fn: np.ndarray
+
+    def pooled(self) -> "Outcomes":
+        return Outcomes(*(counts.sum(-1) for counts in self))
+
+
+class Counting(ClassificationMetric):
+    """Keeps the counts. A subclass finishes from `_outcomes` or `_matrix`."""
+
+    threshold = 0.5
+    top_k = 1
+    multidim_average: Multidim = "global"
+    zero_division = 0.0
+    _needs_matrix = False
+
+    def _configure(self, **options: Any) -> None:
+        super()._configure(**options)
+        self._check_top_k(self.num_classes)
+
+    def _check_top_k(self, classes: int | None) -> None:
+        if classes is not None and self.top_k > classes:
+            raise InputError(f"`top_k` is {self.top_k}, but there are only {classes} classes.")
+
+    def contribute(self, preds: Tensor, target: Tensor) -> dict[str, Any]:
+        classes = self.num_classes
+        plain = classes and self.top_k == 1 and self.ignore_index is None and self._keeps_matrix()
+        if plain and (pairs := batches.plain_pairs(preds, target, classes)) is not None:
+            return {"pairs": Count(pairs, classes * classes)}
+        batch = self._read(preds, target)
+        terms = self._terms(batch)
+        if self.multidim_average == "global":
+            return terms
+        if len(batch.target) and batch.target.ndim < (3 if self.task == "multilabel" else 2):
+            raise InputError(
+                'multidim_average="samplewise" needs a further axis, of pixels or tokens, within each sample; '
+                f"got `target` of shape {tuple(target.shape)}."
+            )
+        return {
+            name: term.spec.visible(term.per_sample().movedim(0, -1)).movedim(-1, 0) for name, term in terms.items()
+        }
+
+    def _terms(self, batch: batches.Labelled) -> dict[str, Count]:
+        where = batch.where
+        if self.task != "multiclass":
+            outside, as_logit, as_probability = self._decisions(batch)
+            cells = tensor(bits(outside, batch.target == 1, as_logit, as_probability))
+            return {"cells": Count(cells, 16, where=where, per_column=self.task == "multilabel")}
+        classes, target, predicted = self.num_classes, batch.target, self._predicted(batch)
+        if classes is None:  # a micro average needs only hits and misses: call every target 0 and every miss 1
+            return {"pairs": Count(tensor(bits(predicted != target)), 4, where=where)}
+        if self._keeps_matrix():
+            return {"pairs": Count(tensor(target * classes + predicted), classes**2, where=where)}
+        return {
+            "targets": Count(tensor(target + target + (predicted == target)), 2 * classes, where=where),
+            "predictions": Count(tensor(predicted), classes, where=where),
+        }
+
+    def _decisions(self, batch: batches.Labelled) -> tuple[Array, Array, Array]:
+        """Masks of the scores outside [0, 1], of the positives among logits, and of those among probabilities."""
+        if not batch.preds.is_floating_point():
+            positive = batches.predicted_labels(batch, 2, self.validate_args) == 1
+            return positive & False, positive, positive
+        scores = native(batches.scores(batch, self.validate_args))
+        probability, logit = logit_rules.decision_cuts(self.threshold, batch.preds.dtype)
+        return logit_rules.outside(scores), scores > logit, scores > probability
+
+    def _predicted(self, batch: batches.Labelled) -> Array:
+        """The target if it is among the `top_k` classes, of which equals go by number; else the best class."""
+        best = batches.predicted_labels(batch, self.num_classes, self.validate_args)
+        if self.top_k == 1:
+            return best
+        scores = batches.class_scores(batch, validate=False)
+        self._check_top_k(scores.shape[1])
+        classes = torch.arange(scores.shape[1], device=scores.device).view(-1, *[1] * (scores.ndim - 2))
+        target = tensor(batch.target).clamp(0, len(classes) - 1).unsqueeze(1)
+        own, others = native(scores.gather(1, target)), native(scores)
+        ahead = (others > own) | ((others == own) & (native(classes) < native(target)))
+        return best + (batch.target - best) * (ahead.sum(1) < self.top_k)
+
+    def _keeps_matrix(self) -> bool:
+        if self.num_classes is None or self._needs_matrix:
+            return self.task == "multiclass"
+        return self.num_classes <= _FEW_CLASSES and self.multidim_average == "global"
+
+    def _statistics(self) -> tuple[Any, ...]:
+        return *super()._statistics(), self.threshold, self.top_k, self.multidim_average, self._keeps_matrix()
+
+    def _depends_on_order(self) -> bool:
+        return self.multidim_average == "samplewise"
+
+    def _counts(self, data: Data, name: str) -> np.ndarray:
+        """The total of a term, or those of each sample, in id order, along a first axis."""
+        if self.multidim_average == "global":
+            return data[name].numpy()
+        return host(data.ordered(name)[name])
+
+    def _decided(self, cells: np.ndarray) -> np.ndarray:
+        """From counts by (outside, ..., as a logit, as a probability), in that order of digits, to (..., decision)."""
+        cells = cells.reshape(*cells.shape[:-1], 2, -1, 2, 2)
+        logits = self._are_logits(cells[..., 1, :, :, :].any())
+        return cells.sum((-4, -1 if logits else -2))
+
+    def _matrix(self, data: Data) -> np.ndarray:
+        """Counts by (target, prediction) on the last two axes."""
+        if self.task != "multiclass":
+            return self._decided(self._counts(data, "cells"))
+        pairs, classes = self._counts(data, "pairs"), self.num_classes or 2
+        return pairs.reshape(*pairs.shape[:-1], classes, classes)
+
+    def _outcomes(self, data: Data) -> Outcomes:
+        if self.task != "multiclass":
+            matrix = self._matrix(data)
+            return Outcomes(matrix[..., 1, 1], matrix[..., 0, 1], matrix[..., 0, 0], matrix[..., 1, 0])
+        hits, support, predicted = self._margins(data)
+        others = support.sum(-1, keepdims=True) - support
+        return Outcomes(hits, predicted - hits, others - (predicted - hits), support - hits)
+
+    def _margins(self, data: Data) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The diagonal of the confusion matrix, the sums of its rows, and those of its columns."""
+        if self.task != "multiclass" or self._keeps_matrix():
+            matrix = self._matrix(data)
+            return matrix.diagonal(0, -2, -1), matrix.sum(-1), matrix.sum(-2)
+        targets = self._counts(data, "targets")
+        return targets[..., 1::2], targets[..., ::2] + targets[..., 1::2], self._counts(data, "predictions")
+
+
+class Rate(Counting):
+    """A ratio of outcomes, for each class or averaged. A subclass gives `_rate`."""
+
+    plot_lower_bound = 0.0
+    plot_upper_bound = 1.0
+    _empty_average = 0.0
+
+    def _rate(self, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def _present(self, outcomes: Outcomes) -> np.ndarray:
+        """The classes that a multiclass average takes in."""
+        return outcomes.tp + outcomes.fp + outcomes.fn > 0
+
+    def finish(self, data: Data) -> np.ndarray:
+        outcomes = self._outcomes(data)
+        if self.task == "binary":
+            return self._rate(*outcomes)
+        if self.average == "micro":
+            return self._rate(*outcomes.pooled())
+        present = self.task == "multilabel" or self._present(outcomes)
+        return self._averaged(self._rate(*outcomes), outcomes.tp + outcomes.fn, present, self._empty_average)
+
+    def plot(self, val: Any = None, ax: Any = None) -> Any:
+        """Draws a value or a list of values, by default the last result. Returns the figure and the axes."""
+        val = self._to_plot() if val is None else val
+        if self.multidim_average == "global" or not isinstance(val, Tensor):
+            return super().plot(val, ax)
+        figure, ax = super().plot(list(torch.atleast_1d(val)), ax)
+        ax.set_xlabel("Sample")
+        return figure, ax
+
+
+class TopKRate(Rate):
+    """A rate whose average, with `top_k` above 1, leaves out the classes that are only predicted."""
+
+    def _present(self, outcomes: Outcomes) -> np.ndarray:
+        return super()._present(outcomes) if self.top_k == 1 else outcomes.tp + outcomes.fn > 0
+
+
+# The constructors that most counting metrics have.
+
+
+class BinaryCounting(Counting, task="binary"):
+    def __init__(
+        self,
+        threshold: float = 0.5,
+        multidim_average: Multidim = "global",
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        *,
+        zero_division: float = 0,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._configure(threshold=threshold, multidim_average=multidim_average, zero_division=zero_division)
+        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
+
+
+class MulticlassCounting(Counting, task="multiclass"):
+    _needs_negatives = False
+
+    def __init__(
+        self,
+        num_classes: int | None = None,
+        top_k: int = 1,
+        average: Average = "macro",
+        multidim_average: Multidim = "global",
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        *,
+        zero_division: float = 0,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._configure(top_k=top_k, average=average, multidim_average=multidim_average, zero_division=zero_division)
+        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
+        if num_classes is not None or average != "micro" or self._needs_negatives:
+            self._configure(num_classes=num_classes)
+
+
+class MultilabelCounting(Counting, task="multilabel"):
+    def __init__(
+        self,
+        num_labels: int,
+        threshold: float = 0.5,
+        average: Average = "macro",
+        multidim_average: Multidim = "global",
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        *,
+        zero_division: float = 0,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._configure(num_labels=num_labels, threshold=threshold, average=average)
+        self._configure(multidim_average=multidim_average, zero_division=zero_division)
+        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
+
+
+class CountingTask(TaskWrapper):
+    def __new__(
+        cls,
+        task: Task,
+        threshold: float = 0.5,
+        num_classes: int | None = None,
+        num_labels: int | None = None,
+        average: Average = "micro",
+        multidim_average: Multidim = "global",
+        top_k: int = 1,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        **kwargs: Any,
+    ) -> Any:
+        return cls._build(locals())

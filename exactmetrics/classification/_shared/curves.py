@@ -1,0 +1,331 @@
+"""Metrics over all thresholds. They keep the same statistics, and finish from one `ThresholdCounts` for each class.
+
+Without `thresholds` the rows keep "scores" and "target". With it, "as_probabilities" and "as_logits" count the
+entries of each class by (thresholds reached, target); a last bin of the first takes scores outside [0, 1].
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchmetrics.utilities.plot import plot_curve
+
+from ...core import Count, Data
+from ...core.compat.plotting import require_matplotlib
+from ...core.inputs import one_of
+from ...core.state.columns import moved
+from ...errors import InputError, warn
+from ...kernels.arrays import tensor
+from . import batches, logit_rules, threshold_counts
+from .base import ClassificationMetric, TaskWrapper, divide
+from .kept_scores import ClassScores, LabelScores, Pooled
+from .options import Average, Task, ThresholdsArgument
+from .threshold_counts import ThresholdCounts
+
+Points = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+class Ranked(ClassificationMetric):
+    """Keeps the statistics. A subclass finishes from `_tallies`."""
+
+    plot_lower_bound = 0.0
+    plot_upper_bound = 1.0
+    thresholds: logit_rules.Thresholds | None = None
+
+    def _configure(self, **options: Any) -> None:
+        super()._configure(**options)
+        given = self.thresholds if "thresholds" in options and isinstance(self.thresholds, tuple) else (0,)
+        if self.from_logits is not False and not 0 <= min(given) <= max(given) <= 1:
+            raise InputError(
+                f"`thresholds` are probabilities, but these run from {min(given)} to {max(given)}. To compare them "
+                "with raw scores, pass from_logits=False."
+            )
+
+    def _statistics(self) -> tuple[Any, ...]:
+        return *super()._statistics(), self.thresholds, None if self.thresholds is None else self.from_logits
+
+    def contribute(self, preds: Tensor, target: Tensor) -> dict[str, Any]:
+        batch = self._read(preds, target)
+        multiclass = self.task == "multiclass"
+        scores = (batches.class_scores if multiclass else batches.scores)(batch, self.validate_args)
+        target, where = tensor(batch.target), batch.where
+        if self.thresholds is None:
+            target = target.to(torch.int32 if multiclass else torch.int8)
+            return {"scores": scores, "target": target if where is None else target.masked_fill(~where, -1)}
+        if not multiclass:
+            return self._binned(scores, target == 1, where, self.thresholds)
+        classes = torch.arange(self.num_classes, device=target.device).view(-1, *[1] * (target.ndim - 1))
+        where = None if where is None else where.unsqueeze(1)
+        return self._binned(scores, target.unsqueeze(1) == classes, where, self.thresholds)
+
+    def _binned(
+        self, scores: Tensor, positive: Tensor, where: Tensor | None, thresholds: logit_rules.Thresholds
+    ) -> dict[str, Count]:
+        size = 2 * (1 + (thresholds if isinstance(thresholds, int) else len(thresholds)))
+        bins = {}
+        if self.from_logits is not True:
+            bins["as_probabilities"] = logit_rules.levels(scores, thresholds, logits=False).mul_(2).add_(positive)
+        if self.from_logits is None:
+            bins["as_probabilities"].masked_fill_(logit_rules.outside(scores), size)
+        if self.from_logits is not False:
+            multiclass = self.task == "multiclass"
+            levels = logit_rules.levels(
+                logit_rules.softmax(scores) if multiclass else scores, thresholds, not multiclass
+            )
+            bins["as_logits"] = levels.to(positive.device).mul_(2).add_(positive)
+        return {
+            name: Count(each, size + 1, where=where, per_column=self.task != "binary") for name, each in bins.items()
+        }
+
+    def _tallies(self, data: Data, cuts: Literal["unused", "positives", "all"]) -> list[ThresholdCounts]:
+        """One for each class, or one for all if the average is micro.
+
+        Without a grid, `cuts` says at which scores to count; unless they go unused, they come as probabilities.
+        """
+        if self.thresholds is not None:
+            return self._tallies_on_grid(data, np.sort(logit_rules.grid(self.thresholds)))
+        micro = self.average == "micro"
+        held: ClassScores | LabelScores
+        if self.task == "multiclass":
+            held = ClassScores(data.chunks(), self._columns)
+        else:
+            held = LabelScores(data.chunks(), 1 if micro else self._columns)
+        matters = self.task == "multiclass" or cuts != "unused"
+        logits = matters and self._are_logits(self.from_logits is None and any(data.peers.gather(held.any_outside)))
+        if logits and isinstance(held, ClassScores):
+            held.read_as_logits()
+        tallies = threshold_counts.tally(
+            Pooled(held) if micro and held.columns > 1 else held, data.peers, cuts == "all"
+        )
+        if cuts == "unused":
+            return tallies
+        # Adding 0 turns -0 into 0: which of the two stands for both depends on the order of the rows.
+        return [t._replace(cuts=held.probabilities(t.cuts) if logits else t.cuts + 0.0) for t in tallies]
+
+    def _tallies_on_grid(self, data: Data, cuts: np.ndarray) -> list[ThresholdCounts]:
+        logits = self._are_logits(self.from_logits is None and data["as_probabilities"][..., -1].any())
+        counts = data["as_logits" if logits else "as_probabilities"].numpy()[..., :-1].reshape(self._columns, -1, 2)
+        if self.average == "micro":
+            counts = counts.sum(0, keepdims=True)
+        reached = counts[:, ::-1].cumsum(1)[:, ::-1]
+        return [
+            ThresholdCounts(cuts, each[1:, 1], each[1:, 0], None, int(each[0, 1]), int(each[0, 0])) for each in reached
+        ]
+
+    def _warn_of_gaps(self, data: Data, tallies: list[ThresholdCounts], side: str, outcome: str) -> None:
+        """Tells of the classes that have no `side`, "positives" or "negatives"."""
+        ignored = self.ignore_index if self.task == "multiclass" and self.average != "micro" else None
+        lacking = [number for number, tally in enumerate(tallies) if not getattr(tally, side) and number != ignored]
+        if lacking and not (data.is_batch or data.partial):  # a few batches are expected to lack some
+            kind = "classes" if self.task == "multiclass" else "labels"
+            which = f" for {len(lacking)} of {len(tallies)} {kind}, such as {lacking[0]}" * (len(tallies) > 1)
+            warn(f"{type(self).__name__}: the targets hold no {side}{which}, so {outcome}.", UserWarning)
+
+
+class Area(Ranked):
+    """One number for each class's curve, or their average."""
+
+    higher_is_better = True
+
+    def _summarised(self, tallies: list[ThresholdCounts], area: Callable[[ThresholdCounts], float]) -> np.ndarray:
+        areas = np.array([area(tally) for tally in tallies], np.float64)
+        if self.task == "binary" or self.average == "micro":
+            return areas[0]
+        empty = 0.0 if self.average == "weighted" else np.nan
+        return self._averaged(areas, np.array([tally.positives for tally in tallies]), empty=empty)
+
+
+class Curve(Ranked):
+    """Two coordinates and the thresholds, for each class or averaged. A subclass gives `_curve`."""
+
+    _axes: ClassVar[tuple[str, str]]  # the names of the two coordinates
+    _descends: ClassVar[bool]  # whether the thresholds do; else the second coordinate is the one to plot along x
+
+    def _curve(self, tally: ThresholdCounts) -> Points:
+        raise NotImplementedError
+
+    def _curves(self, tallies: list[ThresholdCounts]) -> Any:
+        if isinstance(self.thresholds, tuple):  # back in the order in which they were given
+            given = np.argsort(np.argsort(self.thresholds))
+            tallies = [t._replace(cuts=t.cuts[given], tp=t.tp[given], fp=t.fp[given]) for t in tallies]
+        curves = [[np.ascontiguousarray(each) for each in self._curve(tally)] for tally in tallies]
+        if self.task == "binary" or self.average == "micro":
+            return tuple(curves[0])
+        if self.average == "macro":
+            return self._mean_curve(list(itertools.compress(curves, self._not_ignored())))
+        first, second, cuts = map(list, zip(*curves, strict=True))
+        return (first, second, cuts) if self.thresholds is None else (np.stack(first), np.stack(second), cuts[0])
+
+    def _mean_curve(self, curves: list[list[np.ndarray]]) -> Points:
+        """The mean of the second coordinates, interpolated at every class's first, by TorchMetrics' rule."""
+        first, cuts = (np.sort(np.concatenate([curve[part] for curve in curves])) for part in (0, 2))
+        total = np.zeros(len(first))
+        for x, y, _ in curves:
+            slopes = np.append(divide(np.diff(y), np.diff(x)), 0.0)
+            segment = (np.sort(x).searchsorted(first, "right") - 1).clip(0, max(len(x) - 2, 0))
+            total += y[segment] + slopes[segment] * (first - x[segment])
+        return first, total / len(curves), cuts[::-1].copy() if self._descends else cuts
+
+    def _undefined(self) -> Any:
+        if self.thresholds is None:
+            return tuple([[np.nan] * self._columns] * 3 if self._per_class else [np.nan] * 3)
+        cuts = np.full(len(logit_rules.grid(self.thresholds)), np.nan)
+        points = len(cuts) + (not self._descends)
+        return *np.full((2, self._columns, points) if self._per_class else (2, points), np.nan), cuts
+
+    def plot(  # type: ignore[override]
+        self, curve: Any = None, score: Tensor | bool | None = None, ax: Any = None, labels: Any = None
+    ) -> Any:
+        """Draws a curve, by default the last result, or one for each class. Returns the figure and the axes.
+
+        Args:
+            curve: a result of this metric.
+            score: the areas to show in the legend; `True` for those under the lines drawn.
+            ax: the axes to draw on.
+            labels: the names of the classes or labels.
+        """
+        require_matplotlib()
+        order = 1 if self._descends else -1
+        x_name, y_name = self._axes[::order]
+        x, y = moved((self._to_plot() if curve is None else curve)[:2], "cpu")[::order]
+        single = isinstance(x, Tensor) and x.ndim < 2
+        xs, ys = ([torch.atleast_1d(line) for line in ([lines] if single else lines)] for lines in (x, y))
+        if score is True:
+            areas = [(a.diff() * (b[1:] + b[:-1]) / 2).nansum().abs() for a, b in zip(xs, ys, strict=True)]
+            score = torch.stack(areas)
+        figure, ax = plot_curve(
+            (xs[0], ys[0]) if single else (xs, ys),  # type: ignore[arg-type]
+            score=None if score is None or score is False else torch.as_tensor(score),
+            ax=ax,
+            label_names=(x_name, y_name),
+            legend_name=self.plot_legend_name if labels is None else None,
+            name=type(self).__name__,
+            labels=labels,
+        )
+        return figure or ax.get_figure(), ax
+
+
+class OperatingPoint(Ranked):
+    """The best value that a condition allows and the threshold that gives it. A subclass gives `_point`."""
+
+    def _point(self, tally: ThresholdCounts) -> tuple[float, float]:
+        raise NotImplementedError
+
+    def finish(self, data: Data) -> tuple[np.ndarray, np.ndarray]:
+        values, cuts = np.array([self._point(tally) for tally in self._tallies(data, "positives")], np.float64).T.copy()
+        return values, cuts
+
+    def _undefined(self) -> Any:
+        return super()._undefined(), super()._undefined()
+
+    def _to_plot(self) -> Any:
+        return super()._to_plot()[0]
+
+
+# The constructors that several of these metrics have.
+
+
+class BinaryRanked(Ranked, task="binary"):
+    def __init__(
+        self,
+        thresholds: ThresholdsArgument = None,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        normalization: Literal["sigmoid"] | None = "sigmoid",
+        *,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if normalization is None and from_logits:
+            raise InputError("normalization=None takes the scores as they are, so from_logits cannot be True.")
+        self._configure(normalization=normalization, from_logits=False if normalization is None else from_logits)
+        self._configure(thresholds=thresholds, ignore_index=ignore_index, validate_args=validate_args)
+
+
+class MulticlassArea(Area, task="multiclass"):
+    def __init__(
+        self,
+        num_classes: int,
+        average: Average = "macro",
+        thresholds: ThresholdsArgument = None,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        *,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._configure(
+            num_classes=num_classes, average=one_of(average, ("macro", "weighted", "none", None), "average")
+        )
+        self._configure(thresholds=thresholds, from_logits=from_logits)
+        self._configure(ignore_index=ignore_index, validate_args=validate_args)
+
+
+class MultilabelArea(Area, task="multilabel"):
+    def __init__(
+        self,
+        num_labels: int,
+        average: Average = "macro",
+        thresholds: ThresholdsArgument = None,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        *,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._configure(num_labels=num_labels, average=average, thresholds=thresholds, from_logits=from_logits)
+        self._configure(ignore_index=ignore_index, validate_args=validate_args)
+
+
+class MulticlassCurve(Curve, task="multiclass"):
+    def __init__(
+        self,
+        num_classes: int,
+        thresholds: ThresholdsArgument = None,
+        average: Literal["micro", "macro"] | None = None,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        *,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
+        self._configure(num_classes=num_classes, thresholds=thresholds)
+        self._configure(average=one_of(average, (None, "micro", "macro"), "average"))
+
+
+class MultilabelCurve(Curve, task="multilabel"):
+    def __init__(
+        self,
+        num_labels: int,
+        thresholds: ThresholdsArgument = None,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        *,
+        from_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
+        self._configure(num_labels=num_labels, thresholds=thresholds)
+
+
+class CurveTask(TaskWrapper):
+    def __new__(
+        cls,
+        task: Task,
+        thresholds: ThresholdsArgument = None,
+        num_classes: int | None = None,
+        num_labels: int | None = None,
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        **kwargs: Any,
+    ) -> Any:
+        return cls._build(locals())

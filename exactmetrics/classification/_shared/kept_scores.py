@@ -1,0 +1,189 @@
+"""The scores that one rank holds for an exact curve, seen class by class.
+
+A chunk has "scores" as they came, and "target" with -1 for ignored entries. Chunks may differ in dtype and in
+their trailing shape.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...core.state.columns import Chunk
+from ...errors import InputError
+from ...kernels.arrays import host
+from ...kernels.threads import sort
+from . import logit_rules
+from .threshold_counts import Scores
+
+_TILE = 2**17  # scores that stay in cache together
+
+
+class _Held:
+    """Chunks as matrices with a column per class, and a row per sample, pixel or token."""
+
+    def __init__(self, columns: int) -> None:
+        self.columns = columns
+        self.scores = [np.empty((0, columns), np.float32)]
+        self.low, self.high = np.inf, -np.inf
+
+    @property
+    def rows(self) -> int:
+        return sum(map(len, self.scores))
+
+    @property
+    def any_outside(self) -> bool:
+        return self.low < logit_rules.LOWEST or self.high > logit_rules.HIGHEST
+
+    def _matrix(self, column: Any) -> np.ndarray:
+        values = host(column)
+        values = values.astype(np.float32) if values.dtype == np.float16 else values
+        return (np.moveaxis(values, 1, -1) if self.columns > 1 else values).reshape(-1, self.columns)
+
+    def _span(self, counted: np.ndarray) -> None:
+        if counted.size:
+            low, high = map(float, torch.from_numpy(counted).aminmax())
+            if low != low:
+                raise InputError("Some scores are NaN. With validate_args=True, update() names their row.")
+            self.low, self.high = min(self.low, low), max(self.high, high)
+
+    def _transposed(self, matrices: list[np.ndarray], columns: range, dtype: Any = None) -> np.ndarray:
+        """These columns of all the matrices, each as one row."""
+        block = np.empty((len(columns), self.rows), dtype or np.result_type(*{matrix.dtype for matrix in matrices}))
+        start, step = 0, max(_TILE // 8 // len(columns), 64)
+        for matrix in matrices:
+            for first in range(0, len(matrix), step):
+                tile = matrix[first : first + step, columns.start : columns.stop]
+                block[:, start : start + len(tile)] = tile.T
+                start += len(tile)
+        return block
+
+
+class LabelScores(_Held):
+    """Binary and multilabel scores. A sigmoid keeps their order, so logits are ranked as they are."""
+
+    def __init__(self, chunks: list[Chunk], columns: int) -> None:
+        super().__init__(columns)
+        self.targets = [np.empty((0, columns), np.int8)]
+        for chunk in chunks:
+            scores, target = self._matrix(chunk["scores"]), self._matrix(chunk["target"])
+            self._span(scores if target.min(initial=0) == 0 else scores[target >= 0])
+            self.scores.append(scores)
+            self.targets.append(target)
+
+    def positives(self) -> list[np.ndarray]:
+        places = [np.flatnonzero(target == 1) for target in self.targets]
+        values = np.concatenate([scores.take(place) for scores, place in zip(self.scores, places, strict=True)])
+        if self.columns == 1:
+            return [values]
+        return _by_column(values, np.concatenate(places) % self.columns, self.columns)
+
+    def negatives(self, columns: range) -> list[np.ndarray]:
+        scores, targets = (self._transposed(matrices, columns) for matrices in (self.scores, self.targets))
+        others = targets != 0
+        np.putmask(scores, others, -np.inf)  # sorted to the front and cut off
+        return [sort(row)[np.count_nonzero(other) :] for row, other in zip(scores, others, strict=True)]
+
+    @staticmethod
+    def probabilities(logits: np.ndarray) -> np.ndarray:
+        return logit_rules.sigmoid(torch.from_numpy(logits)).numpy()
+
+
+class ClassScores(_Held):
+    """Multiclass scores.
+
+    Logits are ranked by a key that grows with the softmax and saturates at neither end: the logarithm of
+    the probability up to one half, and the logarithm of the odds beyond.
+    """
+
+    def __init__(self, chunks: list[Chunk], columns: int) -> None:
+        super().__init__(columns)
+        targets = [np.empty(0, np.int64)]
+        for chunk in chunks:
+            scores, target = self._matrix(chunk["scores"]), host(chunk["target"]).ravel()
+            if target.min(initial=0) < 0:
+                scores, target = scores[target >= 0], target[target >= 0]
+            if target.max(initial=0) >= columns:
+                raise InputError(f"`target` held the label {target.max()}, but there are only {columns} classes.")
+            self._span(scores)
+            self.scores.append(scores)
+            targets.append(target)
+        self.targets, self.target = targets, np.concatenate(targets)
+        self.keys: _Keys | None = None
+
+    def read_as_logits(self) -> None:
+        if max(-self.low, self.high) > logit_rules.HUGE:
+            self.scores = [
+                scores.astype(np.float64).clip(-logit_rules.HUGE, logit_rules.HUGE) for scores in self.scores
+            ]
+        self.keys = _Keys(self.scores)
+
+    def positives(self) -> list[np.ndarray]:
+        pairs = zip(self.scores, self.targets, strict=True)
+        values = np.concatenate([scores[np.arange(len(target)), target] for scores, target in pairs])
+        if (keys := self.keys) is not None:
+            values = np.where(keys.winner == self.target, keys.peak, values - keys.top - keys.norm)
+        return _by_column(values, self.target, self.columns)
+
+    def negatives(self, columns: range) -> list[np.ndarray]:
+        block = self._transposed(self.scores, columns, None if self.keys is None else np.float64)
+        if (keys := self.keys) is not None:
+            block -= keys.top
+            block -= keys.norm
+            winners = _within(keys.winner, columns)
+            block[winners] = keys.peak[winners[1]]
+        # Sorted to the front and cut off, the positives need no copy to be taken out.
+        positives = _within(self.target, columns)
+        block[positives] = -np.inf
+        block.sort()
+        return [row[cut:] for row, cut in zip(block, np.bincount(positives[0], minlength=len(columns)), strict=True)]
+
+    @staticmethod
+    def probabilities(keys: np.ndarray) -> np.ndarray:
+        return np.where(keys > 0, LabelScores.probabilities(keys), np.exp(np.minimum(keys, 0)))
+
+
+class _Keys:
+    """For each row: a logit x has the key `x - top - norm`, but that of the class `winner` is `peak`."""
+
+    def __init__(self, matrices: list[np.ndarray]) -> None:
+        step = max(_TILE // matrices[0].shape[1], 1)
+        tiles = [matrix[start : start + step] for matrix in matrices for start in range(0, len(matrix) or 1, step)]
+        self.winner, self.top, self.norm, self.peak = map(np.concatenate, zip(*map(self._of, tiles), strict=True))
+
+    @staticmethod
+    def _of(logits: np.ndarray) -> tuple[np.ndarray, ...]:
+        winner = torch.from_numpy(logits.argmax(1))[:, None]
+        wide = logit_rules.widened(torch.from_numpy(logits))
+        top = wide.gather(1, winner)
+        # Measured from the runner-up, the losers' sum keeps its digits however far ahead the winner is.
+        second = wide.scatter_(1, winner, -np.inf).amax(1, keepdim=True)
+        losers = logit_rules.class_sums(wide.sub_(second).exp_())
+        norm, odds = (losers * (second - top).exp()).log1p(), top - second - losers.log()
+        return tuple(column.numpy().ravel() for column in (winner, top, norm, torch.where(odds > 0, odds, -norm)))
+
+
+class Pooled:
+    """All classes as one, for a micro average."""
+
+    columns = 1
+
+    def __init__(self, scores: Scores) -> None:
+        self.scores, self.rows = scores, scores.rows * scores.columns
+
+    def positives(self) -> list[np.ndarray]:
+        return [np.concatenate(self.scores.positives())]
+
+    def negatives(self, columns: range) -> list[np.ndarray]:
+        return [sort(np.concatenate(self.scores.negatives(range(self.scores.columns))))]
+
+
+def _by_column(values: np.ndarray, column: np.ndarray, columns: int) -> list[np.ndarray]:
+    order = np.argsort(column.astype(np.min_scalar_type(columns)), kind="stable")  # a radix sort, when narrow
+    return np.split(values[order], np.cumsum(np.bincount(column, minlength=columns))[:-1])
+
+
+def _within(column: np.ndarray, columns: range) -> tuple[np.ndarray, np.ndarray]:
+    """Where, in a transposed block of these columns, the entry of each row's own `column` lies."""
+    rows = np.flatnonzero((column >= columns.start) & (column < columns.stop))
+    return column[rows] - columns.start, rows

@@ -1,0 +1,117 @@
+"""The two readings of a score, as a probability and as a logit.
+
+Which one holds is known only once the whole dataset has been seen, so constant-size states count under both.
+A threshold is carried over to the scores, never the scores to the threshold: a sigmoid saturates, and
+torch's gives one value different bits at different places of a tensor.
+"""
+
+import functools
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...kernels.arrays import HALVES, Array
+
+Thresholds = int | tuple[float, ...]
+
+# One counted score outside these bounds makes all of them logits.
+LOWEST, HIGHEST = -0.01, 1.01
+# Logits are clamped to this, so that differences of infinite ones are defined.
+HUGE = 1e300
+_BELOW_ONE = 1 - 2**-53
+_ADDENDS = 2**11 - 1  # so many integers up to 2**52 fit an int64
+
+
+def outside(scores: Array) -> Array:
+    """A mask of the scores that cannot be probabilities."""
+    dtype = scores.dtype if isinstance(scores, Tensor) else torch.float32 if scores.itemsize == 4 else torch.float64
+    return (scores < _at_least(LOWEST, dtype)) | (scores > _at_most(HIGHEST, dtype))
+
+
+@functools.lru_cache(256)
+def decision_cuts(threshold: float, dtype: torch.dtype) -> tuple[float, float]:
+    """What a score of this dtype must exceed to be a positive: as a probability, and as a logit."""
+    rounded = torch.tensor(threshold, dtype=dtype, device="cpu").item()
+    return rounded, _at_most(_logit(threshold), dtype)
+
+
+def grid(thresholds: Thresholds) -> np.ndarray:
+    """The thresholds, in the order given. An integer stands for so many from 0 to 1."""
+    return np.arange(thresholds) / (thresholds - 1) if isinstance(thresholds, int) else np.array(thresholds)
+
+
+def levels(scores: Tensor, thresholds: Thresholds, logits: bool) -> Tensor:
+    """How many of the thresholds each score reaches."""
+    scores = scores.float() if scores.dtype in HALVES else scores
+    cuts = _grid_cuts(thresholds, logits, scores.dtype, scores.device)
+    return torch.searchsorted(cuts, scores.contiguous(), right=True, out_int32=True)
+
+
+@functools.lru_cache(64)
+def _grid_cuts(thresholds: Thresholds, logits: bool, dtype: torch.dtype, device: torch.device) -> Tensor:
+    cuts = sorted(grid(thresholds).tolist())
+    if logits:
+        cuts = [_at_least(_logit(cut), dtype) for cut in cuts]
+    else:
+        if isinstance(thresholds, int) and dtype == torch.float32:  # TorchMetrics' grid, to the last bit
+            cuts = torch.linspace(0, 1, thresholds, dtype=dtype, device="cpu").tolist()
+        cuts = sorted(cut or _at_least(LOWEST, dtype) for cut in cuts)  # every probability reaches 0
+    return torch.tensor(cuts, dtype=dtype, device="cpu").to(device)
+
+
+def _logit(probability: float) -> float:
+    if 0 < probability < 1:
+        return math.log(probability / (1 - probability))
+    return math.inf if probability > 0 else -math.inf
+
+
+@functools.lru_cache(256)
+def _at_most(value: float, dtype: torch.dtype) -> float:
+    """The largest number of a dtype that does not exceed `value`: `x > value` exactly when x exceeds that."""
+    nearest = torch.tensor(value, dtype=dtype, device="cpu")
+    return (nearest if nearest.item() <= value else nearest.nextafter(nearest.new_tensor(-math.inf))).item()
+
+
+def _at_least(value: float, dtype: torch.dtype) -> float:
+    return -_at_most(-value, dtype)
+
+
+def widened(values: Tensor) -> Tensor:
+    """A float64 copy."""
+    values = values.cpu() if values.is_mps else values  # it has no float64
+    return values.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
+
+
+def sigmoid(logits: Tensor) -> Tensor:
+    """In float64, with bits that depend on the value alone."""
+    return widened(logits).neg_().exp_().add_(1).reciprocal_()
+
+
+def softmax(logits: Tensor) -> Tensor:
+    """Along the second axis, in float64 and never quite 1, with bits that depend on the entry's own logits alone."""
+    powers = _powers(logits)
+    return powers.div_(class_sums(powers.clone())).clamp_(max=_BELOW_ONE)
+
+
+def top_probability(logits: Tensor) -> Tensor:
+    """The largest entry of `softmax`."""
+    return class_sums(_powers(logits)).squeeze(1).reciprocal_().clamp_(max=_BELOW_ONE)
+
+
+def _powers(logits: Tensor) -> Tensor:
+    wide = widened(logits).clamp_(-HUGE, HUGE)
+    return wide.sub_(wide.amax(1, keepdim=True)).exp_()
+
+
+def class_sums(powers: Tensor) -> Tensor:
+    """Sums along the second axis of float64 numbers from 0 to 1, alike in any order. It overwrites them.
+
+    Adding 1 rounds each to a multiple of 2**-52, which its low bits then hold as an integer.
+    """
+    fixed = powers.add_(1).view(torch.int64).sub_(1023 << 52)
+    if fixed.shape[1] <= _ADDENDS:
+        return fixed.sum(1, keepdim=True).double().mul_(2**-52)
+    parts = torch.stack([part.sum(1, keepdim=True) for part in fixed.split(_ADDENDS, 1)])
+    return (parts >> 26).sum(0).double() * 2**-26 + (parts & 2**26 - 1).sum(0).double() * 2**-52

@@ -1,0 +1,87 @@
+"""The constructor arguments of all classification metrics, each checked in one place."""
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+from torch import Tensor
+
+from ...core.inputs import as_tensor, one_of, positive_number, whole_number
+from ...errors import InputError
+from .logit_rules import Thresholds
+
+Task = Literal["binary", "multiclass", "multilabel"]
+Average = Literal["micro", "macro", "weighted", "none"] | None
+Multidim = Literal["global", "samplewise"]
+Norm = Literal["l1", "l2", "max"]
+Normalize = Literal["true", "pred", "all", "none"] | None
+ThresholdsArgument = int | Sequence[float] | Tensor | None
+Weights = Literal["linear", "quadratic", "none"] | None
+
+
+def _fraction(value: Any, name: str) -> float:
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()  # such as the threshold that another metric found
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise InputError(f"`{name}` must be a number from 0 to 1, got {value!r}.")
+    return float(value)
+
+
+def _max_fpr(value: Any, name: str) -> float:
+    return positive_number(_fraction(value, name), name)
+
+
+def _integer(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise InputError(f"`{name}` must be an integer or None, got {value!r}.")
+    return int(value)
+
+
+def _zero_division(value: Any, name: str) -> float:
+    if not isinstance(value, numbers.Real) or not (value in (0, 1) or math.isnan(value)):
+        raise InputError(f"`{name}` must be 0, 1 or NaN, got {value!r}.")
+    return float(value)
+
+
+def _thresholds(value: Any, name: str) -> Thresholds:
+    if isinstance(value, numbers.Integral):
+        return whole_number(value, name, 2)
+    values = as_tensor(value, name).cpu().double().numpy()
+    if values.ndim != 1 or not len(values) or np.isnan(values).any():
+        raise InputError(f"`{name}` must be None, an integer from 2 up, or a flat list of numbers, got {value!r}.")
+    return tuple(values.tolist())
+
+
+def _choice(*choices: Any) -> Callable[[Any, str], Any]:
+    return lambda value, name: one_of(value, choices, name)
+
+
+def _optional(check: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+    return lambda value, name: None if value is None else check(value, name)
+
+
+CHECKS: dict[str, Callable[[Any, str], Any]] = {
+    "average": _choice("micro", "macro", "weighted", "none", None),
+    "beta": positive_number,
+    "from_logits": _choice(None, True, False),
+    "ignore_index": _optional(_integer),
+    "max_fpr": _optional(_max_fpr),
+    "min_precision": _fraction,
+    "min_specificity": _fraction,
+    "multidim_average": _choice("global", "samplewise"),
+    "n_bins": whole_number,
+    "norm": _choice("l1", "l2", "max"),
+    "normalization": _choice("sigmoid", None),
+    "normalize": _choice("true", "pred", "all", "none", None),
+    "num_classes": partial(whole_number, minimum=2),
+    "num_labels": whole_number,
+    "threshold": _fraction,
+    "thresholds": _optional(_thresholds),
+    "top_k": whole_number,
+    "validate_args": lambda value, name: bool(value),
+    "weights": _choice("linear", "quadratic", "none", None),
+    "zero_division": _zero_division,
+}

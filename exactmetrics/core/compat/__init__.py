@@ -1,0 +1,1 @@
+"""The glue to TorchMetrics, and the only use of its private parts."""

@@ -1,0 +1,290 @@
+"""Makes an immutable state pass for a `torchmetrics.Metric`.
+
+It relies on private parts of TorchMetrics and of `torch.nn.Module`; tests/core/test_adapter.py holds it to them.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Module, ModuleList
+from torchmetrics import Metric, wrappers
+
+from ..._pickles import by_public_name
+from ...distributed.eager import uncompiled
+from ...distributed.transport import pickled_group, unpickled_group
+from ...errors import InputError
+from ..identity.hashing import fingerprint
+from ..inputs import no_argument
+from ..state import storage
+from ..state.state import State
+
+STATE_KEY = "exact_state"
+_EMPTY = State()
+_MODES = [None, "anonymous", "indexed", "tracked"]
+_TRANSIENT = ("_cursor", "_captured", "_handle", "_handle_name")
+
+
+class _Unscripted:
+    """Names all properties and attributes of a metric, so that TorchScript passes over it within a model."""
+
+    def __get__(self, metric: Any, cls: type) -> list[str]:
+        properties = [name for base in cls.__mro__ for name, item in vars(base).items() if isinstance(item, property)]
+        return properties if metric is None else [*properties, *vars(metric)]
+
+
+class TorchMetricsAdapter(Metric):
+    """The plumbing of `ExactMetric`.
+
+    `MetricCollection` shares state by copying the attributes named in `_defaults` from the first metric of a
+    group to the rest, and groups metrics whose attributes have equal names and close values. So one attribute
+    is registered: a small tensor that carries the real state along, under a name that holds a fingerprint of
+    what the metric accumulates.
+    """
+
+    __jit_ignored_attributes__ = __jit_unused_properties__ = _Unscripted()
+    full_state_update = False
+    is_differentiable = False
+    _state: State = _EMPTY
+    _cursor: Any = None
+    _captured: Any = None
+    _handle: tuple[State, Tensor] | None = None
+    _handle_name: str | None = None
+    _computed_at = -1  # the update count at the last compute, while no other change has come since
+
+    def __init__(self, **kwargs: Any) -> None:
+        _guard_against_wrappers()
+        super().__init__(**kwargs)
+
+    # What subclasses supply.
+
+    def _shared_as(self) -> str:
+        raise NotImplementedError
+
+    def _dump(self, state: State) -> Tensor:
+        raise NotImplementedError
+
+    def _load(self, stored: Any) -> State:
+        raise NotImplementedError
+
+    # Calls.
+
+    def _set(self, **attributes: Any) -> None:
+        """Sets plain attributes without the cost of `Module.__setattr__`."""
+        self.__dict__.update(attributes)
+
+    def _wrap_update(self, update: Callable[..., Any]) -> Callable[..., Any]:
+        def counted(*args: Any, **kwargs: Any) -> None:
+            attributes, before = self.__dict__, self._state
+            try:
+                update(*args, **kwargs)
+            except BaseException as error:
+                attributes["_state"] = before
+                if isinstance(error, TypeError):
+                    _refuse_unknown_keywords(f"{type(self).__name__}.update", update, kwargs)
+                raise
+            attributes["_update_count"] += 1
+
+        return functools.wraps(update)(without_compile_or_autocast(counted))
+
+    def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
+        return without_compile_or_autocast(compute)  # no cache and no stock sync
+
+    def _remember_step(self, value: Any) -> None:
+        self._set(_forward_cache=value)  # Lightning logs this on a step
+
+    def _forget(self) -> None:
+        self._set(_state=_EMPTY, _handle=None, _update_count=0, _computed_at=-1, _forward_cache=None)
+
+    def _replace_state(self, state: State) -> None:
+        if self._device.type != "cpu" and not self.compute_on_cpu:
+            state = state.to(self._device)
+        count = max(self._update_count, int(state.mode is not None))
+        self._set(_state=state, _handle=None, _update_count=count, _computed_at=-1)
+
+    def sync(self, *args: Any, **kwargs: Any) -> None:
+        """Does nothing: `compute` syncs by itself."""
+
+    def unsync(self, *args: Any, **kwargs: Any) -> None:
+        """Does nothing: `compute` leaves the local state alone."""
+
+    def add_state(self, name: str, *args: Any, **kwargs: Any) -> None:
+        raise InputError(
+            f"add_state({name!r}) would hold a state that is not kept exact. Return a Sum or a Count from "
+            "contribute(), or write a stock torchmetrics.Metric and wrap it in em.Exact."
+        )
+
+    # The registered state.
+
+    def _registered(self) -> str:
+        if self._handle_name is None:
+            self._set(_handle_name=f"{STATE_KEY}_{fingerprint(self._shared_as())}")
+        return str(self._handle_name)
+
+    @property
+    def _defaults(self) -> dict[str, Any]:
+        return {self._registered(): []}
+
+    @_defaults.setter
+    def _defaults(self, ignored: Any) -> None:
+        pass
+
+    @property
+    def _persistent(self) -> dict[str, bool]:
+        flags = self.__dict__.setdefault("_persistence", {})  # ClasswiseWrapper writes to this very dict
+        flags.setdefault(self._registered(), any(flags.values()))
+        return flags
+
+    @_persistent.setter
+    def _persistent(self, ignored: Any) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith(STATE_KEY):
+            return super().__getattr__(name)
+        state = self._state
+        if self._handle is None or self._handle[0] is not state:
+            rows = sum(share.rows for share in state.shares)
+            handle = torch.from_numpy(np.array([_MODES.index(state.mode), *divmod(rows, 1000)]))
+            vars(handle)[STATE_KEY] = _Carried(state, self._dump)
+            self._set(_handle=(state, handle))
+        assert self._handle is not None
+        return self._handle[1]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith(STATE_KEY):
+            if not name.startswith("_"):
+                self._set(_handle_name=None)
+            super().__setattr__(name, value)
+        elif isinstance(carried := getattr(value, STATE_KEY, None), _Carried):
+            if name != self._registered():
+                raise InputError(
+                    f"{type(self).__name__} was put in a compute group with a metric that keeps other statistics. "
+                    "Leave compute_groups=True, and the right groups are found."
+                )
+            self._set(_state=carried.state)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    # Devices and dtypes.
+
+    def _apply(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
+        """Follows a move to another device, and no cast."""
+        device = fn(torch.zeros(1, device=self._device)).device
+        for child in self.children():
+            child.to(device)
+        if device != self._device:
+            self._set(_device=device, _state=self._state if self.compute_on_cpu else self._state.to(device))
+        return self
+
+    # Copies and stored forms.
+
+    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
+        destination = Module.state_dict(self, destination=destination, prefix=prefix, keep_vars=keep_vars)
+        if any(self._persistent.values()):
+            destination[prefix + STATE_KEY] = self._dump(self._state)
+        return destination
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if prefix + STATE_KEY in state_dict:
+            self._replace_state(self._load(state_dict.pop(prefix + STATE_KEY)))
+        Module._load_from_state_dict(self, state_dict, prefix, *args)
+
+    # No __deepcopy__: ClasswiseWrapper would pass it off as its own, and be copied without its wrapping.
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return by_public_name(self, super().__reduce_ex__(protocol))
+
+    def __getstate__(self) -> dict[str, Any]:
+        attributes = {name: value for name, value in super().__getstate__().items() if name not in _TRANSIENT}
+        attributes.update(_state=_Carried(self._state, self._dump), process_group=pickled_group(self.process_group))
+        return attributes
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)
+        stored = attributes["_state"]
+        state = stored.state if isinstance(stored, _Carried) else storage.load(stored)
+        self._set(_state=state, process_group=unpickled_group(self.process_group))
+
+
+class _Carried:
+    """A state on its way from one metric to another. A copy shares it; a pickle holds its stored form."""
+
+    def __init__(self, state: State, dump: Callable[[State], Tensor]) -> None:
+        self.state, self.dump = state, dump
+
+    def __reduce__(self) -> Any:
+        # Not a tensor: multiprocessing would share that by a file descriptor, which closes when the tensor dies.
+        return bytearray, (self.dump(self.state).numpy().tobytes(),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Carried":
+        return self
+
+
+def _refuse_unknown_keywords(callee: str, method: Callable[..., Any], keywords: dict[str, Any]) -> None:
+    parameters = inspect.signature(method).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for name in keywords:
+            if name not in parameters:
+                raise no_argument(callee, name, list(parameters)) from None
+
+
+def stored_in(metric_state: Any) -> Tensor | bytearray | None:
+    """The stored form of the state behind an exact metric's `metric_state`."""
+    for handle in metric_state.values() if isinstance(metric_state, dict) else ():
+        if (carried := getattr(handle, STATE_KEY, None)) is not None:
+            return carried.dump(carried.state) if isinstance(carried, _Carried) else carried
+    return None
+
+
+def without_compile_or_autocast(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs a method outside `torch.compile` and autocast, which would change or retrace it."""
+
+    @uncompiled
+    def shielded(*args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for kind in ("cpu", "cuda", "mps", "xpu"):
+                if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, enabled=False))
+            return method(*args, **kwargs)
+
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or torch._C._is_any_autocast_enabled():
+            return shielded(*args, **kwargs)
+        return method(*args, **kwargs)
+
+    return call
+
+
+_UNSERVED = {
+    wrappers.BootStrapper: "it resamples rows and their ids",
+    wrappers.MultioutputWrapper: "it slices and filters every argument, ids too",
+    wrappers.Running: "it rewrites the states of the metric that it holds",
+    wrappers.MinMaxMetric: "its forward resets the metric that it holds",
+}
+
+
+@functools.cache
+def _guard_against_wrappers() -> None:
+    """These wrappers never ask the metric that they wrap, so torch's registration hook has to."""
+    unserved = tuple(_UNSERVED)
+
+    def check(parent: Module, name: str, child: Module | None) -> None:
+        if not isinstance(parent, unserved) or not isinstance(child, (Metric, ModuleList)):
+            return
+        if any(isinstance(module, TorchMetricsAdapter) for module in child.modules()):
+            kind = next(kind for kind in unserved if isinstance(parent, kind))
+            fix = f"em.Exact({kind.__name__}(stock_metric))"
+            raise InputError(
+                f"{kind.__name__} cannot hold an exact metric: {_UNSERVED[kind]}. Use "
+                f"{'MetricTracker' if kind is wrappers.MinMaxMetric else fix} instead."
+            )
+
+    torch.nn.modules.module.register_module_module_registration_hook(check)

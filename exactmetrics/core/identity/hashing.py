@@ -1,0 +1,78 @@
+"""Checksums of ids and digests of targets. Stored states hold both, so the functions never change."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...distributed import codec
+
+MODULUS = 2**64
+
+
+def mix(ids: np.ndarray) -> np.ndarray:
+    """A bijection of 64-bit words that scatters neighbours (SplitMix64's constants)."""
+    word = ids.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return word ^ (word >> np.uint64(31))
+
+
+def checksum(ids: np.ndarray) -> int:
+    """The same for any order, and additive modulo 2**64 over the parts of a multiset."""
+    return int(mix(ids).sum())
+
+
+def digest(values: Tensor | list[Any], ignore: float | None = None) -> Tensor:
+    """One int64 per row, equal for rows of equal values whatever their dtype. It never waits for a device.
+
+    Entries equal to `ignore` are passed over, so the amount of padding in a row makes no difference.
+    """
+    if not isinstance(values, Tensor):
+        return torch.tensor([_digest_object(row) for row in values], dtype=torch.int64, device="cpu")
+    if values.ndim == 1:
+        words = _words(values)
+        return words if ignore is None else words * (words != int(ignore) + 1)
+    rows = values.reshape(len(values), values.shape[1:].numel())
+    words = _words(rows)
+    if ignore is None:
+        places = torch.arange(rows.shape[1], device=rows.device)
+    else:
+        counted = words != int(ignore) + 1
+        words, places = words * counted, counted.cumsum(1) - 1
+    # An odd pseudo-random weight for each place; the first is 1, so (N,) and (N, 1) agree.
+    scattered = places * -0x61C8864680B583EB
+    weights = (scattered ^ (scattered >> 29)) * 0x2545F4914F6CDD1E + 1
+    return (words * weights).sum(1)
+
+
+def _words(values: Tensor) -> Tensor:
+    """Each value as an int64; a whole number n is n + 1, so that a zero still counts."""
+    if values.is_complex():
+        return _words(values.real) + _words(values.imag) * 0x2545F4914F6CDD1D
+    if not values.is_floating_point():
+        return values.long() + 1
+    wide = values.cpu().double() if values.device.type == "mps" else values.double()
+    bits = torch.where(wide.isnan(), 1 << 62, wide.view(torch.int64))
+    whole = wide.nan_to_num(0.5).clamp(-(2.0**62), 2.0**62).to(torch.int64)
+    return torch.where(whole == wide, whole + 1, bits ^ (bits >> 32))
+
+
+def _digest_object(row: Any) -> int:
+    def canonical(item: Any) -> Any:
+        if isinstance(item, np.ndarray) and item.dtype.kind in "biuf":
+            item = torch.from_numpy(item.astype(np.float64 if item.dtype.kind == "f" else np.int64))
+        if isinstance(item, Tensor):
+            return int(digest(item.reshape(1, -1)))
+        if isinstance(item, dict):
+            return sorted([str(key), canonical(each)] for key, each in item.items())
+        return [canonical(each) for each in item] if isinstance(item, (list, tuple)) else item
+
+    raw = row.encode(errors="surrogatepass") if isinstance(row, str) else codec.encode(canonical(row)).tobytes()
+    return int.from_bytes(hashlib.blake2b(raw, digest_size=8).digest(), "little", signed=True)
+
+
+def fingerprint(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]

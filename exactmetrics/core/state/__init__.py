@@ -1,0 +1,1 @@
+"""What a metric holds on one rank: the state, appending to it, and its stored form."""

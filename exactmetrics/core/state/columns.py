@@ -1,0 +1,105 @@
+"""Rows in columns. A column is a tensor with a row per sample, or a list with an item per sample."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...distributed.gather import common_dtype
+from ...kernels.arrays import host
+
+Column = Tensor | list[Any]
+Chunk = dict[str, Column]
+
+# Columns that the core keeps beside a metric's own.
+ID = "#id"
+POSITION = "#position"  # in the order in which the sampler would feed one process; tells its repeats apart
+ROLE = "#role"  # rows of different roles are never copies of each other
+DIGEST = "#digest"  # of the target
+STREAM = "#stream"  # which loader, part and update the row came in, numbered alike on every rank
+
+_SMALL = 2**18  # bytes; joining larger chunks would cost more than it saves
+
+
+def length(chunk: Chunk) -> int:
+    return len(next(iter(chunk.values())))
+
+
+def take(column: Column, rows: np.ndarray) -> Column:
+    """A copy of the rows with the given numbers."""
+    if isinstance(column, Tensor):
+        return column.index_select(0, torch.from_numpy(rows).to(column.device, non_blocking=True))
+    return [column[row] for row in rows.tolist()]
+
+
+def take_all(chunk: Chunk, rows: np.ndarray) -> Chunk:
+    return {name: take(column, rows) for name, column in chunk.items()}
+
+
+def join(pieces: Sequence[Column]) -> Column:
+    """Concatenates on the first piece's device. Tensors whose rows differ in shape become a list of rows."""
+    pieces = [piece for piece in pieces if len(piece)] or pieces[:1]
+    if len(pieces) == 1:
+        return pieces[0]
+    tensors = [piece for piece in pieces if isinstance(piece, Tensor)]
+    if len(tensors) < len(pieces) or len({tensor.shape[1:] for tensor in tensors}) != 1:
+        return [row for piece in pieces for row in piece]
+    dtype = common_dtype({tensor.dtype for tensor in tensors})
+    return torch.cat([tensor.to(tensors[0].device, dtype) for tensor in tensors])
+
+
+def join_all(chunks: Sequence[Chunk]) -> Chunk:
+    return {name: join([chunk[name] for chunk in chunks]) for name in chunks[0]}
+
+
+def pack(chunks: Iterable[Chunk]) -> tuple[Chunk, ...]:
+    """Joins runs of small chunks that are alike, so that tiny batches cost no more than large ones."""
+
+    def form(chunk: Chunk) -> Any:
+        described: list[Any] = []
+        for name, column in chunk.items():
+            if isinstance(column, list):
+                described.append(name)
+            elif column.nbytes > _SMALL:
+                return object()
+            else:
+                described.append((name, column.dtype, column.device, column.ndim == 1 or column.shape[1:]))
+        return described
+
+    def joined(pieces: list[Any]) -> Column:
+        if len(pieces) == 1:
+            return pieces[0]
+        return list(itertools.chain.from_iterable(pieces)) if isinstance(pieces[0], list) else torch.cat(pieces)
+
+    runs = [list(run) for _, run in itertools.groupby(chunks, form)]
+    return tuple({name: joined([chunk[name] for chunk in run]) for name in run[0]} for run in runs)
+
+
+def moved(value: Any, device: torch.device | str) -> Any:
+    """`value` with every tensor in it on `device`."""
+    if isinstance(value, Tensor):
+        return value.to(device)
+    if isinstance(value, dict):
+        return {key: moved(item, device) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(moved(item, device) for item in value)
+    return value
+
+
+def codes(column: Column) -> np.ndarray:
+    """Integers that sort and compare as the ids or labels of a column do."""
+    if isinstance(column, Tensor):
+        return host(column)
+    number = {string: place for place, string in enumerate(sorted(set(column)))}
+    return np.fromiter(map(number.__getitem__, column), np.int64, len(column))
+
+
+def id_order(chunk: Chunk) -> np.ndarray:
+    """The one order of rows that every split of a job agrees on: by id, then stream, role and position."""
+    keys = [codes(chunk[name]) for name in (POSITION, ROLE, STREAM, ID) if name in chunk]
+    order = np.argsort(keys[-1])
+    ids = keys[-1][order]
+    return order if (ids[1:] != ids[:-1]).all() else np.lexsort(keys)

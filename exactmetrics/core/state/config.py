@@ -1,0 +1,61 @@
+"""A metric's configuration in words that are the same on every rank and in every run."""
+
+import enum
+import functools
+import inspect
+from collections.abc import Mapping, Set
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torchmetrics import Metric
+
+from ..identity.hashing import fingerprint
+
+# Arguments that change how a result is reached, never the result.
+_MEANS = {"validate_args", "backend", "max_memory", "progress"}
+
+
+@functools.cache
+def parameters(cls: type) -> tuple[str, ...]:
+    """The named arguments of the constructors of a class and its bases."""
+    constructors = [vars(base)["__init__"] for base in cls.__mro__ if base is not object and "__init__" in vars(base)]
+    found = [p for init in constructors for p in list(inspect.signature(init).parameters.values())[1:]]
+    return tuple(dict.fromkeys(p.name for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)))
+
+
+def arguments(metric: Metric, without: Set[str] = frozenset()) -> dict[str, str]:
+    """The attributes that bear the name of a constructor argument, described."""
+    names = [name for name in parameters(type(metric)) if name not in _MEANS and name not in without]
+    return {name: describe(getattr(metric, name)) for name in names if hasattr(metric, name)}
+
+
+def call(name: str, described: Mapping[str, str]) -> str:
+    return f"{name}({', '.join(f'{key}={value}' for key, value in described.items())})"
+
+
+def describe(value: Any) -> str:
+    text = _spell(value)
+    return text if len(text) <= 200 else f"{text[:40]}...#{fingerprint(text)}"
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, enum.Enum):
+        value = value.value
+    elif isinstance(value, (Tensor, np.ndarray, np.generic)):
+        value = value.tolist()
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if value is None or isinstance(value, (str, int, float)):
+        return repr(value)
+    if isinstance(value, (list, tuple)):
+        return f"[{', '.join(map(_spell, value))}]"
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(sorted(f'{_spell(key)}: {_spell(item)}' for key, item in value.items()))}}}"
+    if isinstance(value, Set):
+        return f"{{{', '.join(sorted(map(_spell, value)))}}}"
+    if isinstance(value, Metric):
+        return call(type(value).__name__, arguments(value, {"process_group", "timeout"}))
+    if isinstance(value, functools.partial):
+        return f"partial({_spell([value.func, value.args, value.keywords])})"
+    return getattr(value, "__name__", type(value).__name__)  # a repr would show an address

@@ -1,0 +1,117 @@
+"""Waiting for the ranks of a process group, without harm to the group if one of them never comes."""
+
+import contextlib
+import logging
+import os
+import time
+import weakref
+
+import torch
+import torch.distributed as dist
+
+from ..errors import SyncError
+
+EVERY_RANK = (
+    "compute() and snapshot() are collective: call them on every rank, not under `if rank == 0`. "
+    "For compute() to give this rank's own value, build the metric with sync_on_compute=False."
+)
+
+_PATIENCE = 60.0  # seconds of waiting before the log says why; a group's own timeout is often half an hour
+_UNUSED_TAG = 0x6578_6163
+_roll_calls: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()  # completed ones
+
+
+def backends(group: dist.ProcessGroup) -> dict[str, str]:
+    """The group's backend for each type of device."""
+    pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
+    return {kind: backend for kind, _, backend in pairs}
+
+
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    return dist.distributed_c10d._get_process_group_store(group)  # older torch has only this private way
+
+
+def own_timeout(group: dist.ProcessGroup) -> float:
+    """The seconds that the group was built to wait. torch has no public way to ask; the store's is a close guess."""
+    try:
+        limit = group._get_backend(torch.device(next(iter(backends(group))))).options._timeout
+    except (AttributeError, RuntimeError):
+        limit = store_of(group).timeout  # type: ignore[attr-defined]
+    return limit.total_seconds()
+
+
+class LivenessCheck:
+    """One wait for other ranks. Now and then it looks whether they are still alive."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group, self.start, self.next_look = group, time.monotonic(), 1.0
+
+    @property
+    def waited(self) -> float:
+        return time.monotonic() - self.start
+
+    def dead_rank(self) -> int | None:
+        """A rank whose connection has closed. A slow rank is never taken for a dead one."""
+        if self.waited < self.next_look:
+            return None
+        self.next_look = self.waited + min(self.waited / 2, 30)
+        # Only gloo can be asked, and not while it checks sequence numbers or connects on demand.
+        special = dist.get_debug_level() == dist.DebugLevel.DETAIL or "TORCH_GLOO_LAZY_INIT" in os.environ
+        if special or backends(self.group).get("cpu") != "gloo":
+            return None
+        for rank, source in enumerate(dist.get_process_group_ranks(self.group)):
+            try:
+                if source != dist.get_rank():  # nothing is ever sent with this tag, but a closed socket refuses
+                    dist.irecv(torch.empty(1, device="cpu"), source, self.group, _UNUSED_TAG)
+            except RuntimeError:
+                return rank
+        return None
+
+
+def roll_call(group: dist.ProcessGroup, timeout: float | None) -> None:
+    """Returns once every rank has come.
+
+    A collective that was posted cannot be taken back, and would pair up with whatever the other ranks post
+    next. So the ranks first meet at a counter in the group's store, where giving up is harmless.
+    """
+    # A counter for each call: what a killed job left in a store that outlives it then holds nobody up.
+    store, number, size = store_of(group), _roll_calls.get(group, 0), group.size()
+    key, liveness_check = f"exactmetrics/roll call {number}", LivenessCheck(group)
+    limit = own_timeout(group) if timeout is None else timeout
+    arrived, told = store.add(key, 1), False
+    try:
+        while arrived < size:
+            if (dead := liveness_check.dead_rank()) is not None:
+                raise SyncError(f"Rank {dead} died, or ended without making this call. {EVERY_RANK}")
+            if liveness_check.waited > limit:
+                raise SyncError(
+                    f"Only {arrived} of {size} ranks came within {limit:g} s: the others died, are slow "
+                    f"(raise `timeout=`), or did not make this call. {EVERY_RANK}"
+                )
+            if not told and (told := liveness_check.waited > _PATIENCE):
+                waiting = f"Rank {group.rank()} is still waiting for {size - arrived} of {size} ranks."
+                logging.getLogger("exactmetrics").warning("%s %s", waiting, EVERY_RANK)
+            time.sleep(min(0.1, 1e-4 + liveness_check.waited / 20))
+            arrived = int(store.get(key))
+    except SyncError:
+        if _withdraw(store, key, group):
+            raise
+    except BaseException:
+        with contextlib.suppress(RuntimeError):  # the store itself may be what failed
+            _roll_calls[group] = number + (not _withdraw(store, key, group))
+        raise
+    _roll_calls[group] = number + 1
+    if number and group.rank() == 0:
+        store.delete_key(f"exactmetrics/roll call {number - 1}")
+
+
+def _withdraw(store: dist.Store, key: str, group: dist.ProcessGroup) -> bool:
+    """Takes this rank off the count, unless the last rank has come meanwhile."""
+    while int(seen := store.get(key).decode()) < group.size():
+        # The store's reply to a swap is ambiguous if two ranks write the same value. Leading zeros sign it.
+        signed = "0" * (group.rank() + 1) + str(int(seen) - 1)
+        if store.compare_set(key, seen, signed).decode() == signed:
+            return True
+    return False

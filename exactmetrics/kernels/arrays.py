@@ -1,0 +1,56 @@
+"""One body of code for two kinds of array: NumPy's on a CPU, where they are several times faster, else torch's."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Array = Any  # an ndarray or a Tensor; use only the operators and methods that they share
+
+HALVES = (torch.float16, torch.bfloat16)
+SMALL = 2**14  # entries; below this, calls cost more than arithmetic
+
+
+def native(values: Tensor) -> Array:
+    """The array to work on. Half precision becomes float32, which holds the same values."""
+    if values.dtype in HALVES:
+        values = values.float()
+    return values.numpy() if values.is_cpu else values
+
+
+def tensor(values: Array) -> Tensor:
+    return torch.from_numpy(values) if type(values) is np.ndarray else values
+
+
+def bits(*masks: Array) -> Array:
+    """The uint8 numbers whose binary digits, from the highest down, are the masks."""
+    number, *digits = (mask.view(np.uint8 if type(mask) is np.ndarray else torch.uint8) for mask in masks)
+    for digit in digits:
+        number = number + number + digit
+    return number
+
+
+def winners(scores: Array) -> Array:
+    """The first place of the highest score along the second axis."""
+    if scores.ndim == 2 or type(scores) is not np.ndarray:
+        return scores.argmax(1)
+    # An argmax would first transpose the whole array. Maxima along an outer axis run at the speed of memory.
+    last = scores.shape[1] - 1
+    countdown = np.arange(last, -1, -1, dtype=np.min_scalar_type(last)).reshape(-1, *[1] * (scores.ndim - 2))
+    return last - ((scores == scores.max(1, keepdims=True)) * countdown).max(1).astype(np.int64)
+
+
+def largest(values: Array) -> Any:
+    """The largest entry as a Python number, NaN if there is one, and 0 if there is none. It waits for a device."""
+    if type(values) is not np.ndarray:
+        return values.max().item() if values.numel() else 0
+    if 0 < values.size < SMALL:
+        return values.item(values.argmax())  # a third of the overhead of a reduction
+    return values.max().item() if values.size else 0
+
+
+def host(tensor: Any) -> np.ndarray:
+    """A tensor's values in NumPy, sharing memory where possible. NumPy has no bfloat16: that becomes float32."""
+    tensor = tensor.cpu()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()

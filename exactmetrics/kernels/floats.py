@@ -1,0 +1,258 @@
+"""Exact sums of floats and of their products, as int64 limbs that can be SUM-reduced in any order.
+
+Every finite float64 is an integer multiple of 2**-1075. A total is that integer in base 2**32: limb i weighs
+2**(32 * i - 1075). The top limbs leave room for 2**64 addends of the largest float, and four plain counters
+follow them. A wide total, for products, has twice the limbs and a unit of 2**-2150.
+
+No limb of a total that leaves this module exceeds 2**43 in size, so 2**20 ranks can add theirs in int64.
+After `carry` none exceeds 2**33.
+"""
+
+import math
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import digits
+from .arrays import host
+from .digits import Pairs
+
+LIMBS = 68
+WIDTH, WIDE = LIMBS + 4, 2 * LIMBS + 4
+COUNT, NAN, POSITIVE_INF, NEGATIVE_INF = range(-4, 0)
+ONE, X, Y = range(3)  # the factors that `products` can pair
+
+_POINT = 1075
+_LOW = 2**32 - 1
+_LOOSE = 2**43
+_SHORT = 2**6  # so few addends leave the limbs below _LOOSE, and so few blocks leave them within int64
+_HOST_BLOCK, _DEVICE_BLOCK = 2**16, 2**24  # elements; the first is the most that `digits` takes
+
+
+def accumulate(values: Tensor, cells: Tensor | None, size: int) -> Tensor:
+    """Adds up the last axis, each value to the total numbered in `cells` (or to the first): (..., size, WIDTH)."""
+    if values.is_cpu or values.is_mps:  # which has no float64
+        return torch.from_numpy(_sum_on_host(host(values), None if cells is None else host(cells), size, WIDTH))
+    return _sum_on_device(values, cells, size, WIDTH)
+
+
+def products(x: Tensor, y: Tensor | None, pairs: Pairs) -> Tensor:
+    """Along the last axis, the sum of the products of each of `pairs`: (..., pairs, WIDE).
+
+    Integer factors are first rounded to float64. Without `y`, the two totals are the sum and the number of `x`.
+    """
+    on_host, length, size = x.is_cpu or x.is_mps, x.shape[-1], len(pairs)
+    totals: Any
+    if y is None:
+        totals = _sum_on_host(host(x), None, size, WIDE) if on_host else _sum_on_device(x, None, size, WIDE)
+        limb, shift = divmod(2 * _POINT, 32)
+        for place, content in (limb, length << shift & _LOW), (limb + 1, length << shift >> 32), (COUNT, length):
+            totals[..., 1, place] += content
+    elif on_host:
+        totals = _products_on_host(host(x), host(y), pairs)
+    else:
+        totals = _products_on_device(x, y, pairs)
+    return torch.from_numpy(totals) if on_host else totals
+
+
+def add(a: Tensor, b: Tensor) -> Tensor:
+    """The sum of two arrays of totals."""
+    if not a.is_cpu:
+        return carry(a + b)
+    totals = a.numpy() + b.numpy()
+    if totals.size and max(totals.item(totals.argmax()), -totals.item(totals.argmin())) > _LOOSE:
+        carry(totals)
+    return torch.from_numpy(totals)
+
+
+def carry(totals: Any) -> Any:
+    """Moves what each limb holds beyond 32 bits up to the next, in place. The value stays the same."""
+    limbs = totals[..., : COUNT - 1]
+    overflow = (limbs + 2**31) >> 32  # centred, so that a negative total does not fill the limbs above it
+    limbs -= overflow << 32
+    totals[..., 1:COUNT] += overflow
+    return totals
+
+
+# Reading totals.
+
+
+def count(totals: np.ndarray) -> np.ndarray:
+    """How many values went into each total."""
+    return totals[..., COUNT:].sum(-1)
+
+
+def exact(totals: np.ndarray) -> np.ndarray:
+    """An object array of each total as a Fraction, or as a float where it is NaN or infinite."""
+    flat = totals.reshape(-1, totals.shape[-1])
+    used = np.flatnonzero(flat[:, :COUNT].any(0))
+    first = int(used[0]) if len(used) else 0
+    shifts, unit = (32 * (used - first)).tolist(), 32 * first - _point(totals.shape[-1])
+    result = np.empty(len(flat), dtype=object)
+    for row, (limbs, (nan, above, below)) in enumerate(
+        zip(flat[:, used].tolist(), flat[:, NAN:].tolist(), strict=True)
+    ):
+        if nan or above or below:
+            result[row] = math.nan if nan or (above and below) else math.inf if above else -math.inf
+        else:
+            whole = sum(limb << shift for limb, shift in zip(limbs, shifts, strict=True))
+            result[row] = Fraction(whole << unit) if unit >= 0 else Fraction(whole, 1 << -unit)
+    return result.reshape(totals.shape[:-1])
+
+
+def rounded(value: Fraction | float) -> float:
+    """The nearest float64."""
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf
+
+
+def total(values: np.ndarray) -> Fraction | float:
+    """The exact sum of an array on this rank alone."""
+    return exact(_sum_on_host(np.require(values, np.float64, ["C", "W"]).reshape(-1), None, 1, WIDTH))[0]
+
+
+def _point(width: int) -> int:
+    return _POINT if width == WIDTH else 2 * _POINT
+
+
+def _blocks(rows: int, length: int, elements: int) -> Iterator[tuple[slice, slice]]:
+    step = max(1, elements // max(length, 1))
+    for row in range(0, rows, step):
+        for start in range(0, length, elements):
+            yield slice(row, row + step), slice(start, start + elements)
+
+
+# On the host: by digits where a block allows it, else as on a device.
+
+
+def _sum_on_host(values: np.ndarray, cells: np.ndarray | None, size: int, width: int) -> np.ndarray:
+    result = np.zeros((*values.shape[:-1], size, width), np.int64)
+    length, point = values.shape[-1], _point(width)
+    if not values.size:
+        return result
+    if values.size == 1 and cells is None and math.isfinite(value := values.item()):
+        _set_product(result.reshape(size, width)[0], value, 1)
+        return result
+    totals, values = result.reshape(-1, size, width), values.reshape(-1, length)
+    cells = None if cells is None else cells.reshape(values.shape)
+    for number, block in enumerate(_blocks(len(values), length, _HOST_BLOCK), 1):
+        into, part, bins = totals[block[0]], values[block], None if cells is None else cells[block]
+        if not digits.add_sums(into, part, bins, point):
+            _add_values(
+                torch.from_numpy(into), torch.from_numpy(part), None if bins is None else torch.from_numpy(bins)
+            )
+        elif bins is None:
+            into[:, 0, COUNT] += part.shape[1]
+        else:
+            flat = (bins + np.arange(0, len(into) * size, size)[:, None]).ravel()
+            into[:, :, COUNT] += np.bincount(flat, minlength=len(into) * size).reshape(-1, size)
+        if number % _SHORT == 0:
+            carry(into)
+    return result if length <= _SHORT else carry(result)
+
+
+def _products_on_host(x: np.ndarray, y: np.ndarray, pairs: Pairs) -> np.ndarray:
+    result = np.zeros((*x.shape[:-1], len(pairs), WIDE), np.int64)
+    if not x.size:
+        return result
+    totals = result.reshape(-1, len(pairs), WIDE)
+    if x.size == 1 and all(map(math.isfinite, factors := (1.0, float(x.item()), float(y.item())))):
+        for cell, (a, b) in enumerate(pairs):
+            _set_product(totals[0, cell], factors[a], factors[b])
+        return result
+    x, y = (v.reshape(len(totals), -1).astype(v.dtype if v.dtype.kind == "f" else float, copy=False) for v in (x, y))
+    for block in _blocks(len(x), x.shape[1], _HOST_BLOCK // 4):
+        into = totals[block[0]]
+        if digits.add_products(into, x[block], y[block], pairs, _point(WIDE)):
+            into[..., COUNT] += x[block].shape[1]
+            carry(into)
+        else:
+            _add_products(torch.from_numpy(into), torch.from_numpy(x[block]), torch.from_numpy(y[block]), pairs)
+    return result
+
+
+def _set_product(total: np.ndarray, a: float, b: float) -> None:
+    """Makes an empty total that of one finite number. Python's integers do this in a fraction of NumPy's time."""
+    (a, a_scale), (b, b_scale) = a.as_integer_ratio(), b.as_integer_ratio()
+    digits.add_integer(total, a * b, _point(len(total)) + 1 - (a_scale * b_scale).bit_length())
+    total[COUNT] = 1
+
+
+# On any device, without waiting for it: from the bits of each value.
+
+
+def _sum_on_device(values: Tensor, cells: Tensor | None, size: int, width: int) -> Tensor:
+    shape, rows, length = values.shape[:-1], values.shape[:-1].numel(), values.shape[-1]
+    totals = values.new_zeros((rows, size, width), dtype=torch.int64)
+    values, cells = values.reshape(rows, length), None if cells is None else cells.reshape(rows, length)
+    for block in _blocks(rows, length, _DEVICE_BLOCK):
+        _add_values(totals[block[0]], values[block], None if cells is None else cells[block])
+    return totals.view(*shape, size, width)
+
+
+def _products_on_device(x: Tensor, y: Tensor, pairs: Pairs) -> Tensor:
+    shape, rows, length = x.shape[:-1], x.shape[:-1].numel(), x.shape[-1]
+    totals = x.new_zeros((rows, len(pairs), WIDE), dtype=torch.int64)
+    x, y = x.reshape(rows, length), y.reshape(rows, length)
+    for block in _blocks(rows, length, _DEVICE_BLOCK // 4):
+        _add_products(totals[block[0]], x[block], y[block], pairs)
+    return totals.view(*shape, len(pairs), WIDE)
+
+
+def _add_values(totals: Tensor, values: Tensor, cells: Tensor | None) -> None:
+    starts = _starts(totals) + (0 if cells is None else cells.long() * totals.shape[-1])
+    mantissa, position = _unpack(values)
+    _deposit(totals, starts, mantissa, position + (_point(totals.shape[-1]) - _POINT))
+    _tally(totals, starts, values)
+    carry(totals)
+
+
+def _add_products(totals: Tensor, x: Tensor, y: Tensor, pairs: Pairs) -> None:
+    factors = [torch.ones_like(x, dtype=torch.float64), x.double(), y.double()]
+    # Halves of 27 and 26 bits, whose products fit int64.
+    halves = [(m & (2**27 - 1), m >> 27, position) for m, position in map(_unpack, factors)]
+    # A product is NaN or infinite only if a factor is: it cannot overflow here.
+    classes = [torch.where(factor.isfinite(), factor.sign(), factor) for factor in factors]
+    for cell, (a, b) in enumerate(pairs):
+        (a_low, a_high, a_position), (b_low, b_high, b_position) = halves[a], halves[b]
+        starts, position = _starts(totals) + cell * WIDE, a_position + b_position
+        _deposit(totals, starts, a_low * b_low, position)
+        _deposit(totals, starts, a_low * b_high + a_high * b_low, position + 27)
+        _deposit(totals, starts, a_high * b_high, position + 54)
+        _tally(totals, starts, classes[a] * classes[b])
+    carry(totals)
+
+
+def _starts(totals: Tensor) -> Tensor:
+    return torch.arange(0, totals.numel(), totals.shape[1:].numel(), device=totals.device)[:, None]
+
+
+def _unpack(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Integers such that a value is mantissa * 2**(position - 1075). The mantissa of NaN or infinity is 0."""
+    if not values.is_floating_point():
+        return values.long(), torch.full_like(values, _POINT, dtype=torch.int64)
+    bits = values.double().view(torch.int64)
+    exponent, fraction = (bits >> 52) & 2047, bits & (2**52 - 1)
+    mantissa = (fraction + (exponent.clamp(max=1) << 52)) * (exponent != 2047) * ((bits >> 63) | 1)
+    return mantissa, exponent.clamp(min=1)
+
+
+def _deposit(totals: Tensor, starts: Tensor, mantissa: Tensor, position: Tensor) -> None:
+    """Shifted to a limb's edge, a mantissa spans three limbs."""
+    flat, limb, shift = totals.view(-1), (starts + (position >> 5)).reshape(-1), position & 31
+    low, high = ((mantissa & _LOW) << shift).reshape(-1), ((mantissa >> 32) << shift).reshape(-1)
+    flat.index_add_(0, limb, low & _LOW)
+    flat.index_add_(0, limb + 1, (low >> 32) + (high & _LOW))
+    flat.index_add_(0, limb + 2, high >> 32)
+
+
+def _tally(totals: Tensor, starts: Tensor, values: Tensor) -> None:
+    counter = torch.where(values.isfinite(), COUNT, torch.where(values.isnan(), NAN, POSITIVE_INF + (values < 0)))
+    places = (starts + totals.shape[-1] + counter).reshape(-1)
+    totals.view(-1).index_add_(0, places, torch.ones_like(places))

@@ -1,0 +1,1 @@
+"""What the regression metrics have in common: their inputs, and exact moments."""

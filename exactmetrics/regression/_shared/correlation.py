@@ -1,0 +1,21 @@
+"""Correlations of values and of ranks."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ...core.inputs import whole_number
+from .base import Regression
+
+
+class Correlation(Regression):
+    plot_lower_bound = -1.0
+    plot_upper_bound = 1.0
+
+    def __init__(self, num_outputs: int = 1, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.num_outputs = whole_number(num_outputs, "num_outputs")
+
+    def _undefined(self) -> np.ndarray:
+        return np.full(self.num_outputs, math.nan)

@@ -1,0 +1,27 @@
+"""The mean absolute percentage error."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ._shared.deviations import MeanDeviation
+
+_TINY_TARGET = 1.17e-6  # TorchMetrics' floor
+
+
+class MeanAbsolutePercentageError(MeanDeviation):
+    """The mean of |pred - target| / max(|target|, 1.17e-6) over all elements: a fraction, not a percentage.
+
+    Args:
+        **kwargs: the keywords of every `ExactMetric`.
+
+    Examples:
+        >>> MeanAbsolutePercentageError()([1.5, 3.0], [1.0, 4.0])
+        tensor(0.3750, dtype=torch.float64)
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+
+    def _deviation(self, difference: Tensor, target: Tensor) -> Tensor:
+        return difference.abs_().div_(target.abs().clamp_(min=_TINY_TARGET))

@@ -1,0 +1,1 @@
+"""From stored rows to a result for each query."""

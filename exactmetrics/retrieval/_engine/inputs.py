@@ -1,0 +1,132 @@
+"""The inputs and options that only retrieval has, checked and brought to one form."""
+
+import math
+import numbers
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...core.inputs import as_integers, as_strings, as_tensor, refuse, same_rows
+from ...core.state.columns import Column
+from ...errors import InputError
+from .table import GALLERY, QUERY
+
+
+def as_embeddings(values: Any, name: str, validate: bool = True) -> Tensor:
+    values = as_tensor(values, name)
+    if values.layout != torch.strided:
+        raise InputError(f"`{name}` is sparse; pass {name}.to_dense().")
+    if values.is_floating_point() and values.itemsize == 1:  # torch has few operations for float8
+        values = values.bfloat16()
+    if values.shape == (0,):
+        return values.reshape(0, 1)
+    if values.ndim != 2 or not values.shape[1]:
+        raise InputError(
+            f"`{name}` must have shape (N, D), a vector per sample, got {tuple(values.shape)}. "
+            f"Use {name}.flatten(1), or {name}[:, None] for single numbers."
+        )
+    if validate and values.is_floating_point() and len(values) and not all(map(math.isfinite, values.aminmax())):
+        fix = "Look for a diverged model, an overflow in float16, or a zero vector that was normalised."
+        refuse(~values.isfinite(), values, f"`{name}` must be finite, not NaN or infinite", fix)
+    return values.to(torch.uint8) if values.dtype == torch.bool else values
+
+
+def as_coordinates(values: Any, name: str, option: str, length: float, validate: bool) -> Tensor:
+    """Of shape (N, P), in a dtype fine enough to compare their differences with `length`."""
+    values = as_tensor(values, name)
+    if values.ndim not in (1, 2) or not values.numel():
+        raise InputError(f"`{name}` must have shape (N,) or (N, P), got {tuple(values.shape)}.")
+    if validate and values.is_floating_point():
+        if not math.isfinite(largest := float(values.abs().max())):
+            refuse(~values.isfinite(), values, f"`{name}` must be finite")
+        spacing = torch.finfo(values.dtype).eps * 2.0 ** (math.frexp(largest)[1] - 1)
+        if largest and spacing > length / 1000 > 0:
+            raise InputError(
+                f"`{name}` is {values.dtype}, too coarse for {option}={length:g}: near {largest:g} its values "
+                f"are {spacing:g} apart. Keep them in float64 from the start, or subtract an origin first. "
+                "Lightning's true half precision casts floats in a batch, but not integers."
+            )
+    return values.reshape(len(values), -1)
+
+
+def as_bytes(memory: Any) -> int | None:
+    if memory is None:
+        return None
+    match = re.fullmatch(r"(\d+\.?\d*) *([KMGT])(i?)B?", memory, re.IGNORECASE) if isinstance(memory, str) else None
+    size = float(match[1]) * (1024 if match[3] else 1000) ** "_KMGT".index(match[2].upper()) if match else memory
+    if isinstance(size, bool) or not isinstance(size, numbers.Real) or not 1024 <= float(size) < math.inf:
+        raise InputError(f'`max_memory` is a number of bytes from 1024 up, or a size such as "512MB"; got {memory!r}.')
+    return int(float(size))
+
+
+def one_each(values: Tensor, name: str) -> Tensor:
+    if values.ndim == 0 or values.shape[1:].numel() != 1:
+        raise InputError(f"`{name}` must hold one value per row, shape (N,), got {tuple(values.shape)}.")
+    return values.reshape(-1)
+
+
+def as_labels(values: Any, name: str, validate: bool) -> Column:
+    return as_strings(values) or one_each(as_integers(values, name, validate), name)
+
+
+def as_roles(is_query: Any, is_gallery: Any, rows: int) -> Tensor:
+    if is_query is None and is_gallery is None:
+        return torch.full((rows,), QUERY | GALLERY, dtype=torch.uint8, device="cpu")
+    if isinstance(is_query, bool) and is_gallery is None:
+        return torch.full((rows,), QUERY if is_query else GALLERY, dtype=torch.uint8, device="cpu")
+    query, gallery = (_as_mask(flag, name, rows) for flag, name in [(is_query, "is_query"), (is_gallery, "is_gallery")])
+    query, gallery = ~gallery if query is None else query, ~query if gallery is None else gallery
+    if query.device != gallery.device:
+        query, gallery = (mask.to(gallery.device if query.is_cpu else query.device) for mask in (query, gallery))
+    return query.to(torch.uint8) * QUERY + gallery.to(torch.uint8) * GALLERY
+
+
+def _as_mask(flag: Any, name: str, rows: int) -> Any:
+    if flag is None:
+        return None
+    mask = as_tensor(flag, name)
+    if mask.dtype != torch.bool:
+        refuse((mask != 0) & (mask != 1), mask, f"`{name}` must be a bool or a mask, not row numbers")
+    if mask.ndim:
+        mask = one_each(mask, name)
+        same_rows(embeddings=range(rows), **{name: mask})
+    return mask.bool().expand(rows)
+
+
+def kind_of(sample: Any) -> str:
+    return "strings" if isinstance(sample, str) else "integers"
+
+
+def as_lists(lists: Any, name: str) -> dict[Any, dict[Any, float]]:
+    """A copy with plain ids of one kind. A bare collection of ids gives each the grade 1."""
+    if not isinstance(lists, Mapping):
+        raise InputError(f"`{name}` must be a dict from query ids to gallery ids, got a {type(lists).__name__}.")
+
+    def plain(sample: Any) -> int | str:
+        sample = sample.item() if isinstance(sample, (np.generic, Tensor)) else sample
+        if not (isinstance(sample, str) or (isinstance(sample, int) and -(2**63) <= sample < 2**63)):
+            raise InputError(f"The ids in `{name}` must be int64 integers or strings, got {sample!r}.")
+        return sample
+
+    copied = {}
+    for query, rows in lists.items():
+        if isinstance(rows, str) or not isinstance(rows, Iterable):
+            raise InputError(f"`{name}`[{query!r}] must be a collection of gallery ids, got {rows!r}.")
+        grades = rows if isinstance(rows, Mapping) else dict.fromkeys(rows, 1)
+        grades = {row: g.item() if isinstance(g, (np.generic, Tensor)) else g for row, g in grades.items()}
+        if bad := [g for g in grades.values() if not isinstance(g, numbers.Real) or not math.isfinite(g)]:
+            raise InputError(f"The grades in `{name}` must be finite numbers, but query {query!r} has {bad[0]!r}.")
+        copied[plain(query)] = {plain(row): float(grade) for row, grade in grades.items()}
+    kinds = {kind_of(sample): sample for query, rows in copied.items() for sample in (query, *rows)}
+    if len(kinds) > 1:
+        raise InputError(
+            f"`{name}` mixes strings ({kinds['strings']!r}) and integers ({kinds['integers']!r}), but index= holds "
+            "one kind. Convert one to the other."
+        )
+    if name == "qrels" and not any(copied.values()):
+        raise InputError("`qrels` judges no row, so no query has a positive.")
+    return copied

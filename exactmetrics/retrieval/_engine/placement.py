@@ -1,0 +1,172 @@
+"""Where the embeddings lie, and how the ranks share a search of them.
+
+If all fit within half of `max_memory`, every rank gets all and takes a part of the work. Otherwise the gallery
+stays sharded as it arrived, and queries travel to it in blocks. Without a `max_memory`, larger sets are
+gathered too where sharding would cost much: a set searched against itself, or rankings that have to be sorted.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ...core import Data
+from ...errors import InputError
+from ...search import DISTANCES, Exclusions, Pairs, Space, Vectors, choose_backend, nearest
+from ...search.vectors import spans
+from .table import Table
+
+_PAIR = np.dtype([("query", np.int64), ("row", np.int64), ("key", np.float64)])
+_MANY_PIECES = 16
+_BYTES_A_ROW = 40  # that the table of ids and labels takes out of `max_memory`
+_MOST_GATHERED = 2**30  # bytes, where no `max_memory` is given and a copy on every rank saves much
+_LONG = 5  # seconds, after which a search shows its progress
+
+
+def default_memory(device: torch.device) -> int:
+    return 2**28 if device.type == "cpu" else 2**31
+
+
+def searchable(tensor: Tensor) -> Tensor:
+    return tensor.cpu() if tensor.device.type == "mps" else tensor  # it has no float64
+
+
+class GalleryPlacement:
+    """Building one, and every method, is collective.
+
+    Attributes:
+        rows: the gallery rows that this rank searches, ascending.
+        whole: whether those are all of them.
+    """
+
+    def __init__(self, data: Data, table: Table, distance: str, backend: str, memory: int | None, bar: bool) -> None:
+        self.peers, self.table, self.metric = data.peers, table, distance
+        self.dim = data.facts["embedding size"]
+        pieces: list[Any] = [searchable(chunk["embeddings"]) for chunk in data.chunks()]  # type: ignore[arg-type]
+        device = pieces[0].device if pieces else torch.device("cpu")
+        pieces = [piece.to(device) for piece in pieces] or [
+            torch.empty(0, self.dim, dtype=torch.float32, device=device)
+        ]
+        own = Vectors(pieces)
+        size = sum(piece.nbytes for piece in pieces)
+        # The ranks must take the same steps, so they settle on one set of means.
+        reports = self.peers.gather(
+            [size, *own.extent, own.signs_only, memory, default_memory(device), backend, device.type]
+        )
+        sizes, lows, highs, signs, given, defaults, backends, devices = zip(*reports, strict=True)
+        if not all(map(math.isfinite, lows + highs)):
+            raise InputError("Some embeddings are NaN or infinite. With validate_args=True, update names the row.")
+        fed = [rank for rank, size in enumerate(sizes) if size]
+        self.memory, self.backend = min(given[rank] or defaults[rank] for rank in fed), backends[0]
+        self.on_cpu = devices[fed[0]] == "cpu"
+        if not size:  # a rank without rows works where the others do
+            device = torch.device(devices[fed[0]])
+        self.distance = DISTANCES[distance](list(zip(lows, highs, signs, strict=True)))
+        self._device, small = device, 2 * sum(sizes) <= self.memory
+        self.memory -= min(_BYTES_A_ROW * data.samples, self.memory * 3 // 4)
+        self.whole = self.peers.size == 1
+        self.may_gather = self.whole or small or (not any(given) and sum(sizes) <= _MOST_GATHERED)
+        self._hold(own)
+        if small or (self.may_gather and table.symmetric):
+            self.gather()
+        self._bar = tqdm(
+            desc="Searching",
+            total=len(table.queries),
+            bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
+            delay=_LONG,
+            leave=False,
+            disable=not bar or self.peers.rank != 0,
+        )
+
+    def _hold(self, vectors: Vectors) -> None:
+        worth_a_copy = len(vectors.pieces) > _MANY_PIECES and 4 * sum(p.nbytes for p in vectors.pieces) <= self.memory
+        self.held = Vectors([_joined(vectors)]) if worth_a_copy else vectors
+        self.start = 0 if self.whole else int(self.table.starts[self.peers.rank])
+        self.rows = np.flatnonzero(self._holds(self.table.gallery))
+        self.gallery = self.held.subset(self.table.gallery[self.rows] - self.start)
+
+    def gather(self) -> None:
+        """Gives every rank all embeddings."""
+        if not self.whole:
+            received = self.peers.gather(_joined(self.held) if len(self.held) else None)
+            self.whole = True
+            self._hold(Vectors([piece.to(self._device) for piece in received if piece is not None]))
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def _holds(self, places: np.ndarray) -> np.ndarray:
+        return (places >= self.start) & (places < self.start + len(self.held))
+
+    def most_queries(self) -> int:
+        """How many queries may be searched at once, as far as their embeddings go."""
+        return len(self.table.queries) if self.whole else max(1, self.memory // (128 * self.dim))
+
+    def space(self, queries: np.ndarray) -> Space:
+        """These queries against this rank's gallery rows."""
+        places = self.table.queries[queries]
+        if self.whole:
+            everyone = self.table.symmetric and np.array_equal(queries, self.rows)
+            vectors = self.gallery if everyone else self.held.subset(places)
+        else:
+            own = np.flatnonzero(self._holds(places))
+            pieces = self.peers.gather(self.held.take(places[own] - self.start))
+            holders = np.searchsorted(self.table.starts, places, side="right")
+            received = Vectors([piece.to(self.held.device) for piece in pieces if len(piece)])
+            vectors = Vectors([_joined(received)], np.argsort(np.argsort(holders, kind="stable")))
+        part = (self.peers.rank, self.peers.size) if self.whole else (0, 1)
+
+        def advance(fraction: float) -> None:
+            self._bar.update(min(fraction * len(queries), len(self.table.queries) - self._bar.n))
+
+        return Space(vectors, self.gallery, self.distance, self.memory, self.on_cpu, part, advance)
+
+    def keys(self, space: Space, queries: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The true keys of queries of a space with rows of the whole gallery."""
+        keys = np.zeros(len(rows))
+        if self.whole:
+            own = np.array_split(np.arange(len(rows)), self.peers.size)[self.peers.rank]
+            keys[own] = space.keys(queries[own], rows[own])
+        else:
+            own = np.flatnonzero(self._holds(self.table.gallery[rows]))
+            keys[own] = space.keys(queries[own], np.searchsorted(self.rows, rows[own]))
+        return self.pool(keys)
+
+    def pool(self, values: np.ndarray) -> np.ndarray:
+        """Floats of which each is known to one rank and +0.0 on the others. Adding their bits loses nothing."""
+        return self.peers.reduce(values.view(np.int64)).view(np.float64)
+
+    def choose_backend(self, k: int, hidden: Exclusions) -> str:
+        sizes = len(self.table.queries), len(self.table.gallery), self.dim
+        return choose_backend(self.backend, *sizes, k + hidden.most, self.metric, self.on_cpu)
+
+    def neighbours(
+        self, chosen: np.ndarray, k: int, hidden: Exclusions, other: Exclusions | None = None
+    ) -> Iterator[tuple[np.ndarray, Pairs]]:
+        """Deals out the queries in blocks, each with its k nearest rows; a pair's query is its place in the block.
+
+        With `other`, the k nearest of a second search are added to each list.
+        """
+        peers, backend = self.peers, self.choose_backend(k, hidden)
+        for span in spans(len(chosen), min(self.most_queries(), max(1, self.memory // (160 * k)))):
+            queries = chosen[span]
+            space = self.space(queries)
+            lists = []
+            for rule in [hidden] if other is None else [hidden, other]:
+                found = nearest(space, k, rule.within(queries, self.rows), backend)
+                found = found._replace(row=self.rows[found.row])
+                if peers.size > 1:
+                    sent = np.rec.fromarrays(found, dtype=_PAIR)
+                    received = peers.route(np.asarray(sent), found.query % peers.size)[0]
+                    found = Pairs(received["query"] // peers.size, received["row"], received["key"]).best(k)
+                lists.append(found)
+            yield queries[peers.rank :: peers.size], lists[0] if other is None else Pairs.join(lists)
+
+
+def _joined(vectors: Vectors) -> Tensor:
+    pieces = vectors.pieces
+    return pieces[0] if len(pieces) == 1 else torch.cat([piece.to(vectors.dtype) for piece in pieces])

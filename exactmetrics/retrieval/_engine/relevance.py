@@ -1,0 +1,162 @@
+"""A protocol applied to a job's rows: each query's positives, and what is left out of its ranking."""
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...errors import InputError
+from ...search import NO_EXCLUSIONS, Exclusions
+from ...search.pairs import places, ranges
+from .formulas import Ranks
+from .positives import Equal, Listed, Nearby, Positives, runs_of
+from .table import Table
+
+Test = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+class Rules(NamedTuple):
+    """The options of an `EmbeddingMetric` that say which gallery rows are positives, and which are left out."""
+
+    radius: float | None
+    qrels: Mapping[Any, Mapping[Any, float]] | None
+    exclude: str | None
+    min_time_gap: float | None
+    ignore: Mapping[Any, Collection[Any]] | None
+
+
+class Relevance:
+    """Each query's positives and exclusions. Building one is collective, and gives the same on every rank."""
+
+    def __init__(self, rules: Rules, table: Table, has_labels: bool, complete: bool) -> None:
+        self.size = len(table.gallery)
+        self.labels = table.column("labels") if has_labels else None
+        self.positives = self._positives(rules, table)
+        tests: list[tuple[Test, int]] = []
+        classes = None if table.selves is None else [table.selves]
+        if table.selves is not None:
+            tests.append(_sharing(table.selves))
+        if rules.exclude is not None:
+            classes = [table.column("group")]
+            if rules.exclude == "same_label_and_group":
+                assert self.labels is not None
+                classes.append(self.labels)
+            tests.append(_sharing(_combined(classes)))
+        if (gap := rules.min_time_gap) is not None:
+            now, then = (t.astype(np.float64 if t.dtype.kind == "f" else np.int64) for t in table.column("time"))
+            tests.append((lambda q, g: now[q] - then[g] < gap, self.size))
+        if rules.ignore:
+            junk = Listed(table, {query: dict.fromkeys(ids, 1.0) for query, ids in rules.ignore.items()})
+            if complete:
+                _check_match(junk, rules.ignore, "ignore")
+            most = int(junk.sizes(np.arange(len(table.queries))).max())
+            tests.append((lambda q, g: junk.gain(q, g) > 0, most))
+        self.hidden = _any_of(tests)
+        # Where rows are left out for sharing a value, positives can be counted without listing them.
+        repeats = table.selves is not None and rules.exclude is not None and tests[0][1] > 1
+        self._countable = isinstance(self.positives, Equal) and gap is None and not rules.ignore and not repeats
+        self._classes = classes
+
+    def _positives(self, rules: Rules, table: Table) -> Positives:
+        if rules.radius is not None:
+            return Nearby(*table.column("positions"), rules.radius)
+        if rules.qrels is None:
+            sides = self.labels or table.ids
+            assert sides is not None
+            return Equal(*sides)
+        junk = rules.ignore or {}
+        grades = {q: {g: v for g, v in rows.items() if g not in junk.get(q, ())} for q, rows in rules.qrels.items()}
+        listed = Listed(table, grades)
+        _check_match(listed, rules.qrels, "qrels")
+        return listed
+
+    def pairs(self, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The positives that are ranked, as (place among `queries`, gallery row), by query."""
+        place, rows = self.positives.pairs(queries)
+        visible = self.hidden.visible(queries[place], rows)
+        return place[visible], rows[visible]
+
+    def judged(self, queries: np.ndarray) -> np.ndarray:
+        """At least each query's R, which takes in what is judged but not in the gallery."""
+        sizes = self.positives.sizes(queries)
+        return sizes + runs_of(queries, self.positives.absent[0])[1] if isinstance(self.positives, Listed) else sizes
+
+    def counts(self, queries: np.ndarray, most_pairs: int) -> np.ndarray:
+        """How many positives are ranked for each query."""
+        sizes = self.positives.sizes(queries)
+        if self._countable:
+            return sizes if self._classes is None else sizes - self._left_out[queries]
+        counts = np.zeros(len(queries), np.int64)
+        for span in batches(sizes, most_pairs):
+            counts[span] = np.bincount(self.pairs(queries[span])[0], minlength=len(span))
+        return counts
+
+    @functools.cached_property
+    def _left_out(self) -> np.ndarray:
+        assert isinstance(self.positives, Equal) and self._classes is not None
+        queries, gallery = _combined([*self._classes, (self.positives.queries, self.positives.gallery)])
+        return runs_of(queries, np.sort(gallery))[1]
+
+    def ranks(
+        self, queries: np.ndarray, place: np.ndarray, rank: np.ndarray, counts: np.ndarray, gain: np.ndarray | float
+    ) -> Ranks:
+        """Adds what is judged but not in the gallery, and the ideal ranking."""
+        if not isinstance(self.positives, Listed):
+            return Ranks(place, rank, counts, self.size)
+        owner, rows = self.pairs(queries)
+        lacking, at = ranges(*runs_of(queries, self.positives.absent[0]))
+        grades = np.concatenate([self.positives.gain(queries[owner], rows), self.positives.absent[1][at]])
+        owner = np.concatenate([owner, lacking])
+        best = np.lexsort((-grades, owner))
+        judged = np.bincount(owner, minlength=len(queries))
+        ideal = Ranks(owner[best], places(owner[best]) + 1, judged, self.size, grades[best])
+        return Ranks(place, rank, judged, self.size, gain, ideal)
+
+
+class NoPositives(InputError):
+    """A fault in a whole evaluation, but ordinary in a single batch or a sanity check."""
+
+
+def _check_match(listed: Listed, lists: Mapping[Any, Collection[Any]], name: str) -> None:
+    if all(listed.matched):
+        return
+    for query, rows in lists.items():
+        if rows:
+            side, example = ("gallery", next(iter(rows))) if listed.matched[0] else ("query", query)
+            raise NoPositives(
+                f"No {side} id in `{name}` (such as {example!r}) matches the index= of any {side} row. Use the same "
+                "ids in both, and check is_query."
+            )
+
+
+def batches(sizes: np.ndarray, most: int) -> Iterator[np.ndarray]:
+    """Runs of places whose sizes add up to at most `most`, or single places."""
+    ends, start = np.cumsum(sizes), 0
+    while start < len(sizes):
+        stop = max(start + 1, int(np.searchsorted(ends, ends[start] - sizes[start] + most, side="right")))
+        yield np.arange(start, stop)
+        start = stop
+
+
+def _combined(values: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """One value that two rows share exactly if they share all."""
+    if len(values) == 1:
+        return values[0]
+    code = np.zeros(sum(map(len, values[0])), np.int64)
+    for sides in values:
+        part = np.unique(np.concatenate(sides), return_inverse=True)[1]
+        code = np.unique(code * len(code) + part, return_inverse=True)[1]
+    return code[: len(values[0][0])], code[len(values[0][0]) :]
+
+
+def _sharing(sides: tuple[np.ndarray, np.ndarray]) -> tuple[Test, int]:
+    queries, gallery = sides
+    return lambda q, g: queries[q] == gallery[g], int(runs_of(queries, np.sort(gallery))[1].max())
+
+
+def _any_of(tests: list[tuple[Test, int]]) -> Exclusions:
+    if not tests:
+        return NO_EXCLUSIONS
+    most = sum(most for _, most in tests)
+    return Exclusions(lambda q, g: functools.reduce(np.logical_or, (test(q, g) for test, _ in tests)), most)

@@ -1,0 +1,180 @@
+"""Three ways to the ranks of the positives. They agree in every bit, so the cheapest one is taken.
+
+- A *shortlist* of the nearest rows, when only the top of each ranking matters.
+- *Counting* the rows ahead of each positive, when positives are few. Counts add up over a sharded gallery.
+- *Sorting* the gallery for each query, when positives are many and lie deep.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ...search import Pairs, Probes, Space, count_ahead, rank_marked
+from ...search.pairs import places
+from .formulas import Measure, Ranks
+from .placement import GalleryPlacement
+from .relevance import Relevance, batches
+
+Blocks = Iterator[tuple[np.ndarray, Ranks]]
+
+_LONGEST_PROPOSAL = 2048  # beyond this, a library's shortlist is no longer short
+
+
+class Ranking:
+    """Iterating is collective. Over all ranks it gives each query once, with the ranks that `measures` need."""
+
+    def __init__(
+        self,
+        relevance: Relevance,
+        placement: GalleryPlacement,
+        measures: Sequence[Measure],
+        ties: str,
+        empty_misses: bool,
+    ) -> None:
+        self.relevance, self.placement, self.measures, self.ties = relevance, placement, measures, ties
+        self.empty_misses = empty_misses  # whether a query without positives scores as one that finds none
+        self.first_only = all(measure.formula.first_only for measure in measures)
+        self.queries = np.arange(len(placement.table.queries))
+        self.most_pairs = max(1, placement.memory // 512)
+
+    def depths(self, positives: np.ndarray) -> np.ndarray:
+        """How far down the ranking of queries with so many positives any measure looks."""
+        depths = np.ones(len(positives))
+        for measure in self.measures:
+            depths = np.maximum(depths, measure.depth(positives, self.relevance.size))
+        return depths.clip(max=self.relevance.size).astype(np.int64)
+
+    def _deepest(self, queries: np.ndarray) -> int:
+        to_r = any(measure.formula.to_r for measure in self.measures)
+        return int(self.depths(self.relevance.judged(queries) if to_r else np.ones(1)).max())
+
+    def __iter__(self) -> Blocks:
+        k = self._deepest(self.queries)
+        if k <= _LONGEST_PROPOSAL and self.placement.choose_backend(k, self.relevance.hidden) != "torch":
+            return self.by_shortlist(self.queries)
+        return self._cheapest(self.queries, may_shortlist=True)
+
+    def _cheapest(self, chosen: np.ndarray, may_shortlist: bool) -> Blocks:
+        placement, rows, dim = self.placement, self.relevance.size, self.placement.dim
+        # Nanoseconds for each query, measured on a CPU; only their ratios matter.
+        positives = self.relevance.positives.sizes(chosen)
+        depths = self.depths(positives)
+        product, pair = rows * (dim / 60 + 0.1), 1.2 * dim + 150
+        probes = 1 if self.first_only else np.minimum(positives, depths)
+        counting = product + positives * pair + np.minimum(0.4 * probes * rows, 80 * np.minimum(rows, 2 * depths))
+        shortlist = product + 0.3 * rows + depths * (pair + 800 if may_shortlist else np.inf)
+        sorting = rows * (dim / 30 + 9) if placement.may_gather and not self.relevance.positives.graded else np.inf
+        # Queries with many positives go another way, if that saves more than a second search costs.
+        saved = counting - np.minimum(shortlist, sorting)
+        heavy = saved > 0
+        if saved[heavy].sum() < min(heavy.sum(), (~heavy).sum()) * product / 2:
+            heavy[:] = saved.sum() > 0
+        if not heavy.all():
+            yield from self.by_counting(chosen[~heavy])
+        if heavy.any():
+            yield from (self.by_shortlist if shortlist[heavy].max() < sorting else self.by_sorting)(chosen[heavy])
+
+    def by_shortlist(self, chosen: np.ndarray) -> Blocks:
+        relevance, k = self.relevance, self._deepest(chosen)
+        unsettled = np.zeros(len(self.queries), np.int64)
+        for queries, found in self.placement.neighbours(chosen, k + (self.ties != "index"), relevance.hidden):
+            gain = relevance.positives.gain(queries[found.query], found.row).astype(np.float64)
+            if self.ties != "index":
+                # A list is cut by id. That is right for any rule unless a tie runs across its end.
+                beyond = np.flatnonzero(places(found.query) == k)
+                unsettled[queries[found.query[beyond[found.key[beyond] == found.key[beyond - 1]]]]] = 1
+                settled = unsettled[queries] == 0
+                order = found.order(self._tie_breaker(found.row, gain))
+                order = order[settled[found.query] & (places(found.query) < k)]
+                found, gain, queries = found.take(order), gain[order], queries[settled]
+                found = found._replace(query=(np.cumsum(settled) - 1)[found.query])
+            hits = np.flatnonzero(gain)
+            counts = np.bincount(found.query[hits], minlength=len(queries))
+            # A first hit only asks whether there is a positive at all, and a query with a hit has one.
+            unknown = np.flatnonzero(counts == 0) if self.first_only else np.arange(len(queries))
+            moot = self.first_only and self.empty_misses and len(hits)
+            counts[unknown] = 1 if moot else relevance.counts(queries[unknown], self.most_pairs)
+            yield (
+                queries,
+                relevance.ranks(queries, found.query[hits], places(found.query)[hits] + 1, counts, gain[hits]),
+            )
+        if self.ties != "index" and len(rest := np.flatnonzero(self.placement.peers.reduce(unsettled))):
+            yield from self._cheapest(rest, may_shortlist=False)
+
+    def _tie_breaker(self, rows: np.ndarray, gain: np.ndarray) -> np.ndarray:
+        return {"index": rows, "pessimistic": gain, "optimistic": -gain}[self.ties]
+
+    def by_sorting(self, chosen: np.ndarray) -> Blocks:
+        relevance, placement = self.relevance, self.placement
+        placement.gather()
+        hidden = relevance.hidden.within(chosen, placement.rows)
+        for block, place, rank in rank_marked(
+            placement.space(chosen), lambda b: relevance.pairs(chosen[b]), hidden, self.ties
+        ):
+            counts = np.bincount(place, minlength=len(block))
+            yield chosen[block], relevance.ranks(chosen[block], place, rank, counts, 1.0)
+
+    def by_counting(self, chosen: np.ndarray) -> Blocks:
+        relevance, placement = self.relevance, self.placement
+        sizes, depths = relevance.positives.sizes(chosen), self.depths(relevance.judged(chosen))
+        widths = np.ones_like(sizes) if self.first_only else np.minimum(sizes, depths).clip(min=1)
+        for block in _by_width(widths, placement.most_queries(), placement.memory // 192):
+            queries = chosen[block]
+            # Most of a set is best searched as the whole, for the sake of symmetry; the rest gets no probes.
+            most = placement.whole and placement.table.symmetric and 2 * len(queries) > len(self.queries)
+            searched, at = (self.queries, queries) if most else (queries, np.arange(len(queries)))
+            space, width = placement.space(searched), int(widths[block].max())
+            probes, offsets, gains, counts = self._probes(space, queries, at, sizes[block], depths[block], width)
+            ahead = count_ahead(space, probes, relevance.hidden.within(searched, placement.rows))
+            ranks = placement.peers.reduce(ahead[at]) + offsets
+            place, probe = np.nonzero(np.isfinite(probes.keys[at]) & (ranks <= depths[block, None]))
+            if placement.peers.rank == 0:
+                yield queries, relevance.ranks(queries, place, ranks[place, probe], counts, gains[place, probe])
+
+    def _probes(
+        self, space: Space, queries: np.ndarray, at: np.ndarray, sizes: np.ndarray, depths: np.ndarray, width: int
+    ) -> tuple[Probes, np.ndarray, np.ndarray, np.ndarray]:
+        """The nearest `width` positives of each query, what to add to a count to get a rank, their gains, and R.
+
+        `at` has each query's number in the space.
+        """
+        shape = len(space.queries), width
+        probes = Probes(np.full(shape, np.inf), np.zeros(shape, np.int64), np.zeros(shape, np.int64))
+        offsets, gains = np.zeros((len(queries), width), np.int64), np.zeros((len(queries), width))
+        counts = np.zeros(len(queries), np.int64)
+        for span in batches(sizes, self.most_pairs):
+            place, rows = self.relevance.pairs(queries[span])
+            counts[span] = np.bincount(place, minlength=len(span))
+            pairs = Pairs(span[place], rows, self.placement.keys(space, at[span[place]], rows))
+            gain = self.relevance.positives.gain(queries[pairs.query], rows).astype(np.float64)
+            order = pairs.order(self._tie_breaker(rows, gain))
+            pairs, gain = pairs.take(order), gain[order]
+            number = places(pairs.query)
+            cuts, counted = self._ties(pairs, number)
+            # Of the rows counted ahead of a probe, `counted` are positives; in truth `number` positives precede it.
+            offset = number + 1 - counted
+            kept = number < width
+            query, number, offset = pairs.query[kept], number[kept], offset[kept]
+            offsets[query, number], gains[query, number] = offset, gain[kept]
+            for column, values in zip(probes, (pairs.key[kept], cuts[kept], depths[query] + 1 - offset), strict=True):
+                column[at[query], number] = values
+        return probes, offsets, gains, counts
+
+    def _ties(self, pairs: Pairs, number: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Up to which of this rank's rows equal keys count as ahead, and how many positives that takes in."""
+        if self.ties == "index":
+            return np.searchsorted(self.placement.rows, pairs.row), number
+        tie = np.cumsum((number == 0) | (np.diff(pairs.key, prepend=0) != 0))
+        before = number - places(tie)
+        if self.ties == "optimistic":
+            return np.zeros_like(number), before
+        return np.full_like(number, len(self.placement.rows)), before + np.bincount(tie)[tie]
+
+
+def _by_width(widths: np.ndarray, most_queries: int, most_cells: int) -> Iterator[np.ndarray]:
+    """Blocks of queries of like width, whose rows of probes fit in so many cells."""
+    order = np.argsort(-widths, kind="stable")
+    while len(order):
+        count = min(most_queries, max(1, most_cells // int(widths[order[0]])))
+        yield np.sort(order[:count])
+        order = order[count:]

@@ -1,0 +1,92 @@
+"""Who the rows of a whole job are. Every rank learns this; only the embeddings stay where they are."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...core import Data
+from ...core.state import columns
+from ...core.state.columns import ID, POSITION, ROLE, STREAM, Column
+from ...errors import InputError
+
+QUERY, GALLERY = 1, 2
+
+
+class Table:
+    """Queries and gallery rows are each numbered from 0 in id order, so a lower number wins a tie.
+
+    Attributes:
+        queries: for each query, its place among all ranks' rows laid end to end.
+        gallery: the same for each gallery row.
+        starts: where each rank's rows begin.
+    """
+
+    def __init__(self, data: Data) -> None:
+        self._data = data
+        self.starts = np.cumsum([0, *data.peers.gather(sum(map(columns.length, data.chunks())))])
+        self._names: dict[str, list[str]] = {}
+        keys = {name: found for name in (ID, STREAM, ROLE, POSITION) if (found := self._gather(name)) is not None}
+        role = keys[ROLE]
+        if data.mode == "anonymous":
+            order = np.arange(data.samples)
+        else:
+            order = columns.id_order({name: torch.from_numpy(key) for name, key in keys.items()})
+        order = narrow(order)
+        self.queries = order[role[order] & QUERY != 0]
+        self.symmetric = bool((role == QUERY | GALLERY).all())
+        self.gallery = self.queries if self.symmetric else order[role[order] & GALLERY != 0]
+        self.ids = self._sides(keys[ID]) if ID in keys else None
+        # A row is itself, and so are the repeats that a sampler made of it.
+        self.selves = None
+        if (role == QUERY | GALLERY).any():
+            new = np.ones(len(order), bool)
+            if POSITION in keys:
+                new[1:] = np.any([np.diff(keys[name][order]) != 0 for name in (ID, STREAM, ROLE)], axis=0)
+            selves = np.empty(len(order), np.int64)
+            selves[order] = np.cumsum(new)
+            self.selves = self._sides(narrow(selves))
+
+    def column(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Collective. A column's values for the queries and for the gallery; strings as their sorted numbers."""
+        values = self._gather(name)
+        assert values is not None
+        if not np.isfinite(values).all():
+            raise InputError(f"Some `{name}` are NaN or infinite. With validate_args=True, update names the row.")
+        return self._sides(values)
+
+    def id_codes(self, ids: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+        """What `self.ids` holds for the given ids, and which of them can occur there at all."""
+        if ID not in self._names:
+            return np.array(ids, np.int64), np.ones(len(ids), bool)
+        number = {name: code for code, name in enumerate(self._names[ID])}
+        codes = np.array([number.get(name, -1) for name in ids], np.int64)
+        return codes, codes >= 0
+
+    def query_ids(self) -> Column:
+        if self.ids is None:
+            return torch.from_numpy(self.queries.astype(np.int64))
+        if ID in self._names:
+            return [self._names[ID][code] for code in self.ids[0].tolist()]
+        return torch.from_numpy(self.ids[0].astype(np.int64))
+
+    def _sides(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        queries = values[self.queries]
+        return queries, queries if self.symmetric else values[self.gallery]
+
+    def _gather(self, name: str) -> np.ndarray | None:
+        own = self._data.local(name).get(name)
+        if isinstance(own, torch.Tensor):
+            own = own.cpu() if own.dtype != torch.int64 else torch.from_numpy(narrow(columns.host(own)))
+        pieces = [piece for piece in self._data.peers.gather(own) if piece is not None]
+        if not pieces:
+            return None
+        whole = columns.join(pieces)
+        if isinstance(whole, list):
+            self._names[name] = sorted(set(whole))
+        return columns.codes(whole)
+
+
+def narrow(values: np.ndarray) -> np.ndarray:
+    """In int32 if the values, and their differences, fit: every rank holds such arrays for the whole job."""
+    return values.astype(np.int32) if values.size and max(-int(values.min()), int(values.max())) < 2**30 else values

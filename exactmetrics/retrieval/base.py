@@ -1,0 +1,209 @@
+"""TorchMetrics' retrieval classes, which rank scores that are given, on the same formulas."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core import Data, ExactMetric
+from ..core.inputs import as_ids, as_integers, as_strings, as_tensor, id_kind, one_of, refuse, refuse_nan, whole_number
+from ..core.state import columns
+from ..errors import InputError
+from ..kernels import floats
+from ..search.pairs import places
+from ._engine import formulas
+from ._engine.formulas import EMPTY_ACTIONS, Ranks
+
+Aggregation = Literal["mean", "median", "min", "max"] | Callable[..., Any]
+
+_WHICH_ID = (
+    "`indexes` says which query a row belongs to, as in TorchMetrics, and repeats. `index` is the row's own id, by "
+    "which copies are dropped, and does not."
+)
+
+
+def _asks_for_indexes(update: Callable[..., None]) -> Callable[..., None]:
+    """Keeps TorchMetrics' signature, yet explains the mix-up that Python would report as a missing argument."""
+
+    @functools.wraps(update)
+    def checked(self: ExactMetric, *args: Any, **kwargs: Any) -> None:
+        if (args[2] if len(args) > 2 else kwargs.get("indexes")) is None:
+            raise InputError(f"`indexes` is missing. {_WHICH_ID}")
+        update(self, *args, **kwargs)
+
+    return checked
+
+
+class ScoreMetric(ExactMetric):
+    """Ranks the rows of each query by score, highest first. A query's rows may lie on several ranks.
+
+    Equal scores go to the lower id, and scores of 0 or below rank as any other.
+
+    Args:
+        empty_target_action: a query without a positive counts as 0 (`"neg"`), as 1 (`"pos"`), not at all
+            (`"skip"`), or is an error (`"error"`).
+        ignore_index: rows with this target are left out.
+        top_k: how many rows of each query to look at; by default all.
+        aggregation: over the queries: `"mean"`, `"median"` (the lower one), `"min"`, `"max"`, or a function of
+            their values and `dim`.
+        **kwargs: the keywords of every `ExactMetric`, and `validate_args`.
+    """
+
+    higher_is_better = True
+    plot_lower_bound = 0.0
+    plot_upper_bound = 1.0
+    _graded = False
+    _formula: Callable[[Ranks, Any], np.ndarray]
+
+    def __init__(
+        self,
+        empty_target_action: str = "neg",
+        ignore_index: int | None = None,
+        top_k: int | None = None,
+        aggregation: Aggregation = "mean",
+        *,
+        validate_args: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.empty_target_action = one_of(empty_target_action, EMPTY_ACTIONS, "empty_target_action")
+        self.ignore_index = None if ignore_index is None else whole_number(ignore_index, "ignore_index", -(2**63))
+        self.top_k = None if top_k is None else whole_number(top_k, "top_k")
+        named = ("mean", "median", "min", "max")
+        self.aggregation = aggregation if callable(aggregation) else one_of(aggregation, named, "aggregation")
+        self.validate_args = validate_args
+
+    @_asks_for_indexes
+    def update(self, preds: Any, target: Any, indexes: Any, *, index: Any = None, part: Any = None) -> None:
+        """Adds scored rows.
+
+        Args:
+            preds: scores, of shape (N, ...).
+            target: whether each is relevant, or for nDCG its grade; of the same shape.
+            indexes: the *query* that each belongs to, of the same shape: integers or, for (N,), strings.
+            index: the *sample* id of each of the N rows. Not needed under `track`.
+            part: an integer or string that tells apart several updates with the same ids.
+        """
+        preds, target = as_tensor(preds, "preds"), as_tensor(target, "target")
+        queries = as_strings(indexes) or as_integers(indexes, "indexes", self.validate_args)
+        shapes = [x.shape if isinstance(x, Tensor) else torch.Size([len(x)]) for x in (preds, target, queries)]
+        if not all(shapes) or len({(shape[0], *(n for n in shape[1:] if n != 1)) for shape in shapes}) > 1:
+            raise InputError(
+                f"`preds`, `target` and `indexes` must have one shape (N, ...), got {[tuple(s) for s in shapes]}."
+            )
+        flat = (len(preds), shapes[0][1:].numel())
+        preds, target = preds.reshape(flat), target.reshape(flat)
+        if self.validate_args:
+            self._validate(preds, target, queries, index)
+        kept = {
+            "preds": preds,
+            "target": target,
+            "queries": queries.reshape(flat) if isinstance(queries, Tensor) else queries,
+        }
+        self.accumulate(kept, target=target, index=index, part=part, facts={"kind of query id": id_kind(queries)})
+
+    def _validate(self, preds: Tensor, target: Tensor, queries: Any, index: Any) -> None:
+        counted = None if self.ignore_index is None else target.double() != self.ignore_index
+        refuse_nan(preds if counted is None else preds.masked_fill(~counted, 0), "preds")
+        if self._graded:
+            refuse(~target.isfinite(), target, "`target` must be finite")
+        elif target.dtype != torch.bool:
+            bad = (target != 0) & (target != 1)
+            fix = "Only RetrievalNormalizedDCG takes grades; `ignore_index` leaves rows out."
+            refuse(bad if counted is None else bad & counted, target, "`target` must be 0 or 1", fix)
+        if index is not None and preds.shape[1] == 1 and id_kind(ids := as_ids(index)) == id_kind(queries):
+            own, asked = (x.flatten().tolist() if isinstance(x, Tensor) else x for x in (ids[:64], queries[:64]))
+            # A sample may be a query of one row, and padding may repeat it; but then with the same score.
+            if own == asked and len(set(own)) < len(set(zip(own, preds[:64, 0].tolist(), strict=False))):
+                raise InputError(
+                    f"`index` holds the query ids, so all but one row of each would be dropped. {_WHICH_ID}"
+                )
+
+    def _depends_on_order(self) -> bool:
+        return not self._graded
+
+    def _statistics(self) -> tuple[Any, ...]:
+        return "scored rows", self._graded, self.ignore_index, self.validate_args
+
+    def _depth(self, sizes: np.ndarray, positives: np.ndarray) -> Any:
+        return self.top_k or math.inf
+
+    def finish(self, data: Data) -> Any:
+        rows = data.ordered("preds", "target", "queries")
+        preds, target, queries = (_flat(column) for column in rows.values())
+        scores, grades, codes = columns.host(preds), columns.host(target), columns.codes(queries)
+        counted = slice(None) if self.ignore_index is None else grades != self.ignore_index
+        scores, grades = scores[counted], grades[counted]
+        names, query = _numbered(codes[counted])
+        sizes = np.bincount(query, minlength=len(names))
+        relevant = np.flatnonzero(grades)
+        ranks = _ranks(query, scores, relevant, grades, sizes, self._graded)
+        if self._graded:
+            ranks.ideal = _ranks(query, grades, relevant, grades, sizes, False)
+        empty = ranks.positives == 0
+        if self.empty_target_action == "error" and empty.any() and not data.is_batch:
+            name = int(names[np.argmax(empty)])
+            raise formulas.no_positive(sorted(set(queries))[name] if isinstance(queries, list) else name)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            values = type(self)._formula(ranks, self._depth(sizes, ranks.positives))
+        values = formulas.fill_empty(values, empty, self.empty_target_action)
+        data.skipped = int(np.isnan(values).sum())
+        return self._aggregate(values[~np.isnan(values)])
+
+    def _aggregate(self, values: np.ndarray) -> Any:
+        if not len(values):
+            return 0.0
+        if callable(self.aggregation):
+            return self.aggregation(torch.from_numpy(values), dim=None)
+        if self.aggregation == "mean":
+            return floats.total(values) / len(values)
+        return np.sort(values)[{"min": 0, "median": (len(values) - 1) // 2, "max": -1}[self.aggregation]]
+
+
+def _flat(column: Any) -> Any:
+    if isinstance(column, Tensor):
+        return column.reshape(-1)
+    return column if isinstance(column[0], str) else columns.join(column)
+
+
+def _numbered(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct values, ascending, and the place of each value among them."""
+    if not len(values) or int(values.max()) - int(values.min()) > 4 * len(values):
+        return np.unique(values, return_inverse=True)
+    offsets = values - values.min()
+    present = np.bincount(offsets) > 0
+    return np.flatnonzero(present) + values.min(), (np.cumsum(present) - 1)[offsets]
+
+
+def _ranks(
+    query: np.ndarray, scores: np.ndarray, relevant: np.ndarray, grades: np.ndarray, sizes: np.ndarray, share_ties: bool
+) -> Ranks:
+    """Ranks the relevant rows by finding them among all, sorted as plain integers: far faster than an argsort."""
+    if scores.dtype in (np.float16, np.float32):
+        bits = (scores.astype(np.float32) + np.float32(0)).view(np.int32)
+        level = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).astype(np.int64)
+    else:
+        level = np.unique(scores, return_inverse=True)[1]
+    keys = (query << 33) - level
+    # Queries that come one after another, all of one size, are sorted each by itself.
+    regular = len(sizes) and (sizes == sizes[0]).all() and (query[1:] >= query[:-1]).all()
+    ordered = np.sort(keys.reshape(len(sizes) if regular else 1, -1)).ravel()
+    relevant = relevant[np.argsort(keys[relevant], kind="stable")]
+    wanted, starts = keys[relevant], (np.cumsum(sizes) - sizes)[query[relevant]]
+    first, last = np.searchsorted(ordered, wanted) - starts + 1, np.searchsorted(ordered, wanted, "right") - starts
+    rank = first
+    if not share_ties and len(tied := np.unique(wanted[first < last])):
+        peers = np.flatnonzero(tied[np.searchsorted(tied, keys).clip(max=len(tied) - 1)] == keys)
+        peers = peers[np.argsort(keys[peers], kind="stable")]
+        behind = np.zeros(len(keys), np.int64)
+        behind[peers] = places(keys[peers])
+        rank = first + behind[relevant]
+    gain = grades[relevant].astype(np.float64)
+    if share_ties:  # within a tie, add in an order that the rows' own order cannot change
+        gain = gain[np.lexsort((gain, wanted))]
+    positives = np.bincount(query[relevant], minlength=len(sizes))
+    return Ranks(query[relevant], rank, positives, sizes, gain, tied=(first, last) if share_ties else None)

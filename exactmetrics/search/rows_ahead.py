@@ -1,0 +1,194 @@
+"""The ranks of a few given pairs, as counts of the gallery rows that come before them.
+
+Counts add up over parts and over shards of the gallery, one pass serves every k, and a query drops out of the
+search as soon as all its pairs are known to lie too deep to matter.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .estimates import Estimator
+from .matrices import KeyMatrices
+from .pairs import Exclusions
+from .sketch import plan_sketch
+from .space import Space
+from .sweep import sweep
+from .tiles import Found, Tile, count_below, just_above, masked
+from .vectors import on
+
+
+class Probes(NamedTuple):
+    """For each query a row of probes in ranking order, filled up with infinite keys.
+
+    A gallery row is ahead of a probe if its key is lower, or equal and its number is below the probe's `cut`.
+    """
+
+    keys: np.ndarray
+    cuts: np.ndarray
+    enough: np.ndarray  # from this count on, a probe's exact count is of no interest; 0 for fillers
+
+
+def count_ahead(space: Space, probes: Probes, hidden: Exclusions) -> np.ndarray:
+    """How many visible rows of this part are ahead of each probe; at least `enough` where that many are."""
+    if not probes.keys.size or not len(space.gallery):
+        return np.zeros(probes.keys.shape, np.int64)
+    counter = _Counter(space, probes, hidden)
+    queries = np.flatnonzero(counter.live)
+    sketch, easy = plan_sketch(counter.estimator, queries, counter.bounds(queries), probes.enough[queries].max(1))
+    for estimator, chosen in [(sketch, queries[easy]), (counter.estimator, queries[~easy])]:
+        if len(chosen):
+            counter.admit(chosen)
+            sweep(estimator, counter, len(chosen) / len(queries))
+    counter.resolve()
+    return counter.steps.cumsum(1)[:, :-1]
+
+
+class _Counter:
+    """A row that is ahead of one probe is ahead of all later ones, so it is entered once, at the first."""
+
+    def __init__(self, space: Space, probes: Probes, hidden: Exclusions) -> None:
+        self.space, self.probes, self.hidden = space, probes, hidden
+        queries, self.width = probes.keys.shape
+        self.estimator, self.matrices = Estimator(space), KeyMatrices(space)
+        self.levels = self.estimator.estimated(probes.keys)
+        self.admitted = np.zeros(queries, bool)  # to the sweep under way
+        self.steps = np.zeros((queries, self.width + 1), np.int64)
+        self.live = np.zeros(queries, np.int64)  # how many of its first probes a query still counts for
+        self.doubts: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        self.waiting = self.failures = 0
+        self._review(np.arange(queries))
+
+    def open(self, queries: np.ndarray) -> np.ndarray:
+        return np.flatnonzero(self._live(queries))
+
+    def admit(self, queries: np.ndarray) -> None:
+        self.admitted[:] = False
+        self.admitted[queries] = True
+
+    def _live(self, queries: np.ndarray) -> np.ndarray:
+        return self.live[queries] * self.admitted[queries]
+
+    def bounds(self, queries: np.ndarray) -> np.ndarray:
+        """The level of each query's last live probe."""
+        return self.levels[queries, self.live[queries] - 1]
+
+    def _review(self, queries: np.ndarray) -> None:
+        wanted = self.steps[queries].cumsum(1)[:, :-1] < self.probes.enough[queries]
+        self.live[queries] = (wanted * np.arange(1, self.width + 1)).max(1)
+
+    def visit(self, tile: Tile) -> None:
+        # Where the estimates fail tile after tile, they are tried only now and then.
+        if (self.failures < 3 or self.failures % 8 == 0) and self._count(tile, patient=False):
+            self.failures = 0
+        else:
+            self.failures += 1
+            if self.width <= 64 and (keys := self.matrices(tile.queries, tile.rows)) is not None:
+                self._count_keys(tile, keys)
+            else:
+                self._count(tile.refined(self.estimator), patient=True)
+        if self.waiting > min(2**17, self.space.memory // 512):
+            self.resolve()
+
+    def _count(self, tile: Tile, patient: bool) -> bool:
+        """Counts the tile in, unless (and if not `patient`) it leaves too many pairs in doubt."""
+        live = self._live(tile.queries)
+        width, size = int(live.max()), tile.values.numel()
+        doubts = np.inf if patient else 256 + size / 64
+        bounds = np.where(live > 0, self.bounds(tile.queries), -np.inf)
+        # A pass over the tile for each probe costs as much as handling one pair in 200 by itself.
+        found = tile.below(bounds, self.hidden, size * width / 200 if width <= 64 else np.inf)
+        if found is None:
+            return self._count_densely(tile.without(self.hidden), width, doubts)
+        sure = self._first_above(found.query, found.high)
+        doubtful = self._in_doubt(found, sure)
+        if np.count_nonzero(doubtful) > doubts:
+            return False
+        np.add.at(self.steps.reshape(-1), found.query * (self.width + 1) + sure, 1)
+        self._review(found.query[np.diff(found.query, prepend=-1) != 0])
+        self._defer(found.query[doubtful], found.row[doubtful], sure[doubtful])
+        return True
+
+    def _count_densely(self, tile: Tile, width: int, doubts: float) -> bool:
+        levels = np.where(self._is_live(tile, width), self.levels[tile.queries, :width], -np.inf)
+        lows, highs = tile.column(levels - tile.slack()[:, None]), just_above(tile.column(levels))
+        sure, possible = np.hsplit(count_below(tile.values, torch.cat([lows, highs], 1)), 2)
+        unsure = possible - sure
+        # Doubts about a probe that lies too deep anyway need no answer.
+        counts = self.steps[tile.queries, :width].cumsum(1) + sure
+        unsure[counts >= self.probes.enough[tile.queries, :width]] = 0
+        if unsure.sum() > doubts:
+            return False
+        self._add(tile.queries, sure)
+        for probe in np.flatnonzero(unsure.any(0)):
+            places = np.flatnonzero(unsure[:, probe])
+            at = on(tile.values.device, places)
+            values = tile.values[at]
+            between = (values >= lows[at, probe, None]) & (values < highs[at, probe, None])
+            i, j = np.divmod(np.flatnonzero(between.cpu().numpy()), len(tile.rows))
+            self._defer(tile.queries[places[i]], tile.rows[j], np.full(len(i), ~probe))
+        return True
+
+    def _count_keys(self, tile: Tile, keys: Tensor) -> None:
+        width = int(self._live(tile.queries).max())
+        keys = masked(keys, tile.queries, tile.rows, self.hidden)
+        limits = on(keys.device, self.probes.keys[tile.queries, :width])
+        cuts = np.searchsorted(tile.rows, self.probes.cuts[tile.queries, :width])
+        # Equal keys are counted in; those from a probe's cut on are then taken out again.
+        counts = count_below(keys, torch.where(on(keys.device, cuts > 0), just_above(limits), limits))
+        columns = torch.arange(len(tile.rows), device=keys.device)
+        for probe, cut in enumerate(cuts.T):
+            split = np.flatnonzero((cut > 0) & (cut < len(tile.rows)))
+            at = on(keys.device, split)
+            late = (keys[at] == limits[at, probe, None]) & (columns >= on(keys.device, cut[split])[:, None])
+            counts[split, probe] -= late.count_nonzero(1).cpu().numpy()
+        self._add(tile.queries, counts * self._is_live(tile, width))
+
+    def _is_live(self, tile: Tile, width: int) -> np.ndarray:
+        return np.arange(width) < self._live(tile.queries)[:, None]
+
+    def _add(self, queries: np.ndarray, counts: np.ndarray) -> None:
+        """Adds to the counts of the first probes."""
+        self.steps[queries, : counts.shape[1] + 1] += np.diff(counts, prepend=0, append=0)
+        self._review(queries)
+
+    def _first_above(self, queries: np.ndarray, values: np.ndarray) -> np.ndarray:
+        levels = self.levels.reshape(-1)
+        return self._bisect(queries, lambda at: levels[at] > values)
+
+    def _bisect(self, queries: np.ndarray, holds: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """For each query, the first of its probes (as a flat index) for which a monotone condition holds."""
+        start, first = queries * self.width, np.zeros(len(queries), np.int64)
+        for power in reversed(range(self.width.bit_length())):
+            beyond = np.minimum(first + 2**power, self.width)
+            first = np.where(holds(start + beyond - 1), first, beyond)
+        return first
+
+    def _in_doubt(self, found: Found, sure: np.ndarray) -> np.ndarray:
+        return (sure > 0) & (self.levels[found.query, sure - 1] >= found.low)
+
+    def _defer(self, queries: np.ndarray, rows: np.ndarray, probes: np.ndarray) -> None:
+        self.doubts.append((queries, rows, probes))
+        self.waiting += len(queries)
+
+    def resolve(self) -> None:
+        """Decides the pairs in doubt by their true keys.
+
+        Each comes with the probe at which it was entered for now or, inverted, with the one probe in question.
+        """
+        if not self.waiting:
+            return
+        queries, rows, probes = (np.concatenate(column) for column in zip(*self.doubts, strict=True))
+        self.doubts, self.waiting = [], 0
+        queries, rows, probes = (column[self.live[queries] > 0] for column in (queries, rows, probes))
+        keys = self.space.keys(queries, rows)
+        limits, cuts = self.probes.keys.reshape(-1), self.probes.cuts.reshape(-1)
+        first = self._bisect(queries, lambda at: (keys < limits[at]) | ((keys == limits[at]) & (rows < cuts[at])))
+        end = np.where(probes < 0, ~probes + 1, probes)
+        first = np.clip(first, np.where(probes < 0, ~probes, 0), end)
+        np.add.at(self.steps.reshape(-1), queries * (self.width + 1) + first, 1)
+        np.add.at(self.steps.reshape(-1), queries * (self.width + 1) + end, -1)
+        self._review(np.unique(queries))

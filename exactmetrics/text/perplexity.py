@@ -1,0 +1,99 @@
+"""The perplexity of a language model."""
+
+import math
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import Data, ExactMetric, Sum
+from ..core.inputs import as_integers, as_tensor, refuse
+from ..errors import InputError
+
+_HOST_BLOCK, _DEVICE_BLOCK = 2**18, 2**24  # logits that are held in float64 at a time
+
+
+class Perplexity(ExactMetric):
+    """exp of the mean over tokens of -log softmax(preds)[target]; NaN if every token is ignored.
+
+    `update` takes logits or log-probabilities of shape (B, T, V) and targets of shape (B, T). It works through
+    them a few tokens at a time, in float64, and never copies them whole.
+
+    Args:
+        ignore_index: a target that marks tokens to leave out.
+        validate_args: check that targets lie in the vocabulary and that no logit is NaN, which waits for the device.
+        **kwargs: the keywords of every `ExactMetric`.
+
+    Examples:
+        >>> Perplexity(ignore_index=-100)(torch.zeros(1, 3, 8), [[1, 5, -100]])
+        tensor(8.0000, dtype=torch.float64)
+    """
+
+    higher_is_better = False
+
+    def __init__(self, ignore_index: int | None = None, *, validate_args: bool = True, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if ignore_index is not None and not isinstance(ignore_index, numbers.Integral):
+            raise InputError(f"`ignore_index` must be an integer or None, got {ignore_index!r}.")
+        self.ignore_index = None if ignore_index is None else int(ignore_index)
+        self.validate_args = validate_args
+
+    def contribute(self, preds: Any, target: Any) -> dict[str, Sum]:
+        preds, target = as_tensor(preds, "preds"), as_integers(target, "target", self.validate_args)
+        if not len(target):
+            return {"loss": Sum(torch.zeros(0, dtype=torch.float64, device="cpu"))}
+        if preds.ndim != 3 or preds.shape[:2] != target.shape or not preds.shape[2]:
+            raise InputError(
+                f"Perplexity takes `preds` of shape (B, T, V) and `target` of shape (B, T), got {tuple(preds.shape)} "
+                f"and {tuple(target.shape)}. Keep the vocabulary last, and do not flatten the tokens."
+            )
+        if preds.is_mps:  # it has no float64
+            preds = preds.cpu()
+        target, vocabulary = target.to(preds.device), preds.shape[2]
+        counted = (
+            torch.ones_like(target, dtype=torch.bool) if self.ignore_index is None else target != self.ignore_index
+        )
+        if self.validate_args or target.is_cpu:
+            outside = counted & ((target < 0) | (target >= vocabulary))
+            refuse(outside, target, f"`target` must lie in 0 to {vocabulary - 1}", "Name padding as ignore_index.")
+        loss = _token_losses(preds, target, counted)
+        if self.validate_args:
+            refuse(
+                counted & loss.isnan(),
+                loss,
+                "The softmax of `preds` must not be NaN",
+                "Look for a diverged model, a logit of +inf, or a token whose logits are all -inf.",
+            )
+        return {"loss": Sum(loss, where=counted)}
+
+    def finish(self, data: Data) -> float:
+        try:
+            return math.exp(data.mean("loss"))
+        except OverflowError:
+            return math.inf
+
+
+def _token_losses(logits: Tensor, target: Tensor, counted: Tensor) -> Tensor:
+    """-log softmax at the target, for at least the counted tokens, each a function of its own logits alone."""
+    length, vocabulary = logits.shape[1:]
+    loss = torch.zeros(target.numel(), dtype=torch.float64, device=logits.device)
+    labels = (target * counted).reshape(-1, 1)
+    tokens = counted.reshape(-1).nonzero()[:, 0] if logits.is_cpu else torch.arange(len(loss), device=logits.device)
+    for block in tokens.split(max(1, (_HOST_BLOCK if logits.is_cpu else _DEVICE_BLOCK) // vocabulary)):
+        rows = logits[block // length, block % length]  # a reshape would copy all of logits[:, :-1]
+        top = rows.amax(1, keepdim=True)
+        shifted = rows.double().sub_(top.double())
+        chosen = shifted.gather(1, labels[block])[:, 0]
+        loss.index_copy_(0, block, _row_sums(shifted.exp_()).log() - chosen)
+    return loss.view(target.shape)
+
+
+def _row_sums(rows: Tensor) -> Tensor:
+    """Folds each row onto itself. Unlike those of `sum`, these additions do not vary with threads, layout or batch."""
+    width = rows.shape[1]
+    while width > 1:
+        half = width // 2
+        rows[:, :half].add_(rows[:, width - half : width])
+        width -= half
+    return rows[:, 0].contiguous()

@@ -1,0 +1,1 @@
+"""What the wrappers have in common: taking arguments apart, and replaying them."""

@@ -1,0 +1,152 @@
+"""The arguments of any `update`, taken apart into columns with a row per sample, and put together again."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...core.identity.hashing import digest
+from ...core.inputs import as_tensor, same_rows
+from ...core.state.columns import Chunk, Column
+from ...errors import InputError
+
+Path = tuple[str | int, ...]  # an argument's name or position, then keys within it
+
+_FACT = "argument "
+_TARGETS = ("target", "targets", "label", "labels", "y_true", 1)  # 1: the second of unnamed arguments
+
+
+class Arguments(NamedTuple):
+    """One call: what has a row per sample, and the `settings` that hold for the whole call."""
+
+    columns: dict[Path, Column]
+    settings: dict[Path, Any]
+
+    @classmethod
+    def of(cls, arguments: Mapping[Any, Any]) -> "Arguments":
+        """Sorts the arguments into the two kinds. A call may also be one sample: lone strings, or numbers."""
+        lone = _is_one_sample([leaf for _, leaf in _leaves(arguments, ())])
+        arguments = {
+            name: _as_one_sample(value) if lone or (name in _TARGETS and isinstance(value, str)) else value
+            for name, value in arguments.items()
+        }
+        columns: dict[Path, Column] = {}
+        settings: dict[Path, Any] = {}
+        for path, leaf in sorted(_leaves(arguments, ()), key=lambda pair: key(pair[0])):
+            if isinstance(leaf, Tensor) and leaf.ndim:
+                columns[path] = leaf.detach()  # the core copies these
+            elif _has_rows(leaf):
+                column = plain_copy(leaf, spelt(path))
+                columns[path] = list(column) if isinstance(column, tuple) else column
+            else:
+                settings[path] = plain_copy(leaf, spelt(path), "cpu")
+        if not columns:
+            raise InputError("update needs at least one tensor, array or list with a row per sample, but got none.")
+        same_rows(**{spelt(path): column for path, column in columns.items()})
+        return cls(columns, settings)
+
+    def chunk(self) -> Chunk:
+        return {key(path): column for path, column in self.columns.items()}
+
+    def target(self) -> Column | None:
+        """What two copies of a sample must agree in, found by its name."""
+        found = [column for path, column in self.columns.items() if path[0] in _TARGETS]
+        if len(found) > 1:
+            return torch.stack([digest(column).cpu() for column in found], 1)
+        return found[0] if found else None
+
+
+def key(path: Path) -> str:
+    """The name of a column."""
+    return json.dumps(path)
+
+
+def as_facts(kinds: Mapping[str, str]) -> dict[str, str]:
+    """The kind of each column, as facts: every update must bring the same, and ranks without rows learn of them."""
+    return {f"{_FACT}{name}": kind for name, kind in kinds.items()}
+
+
+def kinds_in(facts: Mapping[str, Any]) -> dict[str, str]:
+    return {name.removeprefix(_FACT): kind for name, kind in facts.items() if name.startswith(_FACT)}
+
+
+def path_of(name: str) -> Path:
+    return tuple(json.loads(name))
+
+
+def spelt(path: Path) -> str:
+    name, *keys = path
+    return (name if isinstance(name, str) else f"args[{name}]") + "".join(f"[{part!r}]" for part in keys)
+
+
+def nested(leaves: Mapping[Path, Any]) -> dict[Any, Any]:
+    """The arguments that have these leaves."""
+    arguments: dict[Any, Any] = {}
+    for path, leaf in leaves.items():
+        holder = arguments
+        for part in path[:-1]:
+            holder = holder.setdefault(part, {})
+        holder[path[-1]] = leaf
+    return arguments
+
+
+def plain_copy(value: Any, name: str, device: torch.device | str | None = None) -> Any:
+    """A deep copy that can travel between ranks. Arrays of numbers become tensors, and paths strings."""
+    if value is None or isinstance(value, (str, bytes, int, float)):
+        return value
+    if isinstance(value, Tensor):
+        return value.detach().to(device or value.device, copy=True, memory_format=torch.contiguous_format)
+    if isinstance(value, Mapping):
+        return {part: plain_copy(item, name, device) for part, item in value.items()}
+    if isinstance(value, (list, tuple, range)):
+        items = [plain_copy(item, name, device) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.generic):
+        return plain_copy(value.item(), name)
+    if hasattr(value, "__array__"):
+        array = np.asarray(value)
+        if array.dtype.kind not in "biufc":
+            return plain_copy(array.tolist(), name, device)
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C")).to(device or "cpu")
+    raise InputError(
+        f"`{name}` holds a {type(value).__name__}, which cannot travel between ranks. Pass tensors, arrays, numbers "
+        "or strings, in lists, tuples or dicts."
+    )
+
+
+def _leaves(arguments: Mapping[Any, Any], path: Path) -> Iterator[tuple[Path, Any]]:
+    for name, value in arguments.items():
+        if not isinstance(name, (str, int)):
+            raise InputError(f"The keys of `{spelt(path)}` must be strings or integers, got {name!r}.")
+        if isinstance(value, Mapping) and value:
+            yield from _leaves(value, (*path, name))
+        else:
+            yield (*path, name), value
+
+
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0) > 0
+
+
+def _is_one_sample(leaves: list[Any]) -> bool:
+    if leaves and isinstance(leaves[0], (str, os.PathLike)):
+        return all(len(leaf) == 1 for leaf in leaves if getattr(leaf, "ndim", 0))
+    return not any(map(_has_rows, leaves))
+
+
+def _as_one_sample(value: Any) -> Any:
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, Mapping) and all(_has_rows(leaf) for _, leaf in _leaves(value, ("",))):
+        return value
+    if _has_rows(value):  # one sample's several references, say
+        return value if len(value) == 1 or not isinstance(value, (list, tuple)) else [value]
+    return (
+        [value] if isinstance(value, (str, bytes, os.PathLike, Mapping)) else as_tensor(value, "update's input")[None]
+    )

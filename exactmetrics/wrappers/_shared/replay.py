@@ -1,0 +1,69 @@
+"""Bringing all rows to one rank, and cutting them into chunks that do not depend on how they came."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...core import Data
+from ...core.data import KEYS
+from ...core.state import columns
+from ...core.state.columns import Chunk, Column
+from ...distributed import Peers, codec
+from ...distributed.gather import common_dtype
+
+_PARCEL = np.dtype((np.void, 4096))
+
+
+def on_first_rank(value: Any, peers: Peers) -> list[Any]:
+    """Collective. Every rank's `value` on rank 0, and nothing on the others, which thus need no room for it."""
+    if peers.size == 1:
+        return [value]
+    packed = codec.encode(value) if peers.rank else np.empty(0, np.uint8)
+    parcels = np.pad(packed, (0, -len(packed) % _PARCEL.itemsize)).view(_PARCEL)
+    received, senders = peers.route(parcels, np.zeros(len(parcels), np.int64))
+    if peers.rank:
+        return []
+    messages = np.split(received, np.searchsorted(senders, range(2, peers.size)))
+    return [value, *(codec.decode(message.view(np.uint8)) for message in messages)]
+
+
+def from_first_rank(value: Any, peers: Peers) -> Any:
+    """Collective. Rank 0's `value`, so that even ranks on unlike processors agree in every bit."""
+    return peers.gather(None if peers.rank else value)[0]
+
+
+def all_rows(data: Data, names: list[str]) -> tuple[Chunk, np.ndarray] | None:
+    """Collective. On rank 0, the named columns of the whole job, and their row numbers in id order."""
+    keys = () if data.mode == "anonymous" else KEYS
+    pieces = on_first_rank(columns.moved(data.local(*names, *keys), "cpu"), data.peers)
+    if not pieces:
+        return None
+    whole = columns.join_all([piece for piece in pieces if piece])
+    return {name: whole[name] for name in names}, columns.id_order(whole) if keys else np.arange(data.samples)
+
+
+def of_one_dtype(column: Column) -> Column:
+    """Ragged rows in the dtype that `columns.join` would have given them had they been of one shape."""
+    if isinstance(column, Tensor):
+        return column
+    dtype = common_dtype({row.dtype for row in column})
+    return [row.to(dtype) for row in column]
+
+
+def runs_of_one_shape(tensors: list[Column], order: np.ndarray) -> Iterator[np.ndarray]:
+    """Cuts `order` wherever a ragged column changes its shape, so that the rows of each run can be stacked."""
+    ragged = [column for column in tensors if isinstance(column, list)]
+    if not ragged:
+        yield order
+        return
+    for _, run in itertools.groupby(order.tolist(), lambda row: [column[row].shape for column in ragged]):
+        yield np.array(list(run))
+
+
+def stacked(column: Column, rows: np.ndarray) -> Tensor:
+    taken = columns.take(column, rows)
+    return taken if isinstance(taken, Tensor) else torch.stack(taken)
