@@ -48,3 +48,4 @@ plugins:
             docstring_section_style: list
             docstring_options: { warn_unknown_params: false, warn_missing_types: false }
             filters: public
+            extensions: [unpack_typeddict]

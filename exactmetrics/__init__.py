@@ -7,7 +7,7 @@ import torchmetrics as _torchmetrics
 from . import _pickles, aggregation, classification, regression, retrieval, testing, text, wrappers
 from .aggregation import *  # noqa: F403
 from .classification import *  # noqa: F403
-from .core import Count, Coverage, Data, ExactMetric, Sum
+from .core import Count, Coverage, Data, ExactMetric, Job, RowKeywords, Sum, Units
 from .distributed import all_gather
 from .errors import CoverageError, ExactMetricsError, InexactWarning, InputError, SyncError
 from .loaders import Indexed, track
@@ -28,8 +28,11 @@ __all__ = [
     "Indexed",
     "InexactWarning",
     "InputError",
+    "Job",
+    "RowKeywords",
     "Sum",
     "SyncError",
+    "Units",
     "all_gather",
     "testing",
     "track",

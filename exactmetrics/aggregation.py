@@ -8,8 +8,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from .core import Data, ExactMetric, Max
+from .core import Data, ExactMetric, Max, RowKeywords
 from .core.identity.cursor import Cursor, Pass
 from .core.inputs import as_ids, as_tensor, one_of
 from .core.terms import Term, weighted
@@ -42,14 +43,15 @@ class _Aggregator(ExactMetric):
     def _term(self, value: Tensor, weight: Tensor | None) -> Term:
         return weighted(value, weight)
 
-    def _statistics(self) -> tuple[Any, ...]:
+    def update_key(self) -> tuple[Any, ...]:
         return type(self)._term.__qualname__, self.nan_strategy
 
-    def update(self, value: Any, *, index: Any = None, part: Any = None) -> None:  # type: ignore[override]
-        """Adds a number, or values of shape (samples, ...). `index` and `part` are as for every metric."""
-        self._add(as_tensor(value, "value"), None, index, part)
+    def update(self, value: Any, **rows: Unpack[RowKeywords]) -> None:
+        """Adds a number, or values of shape (samples, ...)."""
+        self._add(as_tensor(value, "value"), None, rows)
 
-    def _add(self, value: Tensor, weight: Tensor | None, index: Any, part: Any) -> None:
+    def _add(self, value: Tensor, weight: Tensor | None, rows: RowKeywords) -> None:
+        index = rows.get("index")
         if not value.ndim:
             if index is not None and (ids := len(as_ids(index))) != 1:
                 raise InputError(
@@ -59,9 +61,9 @@ class _Aggregator(ExactMetric):
             value, weight = value[None], None if weight is None else weight[None]
         if self.nan_strategy != "disable":
             value, weight = self._without_nan(value, weight)
-        if index is None and value.numel() == 1 and (rows := self._tracked_rows() or 1) > 1:
-            value, weight = self._for_whole_batch(value, weight, rows)
-        self.accumulate({"value": self._term(value, weight)}, index=index, part=part)
+        if index is None and value.numel() == 1 and (size := self._tracked_rows() or 1) > 1:
+            value, weight = self._for_whole_batch(value, weight, size)
+        self.accumulate({"value": self._term(value, weight)}, **rows)
 
     def _without_nan(self, value: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if _surely_no_nan(value) and (weight is None or _surely_no_nan(weight)):
@@ -152,10 +154,10 @@ class MeanMetric(_Aggregator):
         tensor(2., dtype=torch.float64)
     """
 
-    def update(self, value: Any, weight: Any = None, *, index: Any = None, part: Any = None) -> None:
+    def update(self, value: Any, weight: Any = None, **rows: Unpack[RowKeywords]) -> None:
         """Adds a number, or values of shape (samples, ...), with weights that broadcast to that shape."""
         value = as_tensor(value, "value")
-        self._add(value, None if weight is None else _weights_for(value, as_tensor(weight, "weight")), index, part)
+        self._add(value, None if weight is None else _weights_for(value, as_tensor(weight, "weight")), rows)
 
     def finish(self, data: Data) -> float:
         total, weight = data.exact("value")
@@ -182,13 +184,14 @@ def _weights_for(value: Tensor, weight: Tensor) -> Tensor:
 
 
 class _Extreme(_Aggregator):
-    def _add(self, value: Tensor, weight: Tensor | None, index: Any, part: Any) -> None:
+    def _add(self, value: Tensor, weight: Tensor | None, rows: RowKeywords) -> None:
+        index = rows.get("index")
         if value.ndim or index is not None or self._cursor is not None:
-            return super()._add(value, weight, index, part)
+            return super()._add(value, weight, rows)
         # A lone number, such as each epoch's score, is no row of a dataset, and copies of it change no extreme.
         self._follow(Cursor(Pass()))
         try:
-            super()._add(value, weight, index, part)
+            super()._add(value, weight, rows)
         finally:
             self._follow(None)
 

@@ -26,8 +26,8 @@ class _CalibrationError(ClassificationMetric):
     n_bins: int
     norm: Norm
 
-    def _statistics(self) -> tuple[Any, ...]:
-        return *super()._statistics(), self.n_bins, self.from_logits
+    def update_key(self) -> tuple[Any, ...]:
+        return *super().update_key(), self.n_bins, self.from_logits
 
     def contribute(self, preds: Tensor, target: Tensor) -> dict[str, Sum]:
         batch, multiclass = self._read(preds, target), self.task == "multiclass"

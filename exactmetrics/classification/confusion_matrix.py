@@ -24,7 +24,7 @@ class _ConfusionMatrix(Counting):
         matrix, axes = self._matrix(data), _SUMMED_AXES.get(self.normalize or "none")
         return matrix if axes is None else divide(matrix, matrix.sum(axes, keepdims=True))
 
-    def _undefined(self) -> Any:
+    def undefined_value(self) -> Any:
         side = self.num_classes or 2
         return np.full((self.num_labels, 2, 2) if self.task == "multilabel" else (side, side), np.nan)
 

@@ -26,8 +26,8 @@ class _ExactMatch(Counting):
     def _keeps_matrix(self) -> bool:
         return False
 
-    def _statistics(self) -> tuple[Any, ...]:
-        return *super()._statistics(), "misses"
+    def update_key(self) -> tuple[Any, ...]:
+        return *super().update_key(), "misses"
 
     def finish(self, data: Data) -> np.ndarray:
         counts = self._counts(data, "misses")

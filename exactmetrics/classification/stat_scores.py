@@ -30,8 +30,8 @@ class _StatScores(Counting):
             return divide((table * support[..., None].astype(np.float64)).sum(-2), total, np.nan)
         return table
 
-    def _undefined(self) -> Any:
-        return np.full((*super()._undefined().shape, 5), np.nan)
+    def undefined_value(self) -> Any:
+        return np.full((*super().undefined_value().shape, 5), np.nan)
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         """Draws the five counts of a result, by default the last, or of a list of results, each as a line."""

@@ -8,22 +8,28 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ..distributed import ALONE, Peers, Transport, connect
 from ..errors import ExactMetricsError, InputError, warn
-from .compat.adapter import TorchMetricsAdapter, stored_in, without_compile_or_autocast
+from .compat.adapter import TorchMetricsAdapter, stored_in
+from .compat.eager import without_compile_or_autocast
 from .compat.plotting import plot_values
 from .compat.results import delivered
 from .data import Data
 from .identity.cursor import Cursor
+from .identity.hashing import fingerprint
 from .identity.reconcile import Coverage, Ledger, as_given, counted_against, reconcile
 from .inputs import as_pair, no_argument, one_of, positive_number, whole_number
+from .rows import RowKeywords, managed
+from .sharing import Derived
 from .state import config, storage
 from .state.append import Batch
 from .state.columns import Column
 from .state.fast_append import continued
 from .state.state import State
 from .terms import Term
+from .units import Job, Units
 
 _STOCK_OPTIONS = (
     "compute_on_cpu",
@@ -47,12 +53,13 @@ class ExactMetric(TorchMetricsAdapter):
     Every metric takes the following keywords.
 
     Args:
+        name: tells this metric from others that are built alike. Ranks merge only states of the same name.
         num_samples: make `compute` raise `CoverageError` unless exactly this many distinct samples arrived,
             in all or in each part.
         duplicates: `"first"` keeps the first copy of an id without asking whether the copies agree or are many.
         timeout: seconds to wait for the other ranks before a `SyncError`; by default the process group's own.
         **kwargs: TorchMetrics' `process_group`, `sync_on_compute`, `compute_on_cpu` and
-            `distributed_available_fn`. `compute_with_cache` is accepted and has no effect.
+            `distributed_available_fn`. With `compute_with_cache=False`, every `compute` calls `derive` again.
 
     Examples:
         >>> import exactmetrics as em
@@ -67,23 +74,25 @@ class ExactMetric(TorchMetricsAdapter):
     """
 
     ignore_index: int | None = None  # targets of this value play no part when copies are compared
+    name: str | None = None
     _cursor: Cursor | None
     _last: tuple[Any, tuple[Any, ...]] | None = None  # the result and coverage of the last compute
 
     def __init__(
         self,
         *,
+        name: str | None = None,
         num_samples: int | None = None,
         duplicates: Literal["check", "first"] = "check",
         timeout: float | timedelta | None = None,
         **kwargs: Any,
     ) -> None:
-        for name in kwargs:
-            if name not in _STOCK_OPTIONS:
-                raise no_argument(type(self).__name__, name, [*config.parameters(type(self)), *_STOCK_OPTIONS])
-        for name in ("dist_sync_on_step", "dist_sync_fn"):
-            if kwargs.get(name):
-                raise InputError(f"Leave out `{name}`: exact metrics sync only in compute(), and in their own way.")
+        for option in kwargs:
+            if option not in _STOCK_OPTIONS:
+                raise no_argument(type(self).__name__, option, [*config.parameters(type(self)), *_STOCK_OPTIONS])
+        for option in ("dist_sync_on_step", "dist_sync_fn"):
+            if kwargs.get(option):
+                raise InputError(f"Leave out `{option}`: exact metrics sync only in compute(), and in their own way.")
         try:
             super().__init__(**kwargs)
         except ValueError as error:
@@ -93,6 +102,17 @@ class ExactMetric(TorchMetricsAdapter):
         self.num_samples = None if num_samples is None else whole_number(num_samples, "num_samples", 0)
         self.duplicates = one_of(duplicates, ("check", "first"), "duplicates")
         self._lineage = os.urandom(8).hex()  # kept by clones
+        if name is not None:
+            if not isinstance(name, str):
+                raise InputError(f"`name` must be a string, got {name!r}.")
+            self.name = name
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for method, wrap in (("update", managed), ("compute", without_compile_or_autocast)):
+            holder = next(base for base in cls.__mro__ if method in vars(base))
+            if holder is cls or not issubclass(holder, ExactMetric):  # else it has been wrapped
+                setattr(cls, method, wrap(getattr(cls, method)))
 
     # What a metric supplies.
 
@@ -104,34 +124,50 @@ class ExactMetric(TorchMetricsAdapter):
         """
         raise NotImplementedError(f"{type(self).__name__} must define contribute(preds, target).")
 
+    def derive(self, job: Job) -> Units:
+        """Turns the rows that this rank owns into the units that `finish` reads. Optional.
+
+        This is the place for work on the whole dataset, such as a sort, a search or grouping rows by patient, and the
+        only hook that may talk to other ranks. It runs once for a state, however often `compute` is called. By default
+        a unit is a sample, and the rows that were kept are brought to every rank.
+        """
+        return Units(job.ordered() if job.keeps_rows else {})
+
     def finish(self, data: Data) -> Any:
-        """The value, as a pure function of `data`: numbers, arrays or tensors, or tuples and dicts of them."""
+        """The value, as a pure function of `data`: numbers, arrays or tensors, or tuples and dicts of them.
+
+        It may be called many times, so it must not write to the metric. Give warnings through `data.warn`.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define finish(data).")
 
-    def _undefined(self) -> Any:
-        """The value without any sample."""
+    def undefined_value(self) -> Any:
+        """The value when no sample has arrived; by default NaN."""
         return float("nan")
 
-    def _depends_on_order(self) -> bool:
+    def depends_on_order(self) -> bool:
+        """Whether the value can change with the order of the rows, so that several ranks need ids to agree on it."""
         return False
 
-    def _statistics(self) -> tuple[Any, ...] | None:
-        """All that decides what `update` accumulates. In a collection, metrics that agree in it update once."""
+    def update_key(self) -> tuple[Any, ...] | None:
+        """All that decides what `update` accumulates. In a collection, metrics with equal keys share one state."""
+        return None
+
+    def derive_key(self) -> tuple[Any, ...] | None:
+        """Metrics that share a state and have equal keys share one call of `derive`, which serves all `job.metrics`."""
         return None
 
     # Accumulating.
 
-    def update(self, preds: Any, target: Any, *, index: Any = None, part: Any = None) -> None:
-        """Adds a batch. It is never collective, and a refused batch leaves the state as it was.
+    @managed
+    def update(self, preds: Any, target: Any, **rows: Unpack[RowKeywords]) -> None:
+        """Adds a batch. It is never collective, it is safe from threads, and a refused batch changes nothing.
 
         Args:
             preds: the predictions, one row per sample.
             target: the ground truth, one row per sample.
-            index: each row's id, integers or strings; an id counts once. Not needed under `track`.
-            part: an integer or string that tells apart several updates with the same ids.
         """
         preds, target = as_pair(preds, target)
-        self.accumulate(self.contribute(preds, target), target=target, index=index, part=part)
+        self.accumulate(self.contribute(preds, target), target=target, **rows)
 
     def accumulate(
         self,
@@ -151,6 +187,9 @@ class ExactMetric(TorchMetricsAdapter):
             part: as given to `update`.
             facts: numbers or strings, by name, that must be the same in every update on every rank.
         """
+        if waiting := self._waiting_rows:
+            index = waiting.get("index") if index is None else index
+            part = waiting.get("part") if part is None else part
         if index is None and part is None and self._captured is None:
             state = continued(self._state, contributions, target, facts, self._cursor)
             if state is not None:
@@ -165,24 +204,26 @@ class ExactMetric(TorchMetricsAdapter):
     @without_compile_or_autocast
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Accumulates like `update`, and returns the value of this batch as given, padding included."""
-        before = {"_state": self._state, "_update_count": self.update_count}
-        self._set(_captured=[])
-        try:
-            self.update(*args, **kwargs)
-            value = type(self).compute(self)  # a subclass may have its own, around ours
-        except BaseException:
-            self._set(**before)
-            raise
-        finally:
-            self._set(_captured=None)
-        self._remember_step(value)
-        return value
+        with self._lock:
+            before = {"_state": self._state, "_update_count": self.update_count}
+            self._set(_captured=[])
+            try:
+                self.update(*args, **kwargs)
+                value = type(self).compute(self)  # a subclass may have its own, around ours
+            except BaseException:
+                self._set(**before)
+                raise
+            finally:
+                self._set(_captured=None)
+            self._remember_step(value)
+            return value
 
     def _batch_value(self, batches: list[Batch]) -> Any:
         if not batches:
-            return self._deliver(self._undefined())
+            return self._deliver(self.undefined_value())
         ledger = as_given([batch.as_given() for batch in batches], batches[0].specs, batches[0].facts)
-        return self._deliver(self.finish(Data(ledger, Peers(ALONE), is_batch=True)))
+        job = Job(ledger, Peers(ALONE), [self], is_batch=True)
+        return self._deliver(self.finish(Data(job, self._checked_units(job))))
 
     def reset(self) -> None:
         """Forgets all rows. `coverage` and `plot` still tell of the last `compute`."""
@@ -201,21 +242,27 @@ class ExactMetric(TorchMetricsAdapter):
                 f"{config.call(*self._owner())} can merge only a metric of the same class and arguments, or its "
                 f"metric_state, got {found}."
             )
-        self._replace_state(self._state.merge(state))
+        with self._lock:
+            self._replace_state(self._state.merge(state))
 
     # Computing.
 
+    @without_compile_or_autocast
     def compute(self) -> Any:
         """The value of the whole job's distinct samples. Collective: every rank calls it, every time."""
-        if self._captured is not None:  # within `forward`
-            return self._batch_value([batch for batch in self._captured if batch.size])
+        with self._lock:
+            if self._captured is not None:  # within `forward`
+                return self._batch_value([batch for batch in self._captured if batch.size])
+            state, updates = self._state, self.update_count
         with self._peers("compute") as peers:
-            value, coverage, warnings = self._evaluate(peers)
-            value = self._deliver(value)
-        self._set(_last=(value, tuple(coverage)), _computed_at=self.update_count)
-        if self._state.current is not None:
-            self._state.current.computed = True
-        self._warn(warnings)
+            data, coverage, doubts = self._evaluate(state, peers)
+            value = self._deliver(self.undefined_value() if data is None else self.finish(data))
+        self._set(_last=(value, tuple(coverage)), _computed_at=updates)
+        if state.current is not None:
+            state.current.computed = True
+        self._warn(doubts)
+        for message, category in {} if data is None else data._warnings.items():
+            warn(message, category)
         return value
 
     def _warn(self, messages: Iterable[str]) -> None:
@@ -223,14 +270,21 @@ class ExactMetric(TorchMetricsAdapter):
             warn(f"{self._known_as()}: {message}")
 
     def _known_as(self) -> str:
-        return type(self).__name__
+        return type(self).__name__ + ("" if self.name is None else f" {self.name!r}")
 
-    def _evaluate(self, peers: Peers) -> tuple[Any, Coverage, list[str]]:
-        ledger = self._reconcile(peers)
+    def _evaluate(self, state: State, peers: Peers) -> tuple[Data | None, Coverage, list[str]]:
+        """Collective. What to finish from, unless no sample came; the coverage; and reasons to doubt the value."""
+        setting = peers.size, self.sync_on_compute, self.duplicates
+        earlier = self._derived
+        if earlier is not None and (earlier.state is not state or earlier.setting != setting):
+            earlier = None
+        sharers = [self] if earlier is not None else self._sharers(state)
+        claim = fingerprint(str([config.call(*each._owner()) for each in sharers]))[:8] if peers.size > 1 else ""
+        ledger = self._reconcile(state, peers, [claim], earlier and earlier.ledger)
         coverage, warnings = ledger.coverage, list(ledger.warnings)
         if self.num_samples is not None and not ledger.partial:
             coverage = counted_against(ledger, self.num_samples)
-        if ledger.unguarded and (coverage.expected is None or self._depends_on_order()):
+        if ledger.unguarded and (coverage.expected is None or self.depends_on_order()):
             warnings.append(
                 "rows came on several ranks with nothing to say who they are, so a sampler's padding counts "
                 "and their order depends on the ranks. Loop over em.track(loader, metric), add the "
@@ -240,13 +294,42 @@ class ExactMetric(TorchMetricsAdapter):
             )
         if not coverage.samples:
             warnings.append("no sample has arrived on any rank since the last reset(), so the result is NaN.")
-            return self._undefined(), coverage, warnings
-        data = Data(ledger, peers)
-        return self.finish(data), coverage._replace(skipped=data.skipped), warnings
+            return None, coverage, warnings
+        if earlier is not None and ledger is earlier.ledger:
+            job, units = Job(ledger, peers, [self]), earlier.units
+        else:
+            job = Job(ledger, peers, [self] if ledger.agreed[0] is None else sharers)
+            units = self._checked_units(job)
+            for metric in job.metrics:
+                metric._keep(Derived(state, setting, ledger, units))
+        return Data(job, units), coverage._replace(skipped=units.skipped), warnings
 
-    def _reconcile(self, peers: Peers) -> Ledger:
+    def _checked_units(self, job: Job) -> Units:
+        units = self.derive(job)
+        if not isinstance(units, Units):
+            raise InputError(f"{type(self).__name__}.derive returned a {type(units).__name__}; expected em.Units(...).")
+        return units
+
+    def _sharers(self, state: State) -> list["ExactMetric"]:
+        """This metric and the others that its `derive` can serve."""
+        if len(group := self._group.members()) == 1 or (key := self._usable_derive_key()) is None:
+            return [self]
+        return [m for m in group if m is self or (m._state is state and m._usable_derive_key() == key)]
+
+    def _usable_derive_key(self) -> tuple[Any, ...] | None:
+        key = self.derive_key()
+        if key is None or not self.compute_with_cache or _overrides_unknown_to(type(self), "derive_key", ("derive",)):
+            return None
+        return type(self).derive, self.sync_on_compute, self.duplicates, id(self.process_group), key
+
+    def _keep(self, derived: Derived) -> None:
+        """Takes note of a `derive` that served this metric. The default one only copies rows, and is not kept."""
+        if self.compute_with_cache and type(self).derive is not ExactMetric.derive:
+            self._set(_derived=derived)
+
+    def _reconcile(self, state: State, peers: Peers, claims: list[Any], earlier: Ledger | None) -> Ledger:
         whole_job = self.sync_on_compute or peers.size > 1
-        return reconcile(self._state, peers, whole_job, keep_first=self.duplicates == "first")
+        return reconcile(state, peers, whole_job, self.duplicates == "first", claims, earlier)
 
     def _transport(self) -> Transport:
         wanted = self.distributed_available_fn
@@ -289,7 +372,7 @@ class ExactMetric(TorchMetricsAdapter):
     def snapshot(self) -> dict[str, Any]:
         """The whole job's state, without copies, for `torch.save`. Collective, and the same on every rank."""
         with self._peers("snapshot") as peers:
-            ledger = self._reconcile(peers)
+            ledger = self._reconcile(self._state, peers, [], None)
             stored = storage.dump(storage.whole_job(ledger, peers), *self._owner())
         if ledger.mode == "indexed":  # the copies are gone from the snapshot, so no later compute can tell
             self._warn(ledger.warnings)
@@ -307,15 +390,16 @@ class ExactMetric(TorchMetricsAdapter):
 
     def _owner(self) -> tuple[str, dict[str, str]]:
         """The class and configuration that a state belongs to."""
-        return type(self).__name__, config.arguments(self, {"num_samples", "duplicates", "timeout"})
+        without = {"num_samples", "duplicates", "timeout", *(() if _takes_own_name(type(self)) else ["name"])}
+        return type(self).__name__, config.arguments(self, without)
 
     def _shared_as(self) -> str:
-        statistics = self._statistics()
-        if statistics is None or _outgrows_statistics(type(self)):
+        key = self.update_key()
+        if key is None or _overrides_unknown_to(type(self), "update_key", _ACCUMULATING):
             return f"{self._lineage} {config.call(*self._owner())}"
         methods = [getattr(type(self), name) for name in _ACCUMULATING]
         owners = [f"{method.__module__}.{method.__qualname__}" for method in methods]
-        return config.describe([statistics, owners, self.compute_on_cpu])
+        return config.describe([key, owners, self.compute_on_cpu])
 
     # Tracking.
 
@@ -331,8 +415,13 @@ class ExactMetric(TorchMetricsAdapter):
         return None if self._cursor is None or self._cursor.draw is None else self._cursor.placement().size
 
 
-def _outgrows_statistics(cls: type) -> bool:
-    """Whether a user's subclass accumulates in its own way, of which the inherited `_statistics` knows nothing."""
-    below = itertools.takewhile(lambda base: "_statistics" not in vars(base), cls.__mro__)
+def _overrides_unknown_to(cls: type, key: str, methods: tuple[str, ...]) -> bool:
+    """Whether a user's subclass overrides one of the `methods`, but inherits the `key` that describes them."""
+    below = itertools.takewhile(lambda base: key not in vars(base), cls.__mro__)
     foreign = (base for base in below if base.__module__.partition(".")[0] != "exactmetrics")
-    return any(name in vars(base) for base in foreign for name in _ACCUMULATING)
+    return any(name in vars(base) for base in foreign for name in methods)
+
+
+def _takes_own_name(cls: type) -> bool:
+    """Whether a subclass has a `name` argument of its own, which may then affect its value."""
+    return any("name" in config.own_parameters(base) for base in cls.__mro__ if base is not ExactMetric)

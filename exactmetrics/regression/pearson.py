@@ -7,7 +7,6 @@ import numpy as np
 from torch import Tensor
 
 from ..core import Data
-from ..errors import warn
 from ._shared.base import in_columns
 from ._shared.correlation import Correlation
 from ._shared.moments import MomentMetric
@@ -31,10 +30,9 @@ class PearsonCorrCoef(Correlation, MomentMetric):
 
     def finish(self, data: Data) -> np.ndarray:
         values = [output.correlation() for output in self._moments(data)]
-        if None in values and not data.is_batch:
-            warn(
+        if None in values:
+            data.warn(
                 "The variance of predictions or target is zero, so their Pearson correlation is NaN. "
-                "Look for a model that has collapsed to a constant.",
-                UserWarning,
+                "Look for a model that has collapsed to a constant."
             )
         return np.array([math.nan if value is None else value for value in values])

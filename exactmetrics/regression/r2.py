@@ -6,7 +6,7 @@ from typing import Any
 
 from ..core import Data
 from ..core.inputs import whole_number
-from ..errors import InputError, warn
+from ..errors import InputError
 from ._shared.moments import Moments
 from ._shared.variance import FractionExplained, Multioutput
 
@@ -49,10 +49,8 @@ class R2Score(FractionExplained):
             raise InputError("R2Score needs at least two samples, but only one has arrived since the last reset().")
         if self.adjusted < n - 1:
             return self._scores(data, Fraction(n - 1, n - 1 - self.adjusted))
-        if not data.is_batch:
-            warn(
-                f"R2Score(adjusted={self.adjusted}) needs more than {self.adjusted + 1} samples, got {n}. "
-                "This is the score without adjustment.",
-                UserWarning,
-            )
+        data.warn(
+            f"R2Score(adjusted={self.adjusted}) needs more than {self.adjusted + 1} samples, got {n}. "
+            "This is the score without adjustment."
+        )
         return self._scores(data)

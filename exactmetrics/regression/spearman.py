@@ -36,7 +36,7 @@ class SpearmanCorrCoef(Correlation):
     def contribute(self, preds: Tensor, target: Tensor) -> dict[str, Tensor]:
         return {"preds": in_columns(preds, self.num_outputs), "target": in_columns(target, self.num_outputs)}
 
-    def _statistics(self) -> tuple[Any, ...]:
+    def update_key(self) -> tuple[Any, ...]:
         return "pairs", self.num_outputs
 
     def finish(self, data: Data) -> np.ndarray:

@@ -8,12 +8,14 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from ..core import Data, ExactMetric
+from ..core import Data, ExactMetric, Job, RowKeywords, Units
 from ..core.inputs import as_ids, as_integers, as_strings, as_tensor, id_kind, one_of, refuse, refuse_nan, whole_number
-from ..core.state import columns
+from ..core.state import columns, config
 from ..errors import InputError
 from ..kernels import floats
+from ..kernels.arrays import host
 from ..search.pairs import places
 from ._engine import formulas
 from ._engine.formulas import EMPTY_ACTIONS, Ranks
@@ -78,15 +80,13 @@ class ScoreMetric(ExactMetric):
         self.validate_args = validate_args
 
     @_asks_for_indexes
-    def update(self, preds: Any, target: Any, indexes: Any, *, index: Any = None, part: Any = None) -> None:
-        """Adds scored rows.
+    def update(self, preds: Any, target: Any, indexes: Any, **rows: Unpack[RowKeywords]) -> None:
+        """Adds scored rows. Note that `index=`, as for every metric, is the *sample* id of each of the N rows.
 
         Args:
             preds: scores, of shape (N, ...).
             target: whether each is relevant, or for nDCG its grade; of the same shape.
             indexes: the *query* that each belongs to, of the same shape: integers or, for (N,), strings.
-            index: the *sample* id of each of the N rows. Not needed under `track`.
-            part: an integer or string that tells apart several updates with the same ids.
         """
         preds, target = as_tensor(preds, "preds"), as_tensor(target, "target")
         queries = as_strings(indexes) or as_integers(indexes, "indexes", self.validate_args)
@@ -98,13 +98,13 @@ class ScoreMetric(ExactMetric):
         flat = (len(preds), shapes[0][1:].numel())
         preds, target = preds.reshape(flat), target.reshape(flat)
         if self.validate_args:
-            self._validate(preds, target, queries, index)
+            self._validate(preds, target, queries, rows.get("index"))
         kept = {
             "preds": preds,
             "target": target,
             "queries": queries.reshape(flat) if isinstance(queries, Tensor) else queries,
         }
-        self.accumulate(kept, target=target, index=index, part=part, facts={"kind of query id": id_kind(queries)})
+        self.accumulate(kept, target=target, facts={"kind of query id": id_kind(queries)}, **rows)
 
     def _validate(self, preds: Tensor, target: Tensor, queries: Any, index: Any) -> None:
         counted = None if self.ignore_index is None else target.double() != self.ignore_index
@@ -123,19 +123,23 @@ class ScoreMetric(ExactMetric):
                     f"`index` holds the query ids, so all but one row of each would be dropped. {_WHICH_ID}"
                 )
 
-    def _depends_on_order(self) -> bool:
+    def depends_on_order(self) -> bool:
         return not self._graded
 
-    def _statistics(self) -> tuple[Any, ...]:
+    def update_key(self) -> tuple[Any, ...]:
         return "scored rows", self._graded, self.ignore_index, self.validate_args
 
     def _depth(self, sizes: np.ndarray, positives: np.ndarray) -> Any:
         return self.top_k or math.inf
 
-    def finish(self, data: Data) -> Any:
-        rows = data.ordered("preds", "target", "queries")
+    def derive_key(self) -> tuple[Any, ...]:
+        return (self.empty_target_action,)
+
+    def derive(self, job: Job) -> Units:
+        """Sorts once, and gives each metric its value for every query."""
+        rows = job.ordered("preds", "target", "queries")
         preds, target, queries = (_flat(column) for column in rows.values())
-        scores, grades, codes = columns.host(preds), columns.host(target), columns.codes(queries)
+        scores, grades, codes = host(preds), host(target), columns.codes(queries)
         counted = slice(None) if self.ignore_index is None else grades != self.ignore_index
         scores, grades = scores[counted], grades[counted]
         names, query = _numbered(codes[counted])
@@ -145,13 +149,23 @@ class ScoreMetric(ExactMetric):
         if self._graded:
             ranks.ideal = _ranks(query, grades, relevant, grades, sizes, False)
         empty = ranks.positives == 0
-        if self.empty_target_action == "error" and empty.any() and not data.is_batch:
-            name = int(names[np.argmax(empty)])
-            raise formulas.no_positive(sorted(set(queries))[name] if isinstance(queries, list) else name)
-        with np.errstate(invalid="ignore", divide="ignore"):
-            values = type(self)._formula(ranks, self._depth(sizes, ranks.positives))
-        values = formulas.fill_empty(values, empty, self.empty_target_action)
-        data.skipped = int(np.isnan(values).sum())
+        spelt = sorted(set(queries)) if isinstance(queries, list) else None
+        ids = torch.from_numpy(names) if spelt is None else [spelt[name] for name in names.tolist()]
+        if self.empty_target_action == "error" and empty.any() and not job.is_batch:
+            first = ids[int(np.argmax(empty))]
+            raise formulas.no_positive(first if isinstance(first, str) else int(first))
+        terms = {}
+        for metric in job.metrics:
+            with np.errstate(invalid="ignore", divide="ignore"):
+                values = type(metric)._formula(ranks, metric._depth(sizes, ranks.positives))
+            terms[metric._term_name()] = formulas.fill_empty(values, empty, self.empty_target_action)
+        return Units(terms, ids, skipped=int(np.isnan(terms[self._term_name()]).sum()))
+
+    def _term_name(self) -> str:
+        return config.call(*self._owner())
+
+    def finish(self, data: Data) -> Any:
+        (values,) = map(host, data.ordered(self._term_name()).values())
         return self._aggregate(values[~np.isnan(values)])
 
     def _aggregate(self, values: np.ndarray) -> Any:

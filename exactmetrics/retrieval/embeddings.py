@@ -6,18 +6,22 @@ from contextlib import closing, contextmanager
 from typing import Any, Literal
 
 import numpy as np
+from typing_extensions import Unpack
 
-from ..core import Data, ExactMetric
+from ..core import Data, ExactMetric, Job, RowKeywords, Units
 from ..core.inputs import as_ids, id_kind, one_of, positive_number, same_rows
 from ..core.state.columns import ROLE, Chunk
 from ..errors import InputError, warn
 from ..kernels import floats
+from ..kernels.arrays import host
 from ..search import BACKENDS, DISTANCES, check_backend
 from ._engine.formulas import EMPTY_ACTIONS, fill_empty, no_positive
 from ._engine.inputs import as_bytes, as_coordinates, as_embeddings, as_labels, as_lists, as_roles, kind_of, one_each
 from ._engine.placement import GalleryPlacement
 from ._engine.relevance import NoPositives, Relevance, Rules
 from ._engine.table import Table
+
+LABEL = "label"  # the term that holds a number for each query's label
 
 
 class EmbeddingMetric(ExactMetric):
@@ -99,21 +103,18 @@ class EmbeddingMetric(ExactMetric):
         embeddings: Any,
         labels: Any = None,
         *,
-        index: Any = None,
-        part: Any = None,
         is_query: Any = None,
         is_gallery: Any = None,
         positions: Any = None,
         group: Any = None,
         time: Any = None,
+        **rows: Unpack[RowKeywords],
     ) -> None:
-        """Stores a batch of embeddings, in their own dtype.
+        """Stores a batch of embeddings, in their own dtype. With `qrels` or `ignore` it needs `index=`.
 
         Args:
             embeddings: of shape (N, D).
             labels: integers or strings.
-            index: each row's id, integers or strings. Not needed under `track`, except with `qrels` or `ignore`.
-            part: an integer or string that tells apart several updates with the same ids.
             is_query: a bool or a mask. By default every row is both query and gallery.
             is_gallery: a bool or a mask. One of the two alone implies that the other is its opposite.
             positions: coordinates of shape (N, P), for `radius`.
@@ -122,11 +123,11 @@ class EmbeddingMetric(ExactMetric):
         """
         embeddings = as_embeddings(embeddings, "embeddings", self.validate_args)
         if not len(embeddings):
-            self.accumulate({"embeddings": embeddings}, index=index, part=part)
+            self.accumulate({"embeddings": embeddings}, **rows)
             return
         kept: Chunk = {"embeddings": embeddings}
         facts: dict[str, Any] = {"embedding size": embeddings.shape[1]}
-        self._check_presence(labels, index, positions, group, time)
+        self._check_presence(labels, rows.get("index"), positions, group, time)
         for name, values in (("labels", labels), ("group", group)):
             if values is not None:
                 kept[name] = as_labels(values, name, self.validate_args)
@@ -142,7 +143,7 @@ class EmbeddingMetric(ExactMetric):
         same_rows(**kept)
         kept[ROLE] = as_roles(is_query, is_gallery, len(embeddings))
         target = kept.get("labels", kept.get("positions"))
-        self.accumulate(kept, target=target, index=index, part=part, facts=facts)
+        self.accumulate(kept, target=target, facts=facts, **rows)
 
     def _needs_labels(self) -> str | None:
         if self.average == "label":
@@ -174,56 +175,63 @@ class EmbeddingMetric(ExactMetric):
                 "rows with one id match; or build the metric with `radius` or `qrels`."
             )
 
-    def _depends_on_order(self) -> bool:
+    def depends_on_order(self) -> bool:
         return self.ties == "index"
 
-    def _statistics(self) -> tuple[Any, ...] | None:
+    def update_key(self) -> tuple[Any, ...] | None:
         if self.qrels is not None or self.ignore is not None:
             return None
         options = self.radius, self.exclude, self.min_time_gap, self._needs_labels(), self.validate_args
         return ("embeddings", *options)
 
     @contextmanager
-    def _searching(self, data: Data) -> Iterator[tuple[Relevance, GalleryPlacement]]:
-        table = Table(data)
+    def _searching(self, job: Job) -> Iterator[tuple[Relevance, GalleryPlacement]]:
+        table = Table(job)
         for side, rows, flag in (
             ("gallery", table.gallery, "is_gallery"),
             ("set of queries", table.queries, "is_query"),
         ):
             if not len(rows):
-                raise (NoPositives if data.is_batch else InputError)(
-                    f"The {side} is empty: none of the {data.samples} rows came with {flag}=True. Lightning computes "
+                raise (NoPositives if job.is_batch else InputError)(
+                    f"The {side} is empty: none of the {job.samples} rows came with {flag}=True. Lightning computes "
                     "a logged metric after each loader: with a query and a gallery loader, log in "
                     "on_validation_epoch_end."
                 )
-        has_labels = "kind of labels" in data.facts
+        has_labels = "kind of labels" in job.facts
         if not has_labels and table.ids is None and self.radius is None:
             raise NoPositives("These rows have neither labels nor ids, so none has a positive. Pass `labels`.")
         rules = Rules(self.radius, self.qrels, self.exclude, self.min_time_gap, self.ignore)
-        relevance = Relevance(rules, table, has_labels, complete=not (data.is_batch or data.partial))
-        bar = self.progress and not data.is_batch
-        with closing(GalleryPlacement(data, table, self.distance, self.backend, self.max_memory, bar)) as placement:
+        relevance = Relevance(rules, table, has_labels, complete=not (job.is_batch or job.partial))
+        bar = self.progress and not job.is_batch
+        with closing(GalleryPlacement(job, table, self.distance, self.backend, self.max_memory, bar)) as placement:
             yield relevance, placement
 
-    def finish(self, data: Data) -> float:
+    def derive(self, job: Job) -> Units:
+        """Searches. The units are the queries; there are none if a partial loop or a batch has no positive."""
         try:
-            return self._value(data)
+            return self._search(job)
         except NoPositives as fault:
-            if data.is_batch or data.partial:
-                return math.nan
+            if job.is_batch or job.partial:
+                return Units()
             raise InputError(str(fault)) from None
 
-    def _value(self, data: Data) -> float:
+    def _search(self, job: Job) -> Units:
         raise NotImplementedError
 
-    def _scored(self, data: Data, values: np.ndarray, empty: np.ndarray, table: Table, worst: Any) -> np.ndarray:
+    def _queries(self, values: dict[str, np.ndarray], relevance: Relevance, table: Table, **facts: Any) -> Units:
+        """The units for these values of each query, which are NaN where a query is skipped."""
+        skipped = int(np.isnan(next(iter(values.values()))).sum())
+        labels = {} if relevance.labels is None else {LABEL: relevance.labels[0]}
+        return Units({**values, **labels}, table.query_ids(), facts, skipped)
+
+    def _scored(self, job: Job, values: np.ndarray, empty: np.ndarray, table: Table, worst: Any) -> np.ndarray:
         """Per-query values, with those of queries without a positive filled in."""
         if empty.all():
             if self.radius is not None:
                 hint = "Check that `radius` has the unit of `positions`"
             elif self.qrels is not None:
                 hint = "Check that `qrels` has grades above 0"
-            elif "kind of labels" in data.facts:
+            elif "kind of labels" in job.facts:
                 hint = "Check that labels are spelt alike on both sides"
             else:
                 hint = "No `labels` came, so rows were matched by id. Pass labels, or check the ids"
@@ -231,21 +239,25 @@ class EmbeddingMetric(ExactMetric):
                 f"None of the {len(empty)} queries has a positive among the {len(table.gallery)} gallery rows. "
                 f"{hint}, and what is left out of the rankings."
             )
-        if self.empty_target_action == "error" and empty.any() and not (data.is_batch or data.partial):
+        if self.empty_target_action == "error" and empty.any() and not (job.is_batch or job.partial):
             query = table.query_ids()[int(np.argmax(empty))]
             raise no_positive(query if isinstance(query, str) else int(query))
         return fill_empty(values, empty[:, None], self.empty_target_action, worst)
 
-    def _averaged(self, values: np.ndarray, labels: Any, median: bool = False) -> float:
-        """The exact mean, or the median, of the queries that are not skipped."""
+    def _averaged(self, data: Data, name: str, median: bool = False) -> float:
+        """The exact mean, or the median, of a term over the queries that are not skipped."""
+        if name not in data:
+            return math.nan
 
         def summary(numbers: np.ndarray) -> float:
             return float(np.median(numbers)) if median else floats.rounded(floats.total(numbers) / len(numbers))
 
+        values = host(data.ordered(name)[name])
         counted = ~np.isnan(values)
         if self.average == "query":
             return summary(values[counted])
-        order = np.argsort(labels[0][counted])
-        classes = np.split(values[counted][order], np.flatnonzero(np.diff(labels[0][counted][order])) + 1)
+        labels = host(data.ordered(LABEL)[LABEL])[counted]
+        order = np.argsort(labels)
+        classes = np.split(values[counted][order], np.flatnonzero(np.diff(labels[order])) + 1)
         means = [summary(numbers) if median else math.fsum(numbers.tolist()) / len(numbers) for numbers in classes]
         return math.fsum(means) / len(means)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import Data
-from ..core.compat.adapter import without_compile_or_autocast
+from ..core import Data, Job, Units
+from ..core.compat.eager import without_compile_or_autocast
 from ..core.inputs import one_of, positive_number, whole_number
 from ..errors import InputError
 from ..search import (
@@ -58,13 +58,15 @@ class KNNAccuracy(EmbeddingMetric):
     def _needs_labels(self) -> str:
         return "KNNAccuracy"
 
-    def _value(self, data: Data) -> float:
-        with self._searching(data) as (relevance, placement):
+    def _search(self, job: Job) -> Units:
+        with self._searching(job) as (relevance, placement):
             right = self._vote(relevance, placement)
         empty = relevance.counts(np.arange(len(right)), placement.memory // 512) == 0
-        values = self._scored(data, right[:, None], empty, placement.table, 0.0)[:, 0]
-        data.skipped = int(np.isnan(values).sum())
-        return self._averaged(values, relevance.labels)
+        values = self._scored(job, right[:, None], empty, placement.table, 0.0)[:, 0]
+        return self._queries({"correct": values}, relevance, placement.table)
+
+    def finish(self, data: Data) -> float:
+        return self._averaged(data, "correct")
 
     def _vote(self, relevance: Relevance, placement: GalleryPlacement) -> np.ndarray:
         assert relevance.labels is not None

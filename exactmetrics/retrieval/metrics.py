@@ -1,7 +1,8 @@
 """Retrieval metrics by name, from one store of embeddings and one search."""
 
+import copy
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,95 +10,82 @@ from torch import Tensor
 from torchmetrics import MetricCollection
 
 from .._pickles import by_public_name
-from ..core import Coverage, Data
+from ..core import Coverage, Data, Job, Units
 from ..core.compat.plotting import require_matplotlib
 from ..core.inputs import whole_number
-from ..core.state.columns import Column
+from ..core.sharing import Derived
+from ..core.state import config
 from ..core.state.state import State
-from ..distributed import Peers
 from ..errors import ExactMetricsError, InputError
 from ._engine.formulas import Measure
 from ._engine.strategies import Ranking
 from .embeddings import EmbeddingMetric
 
 
-class _Outcome(NamedTuple):
-    """All that one search found."""
-
-    values: dict[str, float]
-    ids: Column
-    per_query: dict[str, np.ndarray]
-    curve: np.ndarray  # the share of queries with a hit in the top 1, 2, ...
-
-
 class _Shared:
-    """What the members of a `RetrievalMetrics` have in common. It is no module, so each can hold it."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self.names = list(names)
-        self.members: list[RankMetric] = []
-        self.outcome: _Outcome | None = None
-        self.searched: tuple[State, Any, dict[str, float], Coverage] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"names": self.names, "members": self.members, "outcome": None, "searched": None}
+    """Pickles of 0.1.0 hold one of these in each metric. It is dropped on loading."""
 
 
 class RankMetric(EmbeddingMetric):
     """One named retrieval metric: a member of `RetrievalMetrics`."""
 
-    def __init__(self, name: str, **options: Any) -> None:
-        formula = Measure.named(name).formula
+    _last_queries: Units | None = None  # outlives `reset`, as `coverage` does
+
+    def __init__(self, measure: str, **options: Any) -> None:
+        formula = Measure.named(measure).formula
         super().__init__(**options)
-        if self.qrels is not None and name.startswith("recall@"):
-            k = name.partition("@")[2]
+        if self.qrels is not None and measure.startswith("recall@"):
+            k = measure.partition("@")[2]
             raise InputError(
-                f"With `qrels`, {name!r} is ambiguous. Ask RetrievalMetrics for 'ir_recall@{k}', the fraction of a "
+                f"With `qrels`, {measure!r} is ambiguous. Ask RetrievalMetrics for 'ir_recall@{k}', the fraction of a "
                 f"query's positives in the top k, or for 'hit_rate@{k}', whether any is."
             )
-        self.name = name
-        self._shared = _Shared([name])
+        self.measure = measure
         if formula.is_rank:
             self._set(higher_is_better=False, plot_lower_bound=None, plot_upper_bound=None)
 
+    def _siblings(self) -> list["RankMetric"]:
+        """The members of this metric's `RetrievalMetrics`, which are reset and restored together."""
+        return [each for each in self._group.members() if type(each) is type(self) is RankMetric] or [self]
+
     def reset(self) -> None:
         """Forgets all rows, for every metric that shares them."""
-        self._shared.searched = None
-        for member in self._shared.members or [self]:
+        for member in self._siblings():
             member._forget()
 
-    def _known_as(self) -> str:
-        return "RetrievalMetrics" if self._shared.members else super()._known_as()
-
     def _replace_state(self, state: State) -> None:
-        for member in self._shared.members or [self]:
+        for member in self._siblings():
             EmbeddingMetric._replace_state(member, state)
 
-    def _evaluate(self, peers: Peers) -> tuple[Any, Coverage, list[str]]:
-        """Members compute one after another. If no rank has had an update in between, the search stands."""
-        shared, state = self._shared, self._state
-        if len(shared.members) < 2:
-            return super()._evaluate(peers)
-        setting = peers.size, self.process_group, self.sync_on_compute, self.num_samples
-        known = shared.searched
-        fresh = known is not None and known[0].live is state.live and known[0].closed is state.closed
-        if all(peers.gather(fresh and known is not None and known[1] == setting)) and known is not None:
-            return known[2][self.name], known[3], []
-        shared.outcome = None
-        value, coverage, warnings = super()._evaluate(peers)
-        outcome = shared.outcome
-        shared.searched = None if outcome is None else (state, setting, outcome.values, coverage)
-        return value, coverage, warnings
+    def _known_as(self) -> str:
+        return super()._known_as().replace("RankMetric", "RetrievalMetrics", 1)
 
-    def _value(self, data: Data) -> float:
-        outcome = self._search(data)
-        self._shared.outcome = self._shared.outcome if data.is_batch else outcome
-        return outcome.values[self.name]
+    def _owner(self) -> tuple[str, dict[str, str]]:
+        kind, arguments = super()._owner()
+        return kind, {"name" if key == "measure" else key: value for key, value in arguments.items()}  # as stored
 
-    def _search(self, data: Data) -> _Outcome:
-        names = [self.name] if data.is_batch else self._shared.names
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_last_queries": None}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        if attributes.pop("_shared", None) is not None:
+            attributes["measure"] = attributes.pop("name")
+        super().__setstate__(attributes)
+
+    def derive_key(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, option) for option in config.own_parameters(EmbeddingMetric))
+
+    def finish(self, data: Data) -> float:
+        return self._averaged(data, self.measure, Measure.named(self.measure).formula.median)
+
+    def _keep(self, derived: Derived) -> None:
+        super()._keep(derived)
+        self._set(_last_queries=derived.units)
+
+    def _search(self, job: Job) -> Units:
+        names = list(dict.fromkeys(metric.measure for metric in job.metrics))
         measures = [Measure.named(name) for name in names]
-        with self._searching(data) as (relevance, placement):
+        with self._searching(job) as (relevance, placement):
             table = placement.table
             found = np.zeros((len(table.queries), len(names) + 2))
             ranking = Ranking(relevance, placement, measures, self.ties, self.empty_target_action == "neg")
@@ -106,12 +94,8 @@ class RankMetric(EmbeddingMetric):
             found = placement.pool(found)
         first, empty = found[:, -2], found[:, -1] == 0
         worst = np.array([relevance.size + 1.0 if m.formula.is_rank else 0.0 for m in measures])
-        scored = self._scored(data, found[:, :-2], empty, table, worst)
+        scored = self._scored(job, found[:, :-2], empty, table, worst)
         counted = ~np.isnan(scored[:, 0])
-        data.skipped = int((~counted).sum())
-        values = [
-            self._averaged(v, relevance.labels, m.formula.median) for v, m in zip(scored.T, measures, strict=True)
-        ]
         first = np.where(empty & (self.empty_target_action == "pos"), 1, first)
         depth = int(ranking.depths(np.ones(1))[0])
         weights = np.ones(len(first))[counted]
@@ -119,29 +103,27 @@ class RankMetric(EmbeddingMetric):
             _, label, sizes = np.unique(relevance.labels[0][counted], return_inverse=True, return_counts=True)
             weights /= sizes[label]
         hits = np.bincount(first[counted].clip(max=depth + 1).astype(np.int64), weights, depth + 1)
-        return _Outcome(
-            dict(zip(names, values, strict=True)),
-            table.query_ids(),
-            dict(zip(names, scored.T, strict=True)),
-            np.cumsum(hits[1 : depth + 1]) / weights.sum(),
-        )
+        recall_by_k = np.cumsum(hits[1 : depth + 1]) / weights.sum()
+        return self._queries(dict(zip(names, scored.T, strict=True)), relevance, table, recall_by_k=recall_by_k)
 
-    def _outcome(self, caller: str) -> _Outcome:
-        if self._shared.outcome is None:
+    def _last_search(self, caller: str) -> Units:
+        if self._last_queries is None or self._last_queries.ids is None:
             raise ExactMetricsError(f"{caller}() tells of the last compute(): call that first, on every rank.")
-        return self._shared.outcome
+        return self._last_queries
 
     def per_query(self) -> dict[str, Tensor | list[str]]:
         """The last `compute` query by query, in id order: `"index"`, and a column per name; NaN where skipped."""
-        outcome = self._outcome("per_query")
-        return {"index": outcome.ids, **{name: torch.tensor(v, device="cpu") for name, v in outcome.per_query.items()}}
+        queries = self._last_search("per_query")
+        names = [each.measure for each in self._siblings() if each.measure in queries.terms]
+        values = {name: torch.tensor(queries.terms[name], device="cpu") for name in names}
+        return {"index": copy.deepcopy(queries.ids), **values}  # type: ignore[dict-item]
 
     def plot_recall(self, ax: Any = None) -> Any:
         """Draws the last `compute`'s recall against k, as deep as it searched. Returns the figure and the axes."""
         require_matplotlib()
         from matplotlib import pyplot, ticker
 
-        curve = self._outcome("plot_recall").curve
+        curve = self._last_search("plot_recall").facts["recall_by_k"]
         ax = pyplot.subplots()[1] if ax is None else ax
         ax.plot(np.arange(1, len(curve) + 1), curve, drawstyle="steps-post", marker="o" if len(curve) <= 30 else None)
         ax.set(xlabel="k", ylabel="recall@k (a positive in the top k)", xscale="log" if len(curve) > 30 else "linear")
@@ -197,28 +179,33 @@ class RetrievalMetrics(MetricCollection):
         if not names:
             raise InputError('RetrievalMetrics needs at least one name, such as ["recall@1", "map@r"].')
         members = list({name: RankMetric(name, **options) for name in names}.values())
-        shared = _Shared([member.name for member in members])
-        shared.members = members
         first = members[0]
         for member in members:
-            member._set(_shared=shared, _lineage=first._lineage, qrels=first.qrels, ignore=first.ignore)
-            self[member.name] = member
+            member._set(_lineage=first._lineage, qrels=first.qrels, ignore=first.ignore)
+            self[member.measure] = member
+        self._store()
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)
+        self._store()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return by_public_name(self, super().__reduce_ex__(protocol))
 
     def _members(self) -> list[Any]:
         members = list(self.children())
-        if not all(isinstance(member, RankMetric) and member._shared is members[0]._shared for member in members):
+        if not all(type(member) is RankMetric and member._lineage == members[0]._lineage for member in members):
             raise InputError("RetrievalMetrics holds only its own names. Put it and others in a MetricCollection.")
         return members
 
     def _store(self) -> RankMetric:
         """The first member, after all have been given the state of the one that was fed most."""
         members = self._members()
-        fed = max(members, key=lambda member: member.update_count)
-        for member in members:
-            member._set(_state=fed._state, _update_count=fed.update_count)
+        with members[0]._lock:
+            fed = max(members, key=lambda member: member.update_count)
+            for member in members:
+                member._share_state_of(members[0], fed._state)
+                member._set(_update_count=fed.update_count)
         return members[0]
 
     def update(self, *args: Any, **kwargs: Any) -> None:
@@ -227,11 +214,11 @@ class RetrievalMetrics(MetricCollection):
         self._store()
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        self._store()
-        try:
-            return super().forward(*args, **kwargs)
-        finally:
-            self._store()
+        with self._store()._lock:
+            try:
+                return super().forward(*args, **kwargs)
+            finally:
+                self._store()
 
     def compute(self) -> dict[str, Any]:
         self._store()

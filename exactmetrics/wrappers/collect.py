@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..core import Data, ExactMetric
 from ..core.inputs import as_tensor
+from ..core.rows import pop_row_keywords
 from ..core.state.columns import Column
 from ..errors import InputError
 from ._shared.arguments import Arguments, as_facts, kinds_in, nested, path_of, plain_copy, spelt
@@ -30,16 +31,17 @@ class Collect(ExactMetric):
         {'digit': tensor([3, 7]), 'file': ['a.png', 'b.png']}
     """
 
-    def update(self, *args: Any, index: Any = None, part: Any = None, **columns: Any) -> None:
-        """Adds a batch of named columns. `index` and `part` are as for every metric."""
+    def update(self, *args: Any, **columns: Any) -> None:
+        """Adds a batch of named columns. It also takes the `RowKeywords`."""
         if args:
             raise InputError("Collect takes its columns by name, as in update(scores=..., file=..., index=...).")
+        rows = pop_row_keywords(columns)
         call = Arguments.of(columns)
         for path, value in call.settings.items():
             raise InputError(f"`{spelt(path)}` must have a row per sample, got {value!r}. Repeat it for each row.")
         chunk = call.chunk()
         facts = as_facts(dict.fromkeys(chunk, "present"))
-        self.accumulate(chunk, target=call.target(), index=index, part=part, facts=facts)
+        self.accumulate(chunk, target=call.target(), facts=facts, **rows)
 
     def finish(self, data: Data) -> dict[str, Any]:
         device = "cpu" if self.compute_on_cpu else self.device
@@ -53,10 +55,10 @@ class Collect(ExactMetric):
     def _deliver(self, value: Any) -> Any:
         return value
 
-    def _undefined(self) -> dict[str, Any]:
+    def undefined_value(self) -> dict[str, Any]:
         return {}
 
-    def _depends_on_order(self) -> bool:
+    def depends_on_order(self) -> bool:
         return True
 
 

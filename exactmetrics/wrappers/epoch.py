@@ -1,5 +1,6 @@
 """Any function of the whole dataset as a metric."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -7,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from ..core import Data, ExactMetric
+from ..core import Data, ExactMetric, Job, RowKeywords, Units
 from ..core.inputs import as_column, as_tensor, same_rows
 from ..core.state.columns import Column, join
 from ..errors import InputError
@@ -36,31 +38,34 @@ class EpochMetric(ExactMetric):
     """
 
     def __init__(self, fn: Callable[[Any, Any], Any], **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+        super().__init__(**{"compute_with_cache": False, **kwargs})  # `fn` may depend on more than its arguments
         if not callable(fn):
             raise InputError(f"EpochMetric takes a function fn(preds, target), got {fn!r}.")
         if hasattr(fn, "compute") and hasattr(fn, "update"):
             raise InputError(f"EpochMetric takes a function, got the metric {type(fn).__name__}. Wrap that in Exact.")
         self.fn = fn
 
-    def update(self, preds: Any, target: Any, *, index: Any = None, part: Any = None) -> None:
+    def update(self, preds: Any, target: Any, **rows: Unpack[RowKeywords]) -> None:
         """Adds a batch: tensors, arrays, or lists whose items may differ in length."""
-        rows = {"preds": _column(preds, "preds"), "target": _column(target, "target")}
-        same_rows(**rows)
-        self.accumulate(rows, target=rows["target"], index=index, part=part)
+        kept = {"preds": _column(preds, "preds"), "target": _column(target, "target")}
+        same_rows(**kept)
+        self.accumulate(kept, target=kept["target"], **rows)
 
-    def finish(self, data: Data) -> Any:
-        preds, target = map(_for_fn, data.ordered("preds", "target").values())
-        with repeatable(self.device), nullcontext() if data.is_batch else one_thread():
+    def derive(self, job: Job) -> Units:
+        preds, target = map(_for_fn, job.ordered("preds", "target").values())
+        with repeatable(self.device), nullcontext() if job.is_batch else one_thread():
             value = self.fn(target, preds) if _takes_target_first(self.fn) else self.fn(preds, target)
         if value is None:
             raise InputError("The function of this EpochMetric returned None; expected its value. Is a return missing?")
-        return from_first_rank(self._deliver(value), data.peers)
+        return Units(facts={"value": from_first_rank(self._deliver(value), job.peers)})
 
-    def _statistics(self) -> tuple[Any, ...]:
+    def finish(self, data: Data) -> Any:
+        return copy.deepcopy(data.facts["value"])
+
+    def update_key(self) -> tuple[Any, ...]:
         return ("inputs",)
 
-    def _depends_on_order(self) -> bool:
+    def depends_on_order(self) -> bool:
         return True
 
 

@@ -1,5 +1,6 @@
 """Exactness for any TorchMetrics metric."""
 
+import copy
 import inspect
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -9,9 +10,10 @@ import numpy as np
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
-from ..core import Data, ExactMetric
+from ..core import Data, ExactMetric, Job, Units
 from ..core.compat.plotting import require_matplotlib
 from ..core.inputs import as_part, as_tensor, whole_number
+from ..core.rows import ROW_KEYWORDS, pop_row_keywords
 from ..core.state import columns
 from ..core.state.columns import Chunk
 from ..distributed import codec
@@ -63,7 +65,7 @@ class Exact(ExactMetric):
             raise InputError(f"`replay` must be True or False, got {replay!r}.")
         if not replay and any(isinstance(each, ExactMetric) for each in inner):
             raise InputError("This metric is exact already, and drops its padding under tracking. Use it unwrapped.")
-        super().__init__(**{"process_group": inner[0].process_group, **kwargs})
+        super().__init__(**{"process_group": inner[0].process_group, "compute_with_cache": False, **kwargs})
         self.to(inner[0].device)
         self.metric, self.replay = metric, replay
         self.chunk_size = None if chunk_size is None else whole_number(chunk_size, "chunk_size")
@@ -73,8 +75,10 @@ class Exact(ExactMetric):
 
     # Accumulating.
 
-    def update(self, *args: Any, index: Any = None, part: Any = None, **kwargs: Any) -> None:
-        """Adds a batch, given as to the metric's own `update`. `index` and `part` are as for every metric."""
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        """Adds a batch, given as to the metric's own `update`. It also takes the `RowKeywords`."""
+        rows = pop_row_keywords(kwargs)
+        index = rows.get("index")
         if index is not None and not self.replay:
             raise InputError(
                 "With replay=False no row is kept, so copies cannot be found by index=. Loop over em.track(loader, "
@@ -89,8 +93,8 @@ class Exact(ExactMetric):
         # A real and a generated image may share an id. A number, such as a batch's size, may differ between copies.
         roles = {spelt(path): value for path, value in call.settings.items() if isinstance(value, (bool, str))}
         if roles and index is not None:
-            part = f"{as_part(part)!r} {roles}"
-        self.accumulate(chunk, target=call.target(), index=index, part=part, facts=facts)
+            rows["part"] = f"{as_part(rows.get('part'))!r} {roles}"
+        self.accumulate(chunk, target=call.target(), facts=facts, **rows)
         if not self.replay:
             self._drain()
 
@@ -124,7 +128,7 @@ class Exact(ExactMetric):
 
     def _filter_kwargs(self, **kwargs: Any) -> dict[str, Any]:
         """A collection would pass every keyword to an `update` with **kwargs."""
-        ours: dict[str, Any] = {name: kwargs.pop(name) for name in ("index", "part") if name in kwargs}
+        ours: dict[str, Any] = {name: kwargs.pop(name) for name in ROW_KEYWORDS if name in kwargs}
         return {**(self.metric._filter_kwargs(**kwargs) if isinstance(self.metric, Metric) else kwargs), **ours}
 
     def _drain(self) -> None:
@@ -142,36 +146,39 @@ class Exact(ExactMetric):
             drained = share.holding([{_STATES: [stock_states.read(worker, self.metric)]}])
             self._set(_state=self._state.with_share(drained))
 
-    def _statistics(self) -> tuple[Any, ...] | None:
+    def update_key(self) -> tuple[Any, ...] | None:
         parameters = self._signature().parameters.values()
         if not self.replay or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             return None
         return "inputs", [str(parameter) for parameter in parameters], self.ignore_index
 
-    def _depends_on_order(self) -> bool:
+    def depends_on_order(self) -> bool:
         return True
 
     # Computing.
 
-    def finish(self, data: Data) -> Any:
-        if self.replay or data.is_batch:
-            names = [*kinds_in(data.facts), *([_SETTINGS] if _PER_CALL in data.facts else [])]
-            rows, held = replay.all_rows(data, names), []
+    def derive(self, job: Job) -> Units:
+        if self.replay or job.is_batch:
+            names = [*kinds_in(job.facts), *([_SETTINGS] if _PER_CALL in job.facts else [])]
+            rows, held = replay.all_rows(job, names), []
         else:
             rows, held = (
                 None,
-                [each for rank in replay.on_first_rank(_held(data.chunks()), data.peers) for each in rank],
+                [each for rank in replay.on_first_rank(_held(job.chunks()), job.peers) for each in rank],
             )
         value = None
-        if data.peers.rank == 0:
-            with repeatable(self.device), nullcontext() if data.is_batch else one_thread():
+        if job.peers.rank == 0:
+            with repeatable(self.device), nullcontext() if job.is_batch else one_thread():
                 worker = fresh_copy(self.metric)
                 if rows is None:
                     stock_states.write(worker, stock_states.merged(worker, columns.moved(held, self.device)))
                 else:
-                    self._feed(worker, *rows, data.facts)
+                    self._feed(worker, *rows, job.facts)
                 value = self._deliver(worker.compute())
-        return replay.from_first_rank(value, data.peers)
+        return Units(facts={"value": replay.from_first_rank(value, job.peers)})
+
+    def finish(self, data: Data) -> Any:
+        return copy.deepcopy(data.facts["value"])
 
     def _feed(self, worker: Any, rows: Chunk, order: np.ndarray, facts: dict[str, Any]) -> None:
         kinds = kinds_in(facts)

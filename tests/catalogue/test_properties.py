@@ -3,12 +3,14 @@
 import inspect
 import io
 import pickle
+import warnings
 
 import pytest
 import torch
 import torchmetrics
 
 import exactmetrics as em
+from exactmetrics.distributed import Peers
 from tests.catalogue.table import TABLE
 from tests.helpers import alone, assert_close, bits, count, feed, take
 
@@ -274,3 +276,32 @@ def test_string_ids_and_batches_of_one(row):
 def test_a_misspelt_argument_is_named(row):
     with pytest.raises(em.InputError, match=r"num_sample`.*num_samples"):
         row.make(num_sample=3)
+
+
+@every_row
+def test_finish_is_repeatable_changes_nothing_and_calls_no_collective(row, monkeypatch):
+    def run(rank):
+        collection = feed(row.make(), row.inputs(), rank, 2)
+        finished = []
+        for metric in members(collection):
+            expected = bits(metric.compute())
+            with metric._peers("compute") as peers:
+                finished.append((metric, metric._evaluate(metric._state, peers)[0], expected))
+        return finished
+
+    finished = em.testing.simulate(2, run)[1]
+    for collective in ("gather", "decide", "reduce", "route", "gather_bytes"):
+        monkeypatch.setattr(Peers, collective, lambda *args, **kwargs: pytest.fail("finish called a collective"))
+    for metric, data, expected in finished:
+        attributes, stored = dict(vars(metric)), pickle.dumps(metric)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            for _ in range(3):
+                value = metric._deliver(metric.finish(data))
+                assert bits(value) == expected
+                for leaf in torch.utils._pytree.tree_leaves(value):  # a caller may write to a result
+                    if torch.is_tensor(leaf):
+                        leaf.zero_()
+        assert vars(metric).keys() == attributes.keys()
+        assert all(vars(metric)[name] is value for name, value in attributes.items())
+        assert pickle.dumps(metric) == stored

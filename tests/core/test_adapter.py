@@ -29,7 +29,7 @@ class Shared(Total):
     def finish(self, data):
         return data["total"] + self.offset
 
-    def _statistics(self):
+    def update_key(self):
         return (self.scale,)
 
 

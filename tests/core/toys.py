@@ -32,7 +32,7 @@ class Listing(em.ExactMetric):
     def finish(self, data):
         return data.ordered("preds")["preds"]
 
-    def _depends_on_order(self):
+    def depends_on_order(self):
         return True
 
 

@@ -40,7 +40,7 @@ class ClassificationMetric(ExactMetric):
             return batches.multiclass(preds, target, self.num_classes, self.ignore_index, self.validate_args)
         return batches.binary(preds, target, self.num_labels, self.ignore_index, self.validate_args)
 
-    def _statistics(self) -> tuple[Any, ...]:
+    def update_key(self) -> tuple[Any, ...]:
         return self.task, self.num_classes, self.num_labels, self.ignore_index, self.validate_args
 
     def _are_logits(self, any_outside: Any) -> bool:
@@ -54,7 +54,7 @@ class ClassificationMetric(ExactMetric):
     def _per_class(self) -> bool:
         return self.task != "binary" and not self._scalar and self.average in (None, "none")
 
-    def _undefined(self) -> Any:
+    def undefined_value(self) -> Any:
         return np.full(self._columns if self._per_class else (), np.nan)
 
     def _not_ignored(self) -> np.ndarray:

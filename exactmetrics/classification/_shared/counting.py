@@ -112,10 +112,10 @@ class Counting(ClassificationMetric):
             return self.task == "multiclass"
         return self.num_classes <= _FEW_CLASSES and self.multidim_average == "global"
 
-    def _statistics(self) -> tuple[Any, ...]:
-        return *super()._statistics(), self.threshold, self.top_k, self.multidim_average, self._keeps_matrix()
+    def update_key(self) -> tuple[Any, ...]:
+        return *super().update_key(), self.threshold, self.top_k, self.multidim_average, self._keeps_matrix()
 
-    def _depends_on_order(self) -> bool:
+    def depends_on_order(self) -> bool:
         return self.multidim_average == "samplewise"
 
     def _counts(self, data: Data, name: str) -> np.ndarray:

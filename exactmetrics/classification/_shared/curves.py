@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torchmetrics.utilities.plot import plot_curve
 
-from ...core import Count, Data
+from ...core import Count, Data, Job, Units
 from ...core.compat.plotting import require_matplotlib
 from ...core.inputs import one_of
 from ...core.state.columns import moved
@@ -44,8 +44,8 @@ class Ranked(ClassificationMetric):
                 "with raw scores, pass from_logits=False."
             )
 
-    def _statistics(self) -> tuple[Any, ...]:
-        return *super()._statistics(), self.thresholds, None if self.thresholds is None else self.from_logits
+    def update_key(self) -> tuple[Any, ...]:
+        return *super().update_key(), self.thresholds, None if self.thresholds is None else self.from_logits
 
     def contribute(self, preds: Tensor, target: Tensor) -> dict[str, Any]:
         batch = self._read(preds, target)
@@ -60,6 +60,9 @@ class Ranked(ClassificationMetric):
         classes = torch.arange(self.num_classes, device=target.device).view(-1, *[1] * (target.ndim - 1))
         where = None if where is None else where.unsqueeze(1)
         return self._binned(scores, target.unsqueeze(1) == classes, where, self.thresholds)
+
+    def derive(self, job: Job) -> Units:
+        return Units()
 
     def _binned(
         self, scores: Tensor, positive: Tensor, where: Tensor | None, thresholds: logit_rules.Thresholds
@@ -90,15 +93,17 @@ class Ranked(ClassificationMetric):
         micro = self.average == "micro"
         held: ClassScores | LabelScores
         if self.task == "multiclass":
-            held = ClassScores(data.chunks(), self._columns)
+            held = ClassScores(data._job.chunks(), self._columns)
         else:
-            held = LabelScores(data.chunks(), 1 if micro else self._columns)
+            held = LabelScores(data._job.chunks(), 1 if micro else self._columns)
         matters = self.task == "multiclass" or cuts != "unused"
-        logits = matters and self._are_logits(self.from_logits is None and any(data.peers.gather(held.any_outside)))
+        logits = matters and self._are_logits(
+            self.from_logits is None and any(data._job.peers.gather(held.any_outside))
+        )
         if logits and isinstance(held, ClassScores):
             held.read_as_logits()
         tallies = threshold_counts.tally(
-            Pooled(held) if micro and held.columns > 1 else held, data.peers, cuts == "all"
+            Pooled(held) if micro and held.columns > 1 else held, data._job.peers, cuts == "all"
         )
         if cuts == "unused":
             return tallies
@@ -169,7 +174,7 @@ class Curve(Ranked):
             total += y[segment] + slopes[segment] * (first - x[segment])
         return first, total / len(curves), cuts[::-1].copy() if self._descends else cuts
 
-    def _undefined(self) -> Any:
+    def undefined_value(self) -> Any:
         if self.thresholds is None:
             return tuple([[np.nan] * self._columns] * 3 if self._per_class else [np.nan] * 3)
         cuts = np.full(len(logit_rules.grid(self.thresholds)), np.nan)
@@ -218,8 +223,8 @@ class OperatingPoint(Ranked):
         values, cuts = np.array([self._point(tally) for tally in self._tallies(data, "positives")], np.float64).T.copy()
         return values, cuts
 
-    def _undefined(self) -> Any:
-        return super()._undefined(), super()._undefined()
+    def undefined_value(self) -> Any:
+        return super().undefined_value(), super().undefined_value()
 
     def _to_plot(self) -> Any:
         return super()._to_plot()[0]

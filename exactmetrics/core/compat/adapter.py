@@ -1,33 +1,31 @@
-"""Makes an immutable state pass for a `torchmetrics.Metric`.
+"""Adapts our immutable state to the `torchmetrics.Metric` interface.
 
 It relies on private parts of TorchMetrics and of `torch.nn.Module`; tests/core/test_adapter.py holds it to them.
 """
 
-import functools
-import inspect
+import threading
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import Module, ModuleList
-from torchmetrics import Metric, wrappers
+from torch.nn import Module
+from torchmetrics import Metric
 
 from ..._pickles import by_public_name
-from ...distributed.eager import uncompiled
 from ...distributed.transport import pickled_group, unpickled_group
 from ...errors import InputError
 from ..identity.hashing import fingerprint
-from ..inputs import no_argument
+from ..sharing import ComputeGroup, Derived
 from ..state import storage
 from ..state.state import State
+from .stock_wrappers import guard_against_wrappers
 
 STATE_KEY = "exact_state"
 _EMPTY = State()
 _MODES = [None, "anonymous", "indexed", "tracked"]
-_TRANSIENT = ("_cursor", "_captured", "_handle", "_handle_name")
+_TRANSIENT = ("_cursor", "_captured", "_handle_name", "_lock", "_waiting_rows", "_group", "_derived", "_path")
 
 
 class _Unscripted:
@@ -53,13 +51,17 @@ class TorchMetricsAdapter(Metric):
     _state: State = _EMPTY
     _cursor: Any = None
     _captured: Any = None
-    _handle: tuple[State, Tensor] | None = None
+    _lock: threading.RLock  # held while the state changes
+    _waiting_rows: Any  # see `rows.managed`
+    _group: ComputeGroup
+    _derived: Derived | None = None
     _handle_name: str | None = None
     _computed_at = -1  # the update count at the last compute, while no other change has come since
 
     def __init__(self, **kwargs: Any) -> None:
-        _guard_against_wrappers()
+        guard_against_wrappers(TorchMetricsAdapter)
         super().__init__(**kwargs)
+        self._take_over_calls()
 
     # What subclasses supply.
 
@@ -78,34 +80,30 @@ class TorchMetricsAdapter(Metric):
         """Sets plain attributes without the cost of `Module.__setattr__`."""
         self.__dict__.update(attributes)
 
-    def _wrap_update(self, update: Callable[..., Any]) -> Callable[..., Any]:
-        def counted(*args: Any, **kwargs: Any) -> None:
-            attributes, before = self.__dict__, self._state
-            try:
-                update(*args, **kwargs)
-            except BaseException as error:
-                attributes["_state"] = before
-                if isinstance(error, TypeError):
-                    _refuse_unknown_keywords(f"{type(self).__name__}.update", update, kwargs)
-                raise
-            attributes["_update_count"] += 1
-
-        return functools.wraps(update)(without_compile_or_autocast(counted))
-
-    def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
-        return without_compile_or_autocast(compute)  # no cache and no stock sync
+    def _take_over_calls(self) -> None:
+        """Removes the stock wrappers of `update` and `compute`: their cache, their sync and their reference cycle."""
+        del self.__dict__["update"], self.__dict__["compute"]
+        self._set(_lock=threading.RLock(), _waiting_rows=None)
+        ComputeGroup().add(self)
 
     def _remember_step(self, value: Any) -> None:
         self._set(_forward_cache=value)  # Lightning logs this on a step
 
     def _forget(self) -> None:
-        self._set(_state=_EMPTY, _handle=None, _update_count=0, _computed_at=-1, _forward_cache=None)
+        with self._lock:
+            self._set(_state=_EMPTY, _derived=None, _update_count=0, _computed_at=-1, _forward_cache=None)
+
+    def _share_state_of(self, other: "TorchMetricsAdapter", state: State) -> None:
+        if self._state is not state:
+            self._set(_state=state, _derived=None)
+        if self._group is not other._group:
+            other._group.add(self)
 
     def _replace_state(self, state: State) -> None:
         if self._device.type != "cpu" and not self.compute_on_cpu:
             state = state.to(self._device)
         count = max(self._update_count, int(state.mode is not None))
-        self._set(_state=state, _handle=None, _update_count=count, _computed_at=-1)
+        self._set(_state=state, _derived=None, _update_count=count, _computed_at=-1)
 
     def sync(self, *args: Any, **kwargs: Any) -> None:
         """Does nothing: `compute` syncs by itself."""
@@ -148,18 +146,15 @@ class TorchMetricsAdapter(Metric):
         if not name.startswith(STATE_KEY):
             return super().__getattr__(name)
         state = self._state
-        if self._handle is None or self._handle[0] is not state:
-            rows = sum(share.rows for share in state.shares)
-            handle = torch.from_numpy(np.array([_MODES.index(state.mode), *divmod(rows, 1000)]))
-            vars(handle)[STATE_KEY] = _Carried(state, self._dump)
-            self._set(_handle=(state, handle))
-        assert self._handle is not None
-        return self._handle[1]
+        rows = sum(share.rows for share in state.shares)
+        handle = torch.from_numpy(np.array([_MODES.index(state.mode), *divmod(rows, 1000)]))
+        vars(handle)[STATE_KEY] = _Carried(state, self)
+        return handle
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith(STATE_KEY):
             if not name.startswith("_"):
-                self._set(_handle_name=None)
+                self._set(_handle_name=None, _derived=None)
             super().__setattr__(name, value)
         elif isinstance(carried := getattr(value, STATE_KEY, None), _Carried):
             if name != self._registered():
@@ -167,7 +162,7 @@ class TorchMetricsAdapter(Metric):
                     f"{type(self).__name__} was put in a compute group with a metric that keeps other statistics. "
                     "Leave compute_groups=True, and the right groups are found."
                 )
-            self._set(_state=carried.state)
+            self._share_state_of(carried.metric, carried.state)
 
     def __hash__(self) -> int:
         return id(self)
@@ -203,11 +198,12 @@ class TorchMetricsAdapter(Metric):
 
     def __getstate__(self) -> dict[str, Any]:
         attributes = {name: value for name, value in super().__getstate__().items() if name not in _TRANSIENT}
-        attributes.update(_state=_Carried(self._state, self._dump), process_group=pickled_group(self.process_group))
+        attributes.update(_state=_Carried(self._state, self), process_group=pickled_group(self.process_group))
         return attributes
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
+        self._take_over_calls()
         stored = attributes["_state"]
         state = stored.state if isinstance(stored, _Carried) else storage.load(stored)
         self._set(_state=state, process_group=unpickled_group(self.process_group))
@@ -216,75 +212,23 @@ class TorchMetricsAdapter(Metric):
 class _Carried:
     """A state on its way from one metric to another. A copy shares it; a pickle holds its stored form."""
 
-    def __init__(self, state: State, dump: Callable[[State], Tensor]) -> None:
-        self.state, self.dump = state, dump
+    def __init__(self, state: State, metric: TorchMetricsAdapter) -> None:
+        self.state, self.metric = state, metric
+
+    def dump(self) -> Tensor:
+        return self.metric._dump(self.state)
 
     def __reduce__(self) -> Any:
         # Not a tensor: multiprocessing would share that by a file descriptor, which closes when the tensor dies.
-        return bytearray, (self.dump(self.state).numpy().tobytes(),)
+        return bytearray, (self.dump().numpy().tobytes(),)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Carried":
         return self
-
-
-def _refuse_unknown_keywords(callee: str, method: Callable[..., Any], keywords: dict[str, Any]) -> None:
-    parameters = inspect.signature(method).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for name in keywords:
-            if name not in parameters:
-                raise no_argument(callee, name, list(parameters)) from None
 
 
 def stored_in(metric_state: Any) -> Tensor | bytearray | None:
     """The stored form of the state behind an exact metric's `metric_state`."""
     for handle in metric_state.values() if isinstance(metric_state, dict) else ():
         if (carried := getattr(handle, STATE_KEY, None)) is not None:
-            return carried.dump(carried.state) if isinstance(carried, _Carried) else carried
+            return carried.dump() if isinstance(carried, _Carried) else carried
     return None
-
-
-def without_compile_or_autocast(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Runs a method outside `torch.compile` and autocast, which would change or retrace it."""
-
-    @uncompiled
-    def shielded(*args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            for kind in ("cpu", "cuda", "mps", "xpu"):
-                if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-                    stack.enter_context(torch.autocast(kind, enabled=False))
-            return method(*args, **kwargs)
-
-    @functools.wraps(method)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or torch._C._is_any_autocast_enabled():
-            return shielded(*args, **kwargs)
-        return method(*args, **kwargs)
-
-    return call
-
-
-_UNSERVED = {
-    wrappers.BootStrapper: "it resamples rows and their ids",
-    wrappers.MultioutputWrapper: "it slices and filters every argument, ids too",
-    wrappers.Running: "it rewrites the states of the metric that it holds",
-    wrappers.MinMaxMetric: "its forward resets the metric that it holds",
-}
-
-
-@functools.cache
-def _guard_against_wrappers() -> None:
-    """These wrappers never ask the metric that they wrap, so torch's registration hook has to."""
-    unserved = tuple(_UNSERVED)
-
-    def check(parent: Module, name: str, child: Module | None) -> None:
-        if not isinstance(parent, unserved) or not isinstance(child, (Metric, ModuleList)):
-            return
-        if any(isinstance(module, TorchMetricsAdapter) for module in child.modules()):
-            kind = next(kind for kind in unserved if isinstance(parent, kind))
-            fix = f"em.Exact({kind.__name__}(stock_metric))"
-            raise InputError(
-                f"{kind.__name__} cannot hold an exact metric: {_UNSERVED[kind]}. Use "
-                f"{'MetricTracker' if kind is wrappers.MinMaxMetric else fix} instead."
-            )
-
-    torch.nn.modules.module.register_module_module_registration_hook(check)

@@ -43,13 +43,20 @@ class Ledger(NamedTuple):
     partial: bool = False  # whether a loop was cut short on purpose
     unguarded: bool = False  # whether rows on several ranks came with nothing to tell padding by
     warnings: tuple[str, ...] = ()
+    keeps_rows: bool = False  # whether the metric has columns of its own
+    token: int = 0  # the same on the ranks that made this ledger together
+    agreed: tuple[Any, ...] = ()
 
 
-def reconcile(state: State, peers: Peers, whole_job: bool, keep_first: bool) -> Ledger:
+def reconcile(
+    state: State, peers: Peers, whole_job: bool, keep_first: bool, claims: list[Any], earlier: Ledger | None
+) -> Ledger:
     """Collective. Tracked and anonymous rows take one header and one reduction."""
     # Whatever can fail on one rank alone must come before a header, and the reduction has none of its own.
     shares = [share._replace(totals=columns.moved(share.sums(), "cpu")) for share in state.shares]
-    summary = summarise_job(state, peers, whole_job, keep_first)
+    summary = summarise_job(state, peers, whole_job, keep_first, [earlier and earlier.token, *claims])
+    if earlier is not None and summary.agreed[0] is not None:
+        return earlier
     mode, specs, streams, warnings = summary.mode, summary.specs, summary.streams, summary.warnings
     owned = [shares[place] for place in summary.counted.get(peers.rank, ())]
     if mode == "indexed":
@@ -65,7 +72,20 @@ def reconcile(state: State, peers: Peers, whole_job: bool, keep_first: bool) -> 
     coverage = Coverage(sum(rows), copies, summary.expected, 0)
     facts = dict(summary.facts)
     return Ledger(
-        mode, specs, facts, streams, owned, totals, coverage, rows, summary.partial, summary.unguarded, warnings
+        mode,
+        specs,
+        facts,
+        streams,
+        owned,
+        totals,
+        coverage,
+        rows,
+        summary.partial,
+        summary.unguarded,
+        warnings,
+        summary.keeps_rows,
+        summary.token,
+        tuple(summary.agreed[1:]),
     )
 
 
@@ -73,7 +93,9 @@ def as_given(shares: list[StreamState], specs: dict[str, Spec], facts: dict[str,
     """The ledger of anonymous rows that need no reconciling, such as the batch of a `forward`."""
     totals = {name: _local_total(shares, name, spec) for name, spec in specs.items()}
     coverage = Coverage(sum(share.rows for share in shares), 0, None, 0)
-    return Ledger("anonymous", specs, facts, {(): 0}, shares, totals, coverage)
+    return Ledger(
+        "anonymous", specs, facts, {(): 0}, shares, totals, coverage, keeps_rows=any(share.fresh for share in shares)
+    )
 
 
 def counted_against(ledger: Ledger, num_samples: int) -> Coverage:

@@ -1,10 +1,12 @@
 """The first step of reconciling: every rank says what it holds, and all draw the same conclusions."""
 
 import functools
+import os
 from typing import Any, NamedTuple
 
 from ...distributed import Peers
 from ...errors import SyncError
+from ..state.columns import is_bookkeeping
 from ..state.state import Mode, State, Stream, StreamState, difference, mixed_modes
 from ..terms import Spec
 from . import coverage
@@ -26,11 +28,17 @@ class JobSummary(NamedTuple):
     partial: bool
     unguarded: bool
     warnings: tuple[str, ...]
+    keeps_rows: bool
+    token: int  # names this meeting of the ranks
+    agreed: list[Any]  # each of the `claims` that all ranks made alike, else None
 
 
-def summarise_job(state: State, peers: Peers, whole_job: bool, keep_first: bool) -> JobSummary:
+def summarise_job(state: State, peers: Peers, whole_job: bool, keep_first: bool, claims: list[Any]) -> JobSummary:
     """Collective, in one header as a rule."""
-    manifest = [state.mode, state.specs, state.facts, [_report(share) for share in state.shares]]
+    manifest: list[Any] = [state.mode, state.specs, state.facts, [_report(share) for share in state.shares]]
+    chunks = (chunk for share in state.shares for chunk in share.chunks[:1])
+    keeps_rows = any(not is_bookkeeping(name, state.specs) for chunk in chunks for name in chunk)
+    manifest += [int(keeps_rows), int.from_bytes(os.urandom(4), "little"), claims]
     return peers.decide(manifest, functools.partial(_conclude, whole_job=whole_job, keep_first=keep_first))
 
 
@@ -55,6 +63,9 @@ def _conclude(manifests: list[list[Any]], whole_job: bool, keep_first: bool) -> 
         partial=any("partial" in report.marks for report in reports),
         unguarded=mode == "anonymous" and _unguarded(reports, len(manifests)),
         warnings=tuple(verdict.warnings),
+        keeps_rows=any(manifest[4] for manifest in manifests),
+        token=manifests[0][5],
+        agreed=[made[0] if len(set(made)) == 1 else None for made in zip(*(m[6] for m in manifests), strict=True)],
     )
 
 

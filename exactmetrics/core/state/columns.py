@@ -1,7 +1,7 @@
 """Rows in columns. A column is a tensor with a row per sample, or a list with an item per sample."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,14 @@ POSITION = "#position"  # in the order in which the sampler would feed one proce
 ROLE = "#role"  # rows of different roles are never copies of each other
 DIGEST = "#digest"  # of the target
 STREAM = "#stream"  # which loader, part and update the row came in, numbered alike on every rank
+KEYS = (ID, STREAM, ROLE, POSITION)  # what rows are ordered by
 
 _SMALL = 2**18  # bytes; joining larger chunks would cost more than it saves
+
+
+def is_bookkeeping(name: str, terms: Container[str]) -> bool:
+    """Whether a column is the core's own, or holds one of the `terms` of indexed rows."""
+    return name in (*KEYS, DIGEST) or name.rpartition(".")[0] in terms
 
 
 def length(chunk: Chunk) -> int:

@@ -19,9 +19,16 @@ _MEANS = {"validate_args", "backend", "max_memory", "progress"}
 @functools.cache
 def parameters(cls: type) -> tuple[str, ...]:
     """The named arguments of the constructors of a class and its bases."""
-    constructors = [vars(base)["__init__"] for base in cls.__mro__ if base is not object and "__init__" in vars(base)]
-    found = [p for init in constructors for p in list(inspect.signature(init).parameters.values())[1:]]
-    return tuple(dict.fromkeys(p.name for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)))
+    return tuple(dict.fromkeys(name for base in cls.__mro__ for name in own_parameters(base)))
+
+
+@functools.cache
+def own_parameters(cls: type) -> tuple[str, ...]:
+    """The named arguments of the constructor that a class itself defines."""
+    if cls is object or "__init__" not in vars(cls):
+        return ()
+    found = list(inspect.signature(vars(cls)["__init__"]).parameters.values())[1:]
+    return tuple(p.name for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
 
 
 def arguments(metric: Metric, without: Set[str] = frozenset()) -> dict[str, str]:
@@ -37,6 +44,12 @@ def call(name: str, described: Mapping[str, str]) -> str:
 def describe(value: Any) -> str:
     text = _spell(value)
     return text if len(text) <= 200 else f"{text[:40]}...#{fingerprint(text)}"
+
+
+def _nested_arguments(metric: Metric) -> dict[str, str]:
+    """Those of a metric within another. An absent `name` is left out, as in states that were stored without one."""
+    described = arguments(metric, {"process_group", "timeout"})
+    return {key: value for key, value in described.items() if (key, value) != ("name", "None")}
 
 
 def _spell(value: Any) -> str:
@@ -55,7 +68,7 @@ def _spell(value: Any) -> str:
     if isinstance(value, Set):
         return f"{{{', '.join(sorted(map(_spell, value)))}}}"
     if isinstance(value, Metric):
-        return call(type(value).__name__, arguments(value, {"process_group", "timeout"}))
+        return call(type(value).__name__, _nested_arguments(value))
     if isinstance(value, functools.partial):
         return f"partial({_spell([value.func, value.args, value.keywords])})"
     return getattr(value, "__name__", type(value).__name__)  # a repr would show an address

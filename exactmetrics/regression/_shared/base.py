@@ -3,8 +3,9 @@
 from typing import Any
 
 from torch import Tensor
+from typing_extensions import Unpack
 
-from ...core import ExactMetric
+from ...core import ExactMetric, RowKeywords
 from ...core.inputs import as_tensor, same_rows
 from ...errors import InputError
 
@@ -12,12 +13,12 @@ from ...errors import InputError
 class Regression(ExactMetric):
     """Hands `contribute` two tensors of one shape, with a row per sample."""
 
-    def update(self, preds: Any, target: Any, *, index: Any = None, part: Any = None) -> None:
+    def update(self, preds: Any, target: Any, **rows: Unpack[RowKeywords]) -> None:
         """Adds predictions and targets of one shape; (N, 1) passes for (N,), and a lone number for one sample."""
         preds, target = as_tensor(preds, "preds"), as_tensor(target, "target")
         if preds.shape != target.shape or not preds.ndim:
             preds, target = _alike(preds, target)
-        self.accumulate(self.contribute(preds, target), target=target, index=index, part=part, facts=self._facts(preds))
+        self.accumulate(self.contribute(preds, target), target=target, facts=self._facts(preds), **rows)
 
     def _facts(self, preds: Tensor) -> dict[str, Any] | None:
         return None

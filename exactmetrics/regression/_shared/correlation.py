@@ -17,5 +17,5 @@ class Correlation(Regression):
         super().__init__(**kwargs)
         self.num_outputs = whole_number(num_outputs, "num_outputs")
 
-    def _undefined(self) -> np.ndarray:
+    def undefined_value(self) -> np.ndarray:
         return np.full(self.num_outputs, math.nan)

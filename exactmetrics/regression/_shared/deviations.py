@@ -31,8 +31,8 @@ class MeanDeviation(Regression):
     def finish(self, data: Data) -> Tensor:
         return data.mean("error")
 
-    def _undefined(self) -> np.ndarray:
+    def undefined_value(self) -> np.ndarray:
         return np.full(self.num_outputs, math.nan)
 
-    def _statistics(self) -> tuple[Any, ...]:
+    def update_key(self) -> tuple[Any, ...]:
         return type(self)._deviation.__qualname__, self.num_outputs

@@ -60,7 +60,7 @@ class MomentMetric(Regression):
     def _facts(self, preds: Tensor) -> dict[str, Any]:
         return {"shape of a row": list(preds.shape[1:] or [1])}
 
-    def _statistics(self) -> tuple[Any, ...]:
+    def update_key(self) -> tuple[Any, ...]:
         return ("moments",)
 
     @staticmethod

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ...core import Data
+from ...core import Job
 from ...errors import InputError
 from ...search import DISTANCES, Exclusions, Pairs, Space, Vectors, choose_backend, nearest
 from ...search.vectors import spans
@@ -43,10 +43,10 @@ class GalleryPlacement:
         whole: whether those are all of them.
     """
 
-    def __init__(self, data: Data, table: Table, distance: str, backend: str, memory: int | None, bar: bool) -> None:
-        self.peers, self.table, self.metric = data.peers, table, distance
-        self.dim = data.facts["embedding size"]
-        pieces: list[Any] = [searchable(chunk["embeddings"]) for chunk in data.chunks()]  # type: ignore[arg-type]
+    def __init__(self, job: Job, table: Table, distance: str, backend: str, memory: int | None, bar: bool) -> None:
+        self.peers, self.table, self.metric = job.peers, table, distance
+        self.dim = job.facts["embedding size"]
+        pieces: list[Any] = [searchable(chunk["embeddings"]) for chunk in job.chunks()]  # type: ignore[arg-type]
         device = pieces[0].device if pieces else torch.device("cpu")
         pieces = [piece.to(device) for piece in pieces] or [
             torch.empty(0, self.dim, dtype=torch.float32, device=device)
@@ -67,7 +67,7 @@ class GalleryPlacement:
             device = torch.device(devices[fed[0]])
         self.distance = DISTANCES[distance](list(zip(lows, highs, signs, strict=True)))
         self._device, small = device, 2 * sum(sizes) <= self.memory
-        self.memory -= min(_BYTES_A_ROW * data.samples, self.memory * 3 // 4)
+        self.memory -= min(_BYTES_A_ROW * job.samples, self.memory * 3 // 4)
         self.whole = self.peers.size == 1
         self.may_gather = self.whole or small or (not any(given) and sum(sizes) <= _MOST_GATHERED)
         self._hold(own)

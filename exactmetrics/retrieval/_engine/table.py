@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core import Data
+from ...core import Job
 from ...core.state import columns
 from ...core.state.columns import ID, POSITION, ROLE, STREAM, Column
 from ...errors import InputError
@@ -22,14 +22,14 @@ class Table:
         starts: where each rank's rows begin.
     """
 
-    def __init__(self, data: Data) -> None:
-        self._data = data
-        self.starts = np.cumsum([0, *data.peers.gather(sum(map(columns.length, data.chunks())))])
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.starts = np.cumsum([0, *job.peers.gather(sum(map(columns.length, job.chunks())))])
         self._names: dict[str, list[str]] = {}
         keys = {name: found for name in (ID, STREAM, ROLE, POSITION) if (found := self._gather(name)) is not None}
         role = keys[ROLE]
-        if data.mode == "anonymous":
-            order = np.arange(data.samples)
+        if not job.keys:
+            order = np.arange(job.samples)
         else:
             order = columns.id_order({name: torch.from_numpy(key) for name, key in keys.items()})
         order = narrow(order)
@@ -75,10 +75,10 @@ class Table:
         return queries, queries if self.symmetric else values[self.gallery]
 
     def _gather(self, name: str) -> np.ndarray | None:
-        own = self._data.local(name).get(name)
+        own = self._job.local(name).get(name)
         if isinstance(own, torch.Tensor):
             own = own.cpu() if own.dtype != torch.int64 else torch.from_numpy(narrow(columns.host(own)))
-        pieces = [piece for piece in self._data.peers.gather(own) if piece is not None]
+        pieces = [piece for piece in self._job.peers.gather(own) if piece is not None]
         if not pieces:
             return None
         whole = columns.join(pieces)

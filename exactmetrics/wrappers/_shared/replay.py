@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core import Data
-from ...core.data import KEYS
+from ...core import Job
 from ...core.state import columns
 from ...core.state.columns import Chunk, Column
 from ...distributed import Peers, codec
@@ -36,14 +35,14 @@ def from_first_rank(value: Any, peers: Peers) -> Any:
     return peers.gather(None if peers.rank else value)[0]
 
 
-def all_rows(data: Data, names: list[str]) -> tuple[Chunk, np.ndarray] | None:
+def all_rows(job: Job, names: list[str]) -> tuple[Chunk, np.ndarray] | None:
     """Collective. On rank 0, the named columns of the whole job, and their row numbers in id order."""
-    keys = () if data.mode == "anonymous" else KEYS
-    pieces = on_first_rank(columns.moved(data.local(*names, *keys), "cpu"), data.peers)
+    keys = job.keys
+    pieces = on_first_rank(columns.moved(job.local(*names, *keys), "cpu"), job.peers)
     if not pieces:
         return None
     whole = columns.join_all([piece for piece in pieces if piece])
-    return {name: whole[name] for name in names}, columns.id_order(whole) if keys else np.arange(data.samples)
+    return {name: whole[name] for name in names}, columns.id_order(whole) if keys else np.arange(job.samples)
 
 
 def of_one_dtype(column: Column) -> Column:

@@ -1,0 +1,33 @@
+"""Lets the metrics of a collection derive once: one sort for three curves, one search for ten retrieval names."""
+
+import weakref
+from typing import Any, NamedTuple
+
+from .identity.reconcile import Ledger
+from .state.state import State
+from .units import Units
+
+
+class ComputeGroup:
+    """Metrics that have been given one state, as TorchMetrics does for a compute group. It keeps none alive."""
+
+    def __init__(self) -> None:
+        self._members: dict[int, weakref.ref[Any]] = {}
+
+    def add(self, metric: Any) -> None:
+        self._members[id(metric)] = weakref.ref(metric)
+        metric.__dict__["_group"] = self
+
+    def members(self) -> list[Any]:
+        """In the order in which they joined."""
+        metrics = (member() for member in list(self._members.values()))
+        return [metric for metric in metrics if metric is not None and metric._group is self]
+
+
+class Derived(NamedTuple):
+    """The outcome of a `derive`, which each metric that it served keeps until its state changes."""
+
+    state: State
+    setting: tuple[Any, ...]  # all else that the ledger depends on
+    ledger: Ledger
+    units: Units
