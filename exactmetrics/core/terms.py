@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..kernels import floats
-from ..kernels.arrays import host
+from ..kernels import floats, maxima
 from ..kernels.floats import ONE, X, Y
+from ..kernels.histograms import check_bins, histogram
 from .state.columns import Chunk, take
 
-_LOWEST = -(2**63)
 _ROOM, _PENDING_TERMS = 2**15, 128  # how many elements, and batches, may wait to be totalled
 _PAIRS = {"weighted": ((X, Y), (ONE, Y)), "moments": ((ONE, X), (ONE, Y), (X, X), (X, Y), (Y, Y))}
 
@@ -38,7 +37,7 @@ class Spec(NamedTuple):
         return (columns, size, floats.WIDE) if kind in _PAIRS else (columns, size + 1, floats.WIDTH)
 
     def identity(self) -> np.ndarray:
-        return np.full(self.shape, _LOWEST if self.kind == "max" else 0, np.int64)
+        return np.full(self.shape, maxima.EMPTY if self.kind == "max" else 0, np.int64)
 
     def combine(self, a: "Total", b: "Total") -> Any:
         """Never in place: states share their tensors, and those made in inference mode are frozen."""
@@ -114,7 +113,7 @@ class Term:
             factors = None if self.factors is None else self._lined_up(self.factors, per_sample)
             return floats.products(values, factors, _PAIRS[self.spec.kind])
         cells = None if self.bins is None else self._lined_up(self._checked_bins(), per_sample)
-        return (_maxima if self.spec.kind == "max" else floats.accumulate)(values, cells, slots)
+        return (maxima.max_keys if self.spec.kind == "max" else floats.accumulate)(values, cells, slots)
 
     def _lined_up(self, elements: Tensor, per_sample: bool) -> Tensor:
         """Of shape ([samples,] columns, n): the elements of each total lie along the last axis."""
@@ -130,19 +129,16 @@ class Term:
     def _counts(self, per_sample: bool) -> Tensor:
         columns, slots = shape = self.spec.shape
         if not per_sample and columns == 1:
-            return _histogram(self.elements, slots, shape)
+            return histogram(self.elements, slots, shape)
         bins, samples = self._checked_bins(), len(self) if per_sample else 1
         starts = torch.arange(0, samples * columns * slots, slots, device=bins.device)
         starts = starts.view(samples, columns, *[1] * (bins.ndim - 2)) if bins.ndim > 1 else starts
-        return _histogram(bins + starts, starts.numel() * slots, (samples, *shape) if per_sample else shape)
+        return histogram(bins + starts, starts.numel() * slots, (samples, *shape) if per_sample else shape)
 
     def _checked_bins(self) -> Tensor:
-        """A bin out of range would land in another total. Only the host can look without waiting."""
+        """The bins, checked, since one out of range would be counted in another column's or sample's total."""
         assert self.bins is not None
-        if self.bins.is_cpu and self.bins.dtype != torch.bool and self.bins.numel():
-            bins, size = self.bins.numpy(), self.spec.size or 1
-            if bins.item(bins.argmin()) < 0 or bins.item(bins.argmax()) > size:
-                raise _out_of_range(size)
+        check_bins(self.bins, self.spec.size or 1)
         return self.bins
 
     def stored(self, name: str) -> Chunk:
@@ -307,43 +303,3 @@ def _bins(elements: Tensor, bins: Tensor | None, size: int | None, where: Tensor
     if bins is None or size is None:
         return ~where.expand_as(elements)
     return torch.where(where, bins if size <= 127 and bins.dtype != torch.bool else bins.long(), size)
-
-
-def _histogram(cells: Tensor, size: int, shape: tuple[int, ...]) -> Tensor:
-    if not cells.is_cpu:  # bincount would wait for the device, to learn the largest bin
-        flat = cells.reshape(-1).long()
-        return flat.new_zeros(size).index_add_(0, flat, flat.new_ones(1).expand_as(flat)).view(shape)
-    try:
-        return torch.from_numpy(np.bincount(cells.numpy().ravel(), minlength=size).reshape(shape))
-    except (ValueError, MemoryError):
-        raise _out_of_range(shape[-1] - 1) from None
-
-
-def _out_of_range(size: int) -> InputError:
-    return InputError(
-        f"Bins must lie in 0 to {size - 1}, but some lie outside. For a classification metric this is "
-        "a label outside the classes: validate_args=True names it."
-    )
-
-
-def _flip(bits: Any) -> Any:
-    """Maps the bits of floats to integers of the same order, and back."""
-    return bits ^ ((bits >> 63) & (2**63 - 1))
-
-
-def _maxima(values: Tensor, cells: Tensor | None, size: int) -> Tensor:
-    """The keys of the maxima along the last axis. Adding 0.0 leaves one zero, so that order cannot matter."""
-    shape = (*values.shape[:-1], size)
-    if cells is None and values.is_cpu and values.numel():
-        top, totals = np.add(host(values).max(-1), 0.0, dtype=np.float64), np.full(shape, _LOWEST)
-        totals[..., 0] = np.where(top != top, 2**63 - 1, _flip(top.view(np.int64)))
-        return torch.from_numpy(totals)
-    wide = (values.cpu() if values.is_mps else values).double() + 0.0
-    keys = torch.where(wide.isnan(), 2**63 - 1, _flip(wide.view(torch.int64)))
-    cells = torch.zeros_like(keys) if cells is None else cells.to(keys.device, torch.int64)
-    return keys.new_full(shape, _LOWEST).scatter_reduce_(-1, cells, keys, "amax")
-
-
-def largest(keys: np.ndarray) -> np.ndarray:
-    """The floats that the totals of a `Max` stand for."""
-    return np.where(keys == _LOWEST, -np.inf, np.asarray(_flip(keys)).view(np.float64))

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..kernels import floats
-from .terms import Spec, largest
+from ..kernels import floats, maxima
+from .terms import Spec
 
 
 class Totals:
@@ -28,7 +28,7 @@ class Totals:
         if kind == "count":
             return torch.from_numpy(self._visible(name).copy())
         if kind == "max":
-            return torch.from_numpy(largest(self._visible(name)))
+            return torch.from_numpy(maxima.from_keys(self._visible(name)))
         if kind == "float":
             return _rounded(self.exact(name))
         try:

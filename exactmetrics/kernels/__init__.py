@@ -1,1 +1,1 @@
-"""Numerical building blocks, tensor in and tensor out. They know no metric and no process group."""
+"""Numerical building blocks that take tensors and return tensors. Start at `dispatch.py`."""

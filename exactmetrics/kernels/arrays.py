@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .dispatch import can_read
+
 Array = Any  # an ndarray or a Tensor; use only the operators and methods that they share
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -16,7 +18,7 @@ def native(values: Tensor) -> Array:
     """The array to work on. Half precision becomes float32, which holds the same values."""
     if values.dtype in HALVES:
         values = values.float()
-    return values.numpy() if values.is_cpu else values
+    return values.numpy() if can_read(values) else values
 
 
 def tensor(values: Array) -> Tensor:

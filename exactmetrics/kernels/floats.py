@@ -20,6 +20,7 @@ from torch import Tensor
 from . import digits
 from .arrays import host
 from .digits import Pairs
+from .dispatch import kernel
 
 LIMBS = 68
 WIDTH, WIDE = LIMBS + 4, 2 * LIMBS + 4
@@ -33,36 +34,116 @@ _SHORT = 2**6  # so few addends leave the limbs below _LOOSE, and so few blocks 
 _HOST_BLOCK, _DEVICE_BLOCK = 2**16, 2**24  # elements; the first is the most that `digits` takes
 
 
+# The device versions, which work from the bits of each value and never wait.
+
+
+def _sum_on_device(values: Tensor, cells: Tensor | None, size: int, width: int = WIDTH) -> Tensor:
+    shape, rows, length = values.shape[:-1], values.shape[:-1].numel(), values.shape[-1]
+    totals = values.new_zeros((rows, size, width), dtype=torch.int64)
+    values, cells = values.reshape(rows, length), None if cells is None else cells.reshape(rows, length)
+    for block in _blocks(rows, length, _DEVICE_BLOCK):
+        _add_values(totals[block[0]], values[block], None if cells is None else cells[block])
+    return totals.view(*shape, size, width)
+
+
+def _products_on_device(x: Tensor, y: Tensor | None, pairs: Pairs) -> Tensor:
+    if y is None:
+        return _count_into_second(_sum_on_device(x, None, len(pairs), WIDE), x.shape[-1])
+    shape, rows, length = x.shape[:-1], x.shape[:-1].numel(), x.shape[-1]
+    totals = x.new_zeros((rows, len(pairs), WIDE), dtype=torch.int64)
+    x, y = x.reshape(rows, length), y.reshape(rows, length)
+    for block in _blocks(rows, length, _DEVICE_BLOCK // 4):
+        _add_products(totals[block[0]], x[block], y[block], pairs)
+    return totals.view(*shape, len(pairs), WIDE)
+
+
+def _add_values(totals: Tensor, values: Tensor, cells: Tensor | None) -> None:
+    starts = _starts(totals) + (0 if cells is None else cells.long() * totals.shape[-1])
+    mantissa, position = _unpack(values)
+    _deposit(totals, starts, mantissa, position + (_point(totals.shape[-1]) - _POINT))
+    _count_values(totals, starts, values)
+    carry(totals)
+
+
+def _add_products(totals: Tensor, x: Tensor, y: Tensor, pairs: Pairs) -> None:
+    factors = [torch.ones_like(x, dtype=torch.float64), x.double(), y.double()]
+    # Halves of 27 and 26 bits, whose products fit int64.
+    halves = [(m & (2**27 - 1), m >> 27, position) for m, position in map(_unpack, factors)]
+    # A product is NaN or infinite only if a factor is: it cannot overflow here.
+    classes = [torch.where(factor.isfinite(), factor.sign(), factor) for factor in factors]
+    for cell, (a, b) in enumerate(pairs):
+        (a_low, a_high, a_position), (b_low, b_high, b_position) = halves[a], halves[b]
+        starts, position = _starts(totals) + cell * WIDE, a_position + b_position
+        _deposit(totals, starts, a_low * b_low, position)
+        _deposit(totals, starts, a_low * b_high + a_high * b_low, position + 27)
+        _deposit(totals, starts, a_high * b_high, position + 54)
+        _count_values(totals, starts, classes[a] * classes[b])
+    carry(totals)
+
+
+def _starts(totals: Tensor) -> Tensor:
+    return torch.arange(0, totals.numel(), totals.shape[1:].numel(), device=totals.device)[:, None]
+
+
+def _unpack(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Integers such that a value is mantissa * 2**(position - 1075). The mantissa of NaN or infinity is 0."""
+    if not values.is_floating_point():
+        return values.long(), torch.full_like(values, _POINT, dtype=torch.int64)
+    bits = values.double().view(torch.int64)
+    exponent, fraction = (bits >> 52) & 2047, bits & (2**52 - 1)
+    mantissa = (fraction + (exponent.clamp(max=1) << 52)) * (exponent != 2047) * ((bits >> 63) | 1)
+    return mantissa, exponent.clamp(min=1)
+
+
+def _deposit(totals: Tensor, starts: Tensor, mantissa: Tensor, position: Tensor) -> None:
+    """Shifted to a limb's edge, a mantissa spans three limbs."""
+    flat, limb, shift = totals.view(-1), (starts + (position >> 5)).reshape(-1), position & 31
+    low, high = ((mantissa & _LOW) << shift).reshape(-1), ((mantissa >> 32) << shift).reshape(-1)
+    flat.index_add_(0, limb, low & _LOW)
+    flat.index_add_(0, limb + 1, (low >> 32) + (high & _LOW))
+    flat.index_add_(0, limb + 2, high >> 32)
+
+
+def _count_values(totals: Tensor, starts: Tensor, values: Tensor) -> None:
+    counter = torch.where(values.isfinite(), COUNT, torch.where(values.isnan(), NAN, POSITIVE_INF + (values < 0)))
+    places = (starts + totals.shape[-1] + counter).reshape(-1)
+    totals.view(-1).index_add_(0, places, torch.ones_like(places))
+
+
+def _count_into_second(totals: Any, length: int) -> Any:
+    """Makes the second total of each pair the sum of `length` ones."""
+    limb, shift = divmod(2 * _POINT, 32)
+    for place, content in (limb, length << shift & _LOW), (limb + 1, length << shift >> 32), (COUNT, length):
+        totals[..., 1, place] += content
+    return totals
+
+
+# The kernels.
+
+
+@kernel(device=_sum_on_device, needs_float64=True)
 def accumulate(values: Tensor, cells: Tensor | None, size: int) -> Tensor:
-    """Adds up the last axis, each value to the total numbered in `cells` (or to the first): (..., size, WIDTH)."""
-    if values.is_cpu or values.is_mps:  # which has no float64
-        return torch.from_numpy(_sum_on_host(host(values), None if cells is None else host(cells), size, WIDTH))
-    return _sum_on_device(values, cells, size, WIDTH)
+    """Exact sums along the last axis, of shape (..., size, WIDTH).
+
+    Each value is added to the total that `cells` numbers, or to the first if `cells` is None.
+    """
+    return torch.from_numpy(_sum_on_host(host(values), None if cells is None else host(cells), size, WIDTH))
 
 
+@kernel(device=_products_on_device, needs_float64=True)
 def products(x: Tensor, y: Tensor | None, pairs: Pairs) -> Tensor:
-    """Along the last axis, the sum of the products of each of `pairs`: (..., pairs, WIDE).
+    """Along the last axis, the exact sum of the products of each of `pairs`, of shape (..., pairs, WIDE).
 
     Integer factors are first rounded to float64. Without `y`, the two totals are the sum and the number of `x`.
     """
-    on_host, length, size = x.is_cpu or x.is_mps, x.shape[-1], len(pairs)
-    totals: Any
     if y is None:
-        totals = _sum_on_host(host(x), None, size, WIDE) if on_host else _sum_on_device(x, None, size, WIDE)
-        limb, shift = divmod(2 * _POINT, 32)
-        for place, content in (limb, length << shift & _LOW), (limb + 1, length << shift >> 32), (COUNT, length):
-            totals[..., 1, place] += content
-    elif on_host:
-        totals = _products_on_host(host(x), host(y), pairs)
-    else:
-        totals = _products_on_device(x, y, pairs)
-    return torch.from_numpy(totals) if on_host else totals
+        return torch.from_numpy(_count_into_second(_sum_on_host(host(x), None, len(pairs), WIDE), x.shape[-1]))
+    return torch.from_numpy(_products_on_host(host(x), host(y), pairs))
 
 
+@kernel(device=lambda a, b: carry(a + b))
 def add(a: Tensor, b: Tensor) -> Tensor:
-    """The sum of two arrays of totals."""
-    if not a.is_cpu:
-        return carry(a + b)
+    """The sum of two arrays of totals. The host can see whether a carry is needed; a device always carries."""
     totals = a.numpy() + b.numpy()
     if totals.size and max(totals.item(totals.argmax()), -totals.item(totals.argmin())) > _LOOSE:
         carry(totals)
@@ -182,77 +263,3 @@ def _set_product(total: np.ndarray, a: float, b: float) -> None:
     (a, a_scale), (b, b_scale) = a.as_integer_ratio(), b.as_integer_ratio()
     digits.add_integer(total, a * b, _point(len(total)) + 1 - (a_scale * b_scale).bit_length())
     total[COUNT] = 1
-
-
-# On any device, without waiting for it: from the bits of each value.
-
-
-def _sum_on_device(values: Tensor, cells: Tensor | None, size: int, width: int) -> Tensor:
-    shape, rows, length = values.shape[:-1], values.shape[:-1].numel(), values.shape[-1]
-    totals = values.new_zeros((rows, size, width), dtype=torch.int64)
-    values, cells = values.reshape(rows, length), None if cells is None else cells.reshape(rows, length)
-    for block in _blocks(rows, length, _DEVICE_BLOCK):
-        _add_values(totals[block[0]], values[block], None if cells is None else cells[block])
-    return totals.view(*shape, size, width)
-
-
-def _products_on_device(x: Tensor, y: Tensor, pairs: Pairs) -> Tensor:
-    shape, rows, length = x.shape[:-1], x.shape[:-1].numel(), x.shape[-1]
-    totals = x.new_zeros((rows, len(pairs), WIDE), dtype=torch.int64)
-    x, y = x.reshape(rows, length), y.reshape(rows, length)
-    for block in _blocks(rows, length, _DEVICE_BLOCK // 4):
-        _add_products(totals[block[0]], x[block], y[block], pairs)
-    return totals.view(*shape, len(pairs), WIDE)
-
-
-def _add_values(totals: Tensor, values: Tensor, cells: Tensor | None) -> None:
-    starts = _starts(totals) + (0 if cells is None else cells.long() * totals.shape[-1])
-    mantissa, position = _unpack(values)
-    _deposit(totals, starts, mantissa, position + (_point(totals.shape[-1]) - _POINT))
-    _tally(totals, starts, values)
-    carry(totals)
-
-
-def _add_products(totals: Tensor, x: Tensor, y: Tensor, pairs: Pairs) -> None:
-    factors = [torch.ones_like(x, dtype=torch.float64), x.double(), y.double()]
-    # Halves of 27 and 26 bits, whose products fit int64.
-    halves = [(m & (2**27 - 1), m >> 27, position) for m, position in map(_unpack, factors)]
-    # A product is NaN or infinite only if a factor is: it cannot overflow here.
-    classes = [torch.where(factor.isfinite(), factor.sign(), factor) for factor in factors]
-    for cell, (a, b) in enumerate(pairs):
-        (a_low, a_high, a_position), (b_low, b_high, b_position) = halves[a], halves[b]
-        starts, position = _starts(totals) + cell * WIDE, a_position + b_position
-        _deposit(totals, starts, a_low * b_low, position)
-        _deposit(totals, starts, a_low * b_high + a_high * b_low, position + 27)
-        _deposit(totals, starts, a_high * b_high, position + 54)
-        _tally(totals, starts, classes[a] * classes[b])
-    carry(totals)
-
-
-def _starts(totals: Tensor) -> Tensor:
-    return torch.arange(0, totals.numel(), totals.shape[1:].numel(), device=totals.device)[:, None]
-
-
-def _unpack(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Integers such that a value is mantissa * 2**(position - 1075). The mantissa of NaN or infinity is 0."""
-    if not values.is_floating_point():
-        return values.long(), torch.full_like(values, _POINT, dtype=torch.int64)
-    bits = values.double().view(torch.int64)
-    exponent, fraction = (bits >> 52) & 2047, bits & (2**52 - 1)
-    mantissa = (fraction + (exponent.clamp(max=1) << 52)) * (exponent != 2047) * ((bits >> 63) | 1)
-    return mantissa, exponent.clamp(min=1)
-
-
-def _deposit(totals: Tensor, starts: Tensor, mantissa: Tensor, position: Tensor) -> None:
-    """Shifted to a limb's edge, a mantissa spans three limbs."""
-    flat, limb, shift = totals.view(-1), (starts + (position >> 5)).reshape(-1), position & 31
-    low, high = ((mantissa & _LOW) << shift).reshape(-1), ((mantissa >> 32) << shift).reshape(-1)
-    flat.index_add_(0, limb, low & _LOW)
-    flat.index_add_(0, limb + 1, (low >> 32) + (high & _LOW))
-    flat.index_add_(0, limb + 2, high >> 32)
-
-
-def _tally(totals: Tensor, starts: Tensor, values: Tensor) -> None:
-    counter = torch.where(values.isfinite(), COUNT, torch.where(values.isnan(), NAN, POSITIVE_INF + (values < 0)))
-    places = (starts + totals.shape[-1] + counter).reshape(-1)
-    totals.view(-1).index_add_(0, places, torch.ones_like(places))

@@ -12,17 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.row_sums import row_sums
+
 ROUNDING = 2.0**-53
-
-
-def fold(terms: Tensor) -> Tensor:
-    """Sums each row by halves, in place. `Tensor.sum` chooses its order by shape, threads and device."""
-    width = terms.shape[1]
-    while width > 1:
-        half = width // 2
-        terms[:, :half] += terms[:, width - half : width]
-        width -= half
-    return terms[:, 0]
 
 
 class Distance:
@@ -84,7 +76,7 @@ class L2(Distance):
 
     def keys(self, queries: Tensor, gallery: Tensor) -> Tensor:
         difference = self.points(queries).sub_(self.points(gallery))
-        return fold(difference.mul_(difference))
+        return row_sums(difference.mul_(difference))
 
     def from_products(self, products: Tensor, left: Tensor, right: Tensor) -> Tensor:
         return products.mul_(-2).add_(left).add_(right)
@@ -102,7 +94,7 @@ class Dot(Distance):
     euclidean = False
 
     def keys(self, queries: Tensor, gallery: Tensor) -> Tensor:
-        return 0.0 - 2 * fold(self.points(queries).mul_(self.points(gallery)))
+        return 0.0 - 2 * row_sums(self.points(queries).mul_(self.points(gallery)))
 
     def from_products(self, products: Tensor, left: Tensor, right: Tensor) -> Tensor:
         return 0.0 - 2 * products
@@ -125,7 +117,7 @@ class Cosine(Distance):
         # Dividing by the largest element first makes parallel rows equal, bit for bit.
         rows = rows.double()
         rows /= rows.abs().amax(1, keepdim=True).clamp_(min=5e-324)
-        return rows.div_(fold(rows * rows).clamp_(min=1).sqrt_()[:, None])
+        return rows.div_(row_sums(rows * rows).clamp_(min=1).sqrt_()[:, None])
 
     def reach(self, largest: float) -> float:
         return 1.0
@@ -140,10 +132,10 @@ class Cosine(Distance):
 
     def keys(self, queries: Tensor, gallery: Tensor) -> Tensor:
         left, right = (rows.double().sign_() if self.signs else _tamed(rows) for rows in (queries, gallery))
-        keys = self.from_products(fold(left * right), fold(left * left), fold(right * right))
+        keys = self.from_products(row_sums(left * right), row_sums(left * left), row_sums(right * right))
         if (near := keys.isnan()).any():
             difference = self.points(left[near]).sub_(self.points(right[near]))
-            keys[near] = fold(difference.mul_(difference))
+            keys[near] = row_sums(difference.mul_(difference))
         return keys
 
     def from_products(self, products: Tensor, left: Tensor, right: Tensor) -> Tensor:

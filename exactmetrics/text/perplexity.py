@@ -10,8 +10,8 @@ from torch import Tensor
 from ..core import Data, ExactMetric, Sum
 from ..core.inputs import as_integers, as_tensor, refuse
 from ..errors import InputError
-
-_HOST_BLOCK, _DEVICE_BLOCK = 2**18, 2**24  # logits that are held in float64 at a time
+from ..kernels.dispatch import can_read, tuned, where_float64_works
+from ..kernels.row_sums import row_sums
 
 
 class Perplexity(ExactMetric):
@@ -48,13 +48,12 @@ class Perplexity(ExactMetric):
                 f"Perplexity takes `preds` of shape (B, T, V) and `target` of shape (B, T), got {tuple(preds.shape)} "
                 f"and {tuple(target.shape)}. Keep the vocabulary last, and do not flatten the tokens."
             )
-        if preds.is_mps:  # it has no float64
-            preds = preds.cpu()
+        preds = where_float64_works(preds)
         target, vocabulary = target.to(preds.device), preds.shape[2]
         counted = (
             torch.ones_like(target, dtype=torch.bool) if self.ignore_index is None else target != self.ignore_index
         )
-        if self.validate_args or target.is_cpu:
+        if self.validate_args or can_read(target):
             outside = counted & ((target < 0) | (target >= vocabulary))
             refuse(outside, target, f"`target` must lie in 0 to {vocabulary - 1}", "Name padding as ignore_index.")
         loss = _token_losses(preds, target, counted)
@@ -79,21 +78,12 @@ def _token_losses(logits: Tensor, target: Tensor, counted: Tensor) -> Tensor:
     length, vocabulary = logits.shape[1:]
     loss = torch.zeros(target.numel(), dtype=torch.float64, device=logits.device)
     labels = (target * counted).reshape(-1, 1)
-    tokens = counted.reshape(-1).nonzero()[:, 0] if logits.is_cpu else torch.arange(len(loss), device=logits.device)
-    for block in tokens.split(max(1, (_HOST_BLOCK if logits.is_cpu else _DEVICE_BLOCK) // vocabulary)):
+    tokens = counted.reshape(-1).nonzero()[:, 0] if can_read(counted) else torch.arange(len(loss), device=logits.device)
+    at_once = tuned(logits.device, host=2**18, accelerator=2**24)  # logits that are held in float64
+    for block in tokens.split(max(1, at_once // vocabulary)):
         rows = logits[block // length, block % length]  # a reshape would copy all of logits[:, :-1]
         top = rows.amax(1, keepdim=True)
         shifted = rows.double().sub_(top.double())
         chosen = shifted.gather(1, labels[block])[:, 0]
-        loss.index_copy_(0, block, _row_sums(shifted.exp_()).log() - chosen)
+        loss.index_copy_(0, block, row_sums(shifted.exp_()).contiguous().log() - chosen)
     return loss.view(target.shape)
-
-
-def _row_sums(rows: Tensor) -> Tensor:
-    """Folds each row onto itself. Unlike those of `sum`, these additions do not vary with threads, layout or batch."""
-    width = rows.shape[1]
-    while width > 1:
-        half = width // 2
-        rows[:, :half].add_(rows[:, width - half : width])
-        width -= half
-    return rows[:, 0].contiguous()

@@ -7,8 +7,8 @@ import torch
 
 import exactmetrics as em
 from exactmetrics.core import Max, terms
-from exactmetrics.core.terms import largest, moments, settled, stored_total, weighted
-from exactmetrics.kernels import floats
+from exactmetrics.core.terms import moments, settled, stored_total, weighted
+from exactmetrics.kernels import floats, maxima
 
 KINDS = {
     "count": lambda x, bins: em.Count(bins, 4),
@@ -35,7 +35,7 @@ def data(*shape):
 def read(term, total=None):
     totals = term.spec.visible((term.total() if total is None else total).numpy())
     if term.spec.kind in ("count", "max"):
-        return (totals if term.spec.kind == "count" else largest(totals)).tolist()
+        return (totals if term.spec.kind == "count" else maxima.from_keys(totals)).tolist()
     return floats.exact(totals).tolist(), floats.count(totals).tolist()
 
 

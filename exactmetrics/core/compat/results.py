@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...kernels import floats
+from ...kernels.dispatch import widest_float
 
 
 def delivered(value: Any, device: torch.device) -> Any:
@@ -21,7 +22,7 @@ def delivered(value: Any, device: torch.device) -> Any:
     if not isinstance(value, Tensor):
         value = torch.from_numpy(np.array(floats.rounded(value) if isinstance(value, Fraction) else value))
     if value.is_floating_point():
-        value = value.to(torch.float32 if device.type == "mps" else torch.float64)
+        value = value.to(widest_float(device))
     elif not value.is_complex():
         value = value.to(torch.int64)
     value = value.to(device)

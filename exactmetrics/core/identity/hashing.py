@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...distributed import codec
+from ...kernels.dispatch import where_float64_works
 
 MODULUS = 2**64
 
@@ -54,7 +55,7 @@ def _words(values: Tensor) -> Tensor:
         return _words(values.real) + _words(values.imag) * 0x2545F4914F6CDD1D
     if not values.is_floating_point():
         return values.long() + 1
-    wide = values.cpu().double() if values.device.type == "mps" else values.double()
+    wide = where_float64_works(values).double()
     bits = torch.where(wide.isnan(), 1 << 62, wide.view(torch.int64))
     whole = wide.nan_to_num(0.5).clamp(-(2.0**62), 2.0**62).to(torch.int64)
     return torch.where(whole == wide, whole + 1, bits ^ (bits >> 32))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...search.distances import fold
+from ...kernels.row_sums import row_sums
 from ...search.libraries import in_threads
 from ...search.pairs import ranges
 from .table import Table, narrow
@@ -75,7 +75,7 @@ class Nearby(Positives):
 
     def gain(self, queries: np.ndarray, rows: np.ndarray) -> np.ndarray:
         squares = torch.from_numpy(np.square(self.queries[queries] - self.gallery[rows]))
-        return np.sqrt(fold(squares).numpy()) <= self.radius
+        return np.sqrt(row_sums(squares).numpy()) <= self.radius
 
     def _search(self, queries: np.ndarray, count_only: bool) -> np.ndarray:
         found = np.empty(len(queries), np.int64 if count_only else object)

@@ -1,0 +1,105 @@
+"""Every choice that depends on the device. No other file looks at a device's type.
+
+The *host* is the CPU, and any other device is an *accelerator*. Reading a value from an accelerator makes the host wait
+for all the work queued there, so an `update` avoids it.
+
+| To | Use |
+|---|---|
+| run NumPy on the host and torch on an accelerator | `@kernel` |
+| check values only where that costs no wait | `can_read` |
+| compute in float64, which Apple's MPS lacks | `where_float64_works`, `widest_float` |
+| pick a block size, a memory budget or an algorithm | `tuned` |
+| bring two tensors to one device | `accelerator_of`, `send` |
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Kernel(NamedTuple):
+    """The versions of one computation. They take the same arguments and give the same result, bit for bit."""
+
+    reference: Callable[..., Any]  # for tensors on the host, usually in NumPy
+    device: Callable[..., Any]  # in torch, for tensors on any device
+
+
+KERNELS: dict[str, Kernel] = {}  # by function name; tests/kernels/test_versions.py needs a case for each
+
+
+def kernel(*, device: Callable[..., Any], needs_float64: bool = False) -> Callable[[F], F]:
+    """Registers the decorated function as a kernel's reference version, and replaces it with one that dispatches.
+
+    The device of the first argument decides. Pass all arguments by position.
+
+    Args:
+        device: the version for accelerators. It must not wait, unless the size of its result depends on the values.
+        needs_float64: on a device without float64, copy the tensors to the host and run the reference there.
+    """
+
+    def register(reference: F) -> F:
+        KERNELS[reference.__name__] = Kernel(reference, device)
+
+        @functools.wraps(reference)
+        def dispatch(first: Tensor, *rest: Any) -> Any:
+            if first.is_cpu:
+                return reference(first, *rest)
+            if needs_float64 and not _has_float64(first.device):
+                return reference(first.cpu(), *(each.cpu() if isinstance(each, Tensor) else each for each in rest))
+            return device(first, *rest)
+
+        return cast(F, dispatch)
+
+    return register
+
+
+# Whether a tensor's values can be read, with `.item()` or `.numpy()`, without waiting for an accelerator.
+# An attrgetter costs half as much as a Python function, and small updates call this several times.
+can_read: Callable[[Tensor], bool] = operator.attrgetter("is_cpu")
+
+
+def is_host(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+def tuned(device: torch.device, *, host: T, accelerator: T) -> T:
+    """The setting that suits `device`. It may change speed and memory, never a result."""
+    return host if is_host(device) else accelerator
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """float64, or float32 on a device that lacks it."""
+    return torch.float64 if _has_float64(device) else torch.float32
+
+
+def where_float64_works(tensor: Tensor) -> Tensor:
+    """The tensor itself, or a copy on the host if its device lacks float64. The dtype stays."""
+    return tensor if tensor.is_cpu or _has_float64(tensor.device) else tensor.cpu()
+
+
+def accelerator_of(values: Iterable[Any]) -> torch.device | None:
+    """The device of the first tensor among `values` that is not on the host, if there is one."""
+    return next((value.device for value in values if isinstance(value, Tensor) and not value.is_cpu), None)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor on `device`. A copy from the host does not wait. float64 becomes float32 if the device lacks it."""
+    if tensor.dtype == torch.float64:
+        tensor = tensor.to(widest_float(device))
+    return tensor.to(device, non_blocking=tensor.is_cpu)
+
+
+def matmul_settings(device: torch.device) -> Any:
+    """The part of `torch.backends` that sets the precision of matrix products on `device`; None in an older torch."""
+    return getattr(torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn, "matmul", None)
+
+
+def _has_float64(device: torch.device) -> bool:
+    return device.type != "mps"

@@ -1,0 +1,108 @@
+"""The versions of every kernel give the same bits. A kernel without a case in `CASES` fails.
+
+The device versions run on CPU tensors here, and on a GPU in tests/test_gpu.py.
+"""
+
+import importlib
+import math
+import pkgutil
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pytest
+import torch
+
+import exactmetrics
+from exactmetrics.kernels import floats
+from exactmetrics.kernels.dispatch import KERNELS
+from exactmetrics.kernels.floats import ONE, X, Y
+
+for module in pkgutil.iter_modules(exactmetrics.kernels.__path__):
+    importlib.import_module(f"exactmetrics.kernels.{module.name}")
+
+
+def raw(result: Any) -> Any:
+    """The dtype, shape and bytes of a tensor, or of each in a tuple."""
+    if isinstance(result, tuple):
+        return [raw(each) for each in result]
+    array = np.asarray(result.cpu() if isinstance(result, torch.Tensor) else result)
+    return array.dtype, array.shape, array.tobytes()
+
+
+def exact_values(totals: torch.Tensor) -> Any:
+    """One exact sum can be spread over its limbs in many ways, so compare the values and the counters."""
+    array = totals.cpu().numpy()
+    return array.shape, repr(floats.exact(array).tolist()), array[..., floats.COUNT :].tolist()
+
+
+class Case(NamedTuple):
+    arguments: Callable[[], Iterator[tuple[Any, ...]]]
+    read: Callable[[Any], Any] = raw
+
+
+def matrices() -> Iterator[torch.Tensor]:
+    """Every dtype, then values of very different sizes, special values, a strided view, one value and none."""
+    generator = torch.Generator().manual_seed(0)
+    usual = torch.randn(3, 200, dtype=torch.float64, generator=generator)
+    for dtype in torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int8:
+        yield (usual * 20).to(dtype)
+    yield usual > 0
+    yield usual * 2.0 ** torch.randint(-1070, 1000, usual.shape, generator=generator).double()
+    yield torch.tensor([[0.0, -0.0], [-0.0, -0.0], [math.inf, 1], [-math.inf, math.inf], [2, math.nan]])
+    yield usual.T[::9]
+    yield usual[:1, :1]
+    yield usual[:, :0]
+
+
+def with_cells() -> Iterator[tuple[Any, ...]]:
+    for values in matrices():
+        yield values, None, 2
+        yield values, (torch.arange(values.numel()) % 7 % 4).view(values.shape), 5
+
+
+def factors() -> Iterator[tuple[Any, ...]]:
+    for x in matrices():
+        yield x, None, ((X, Y), (ONE, Y))
+        yield x, x.flip(1), ((ONE, X), (ONE, Y), (X, X), (X, Y), (Y, Y))
+
+
+def two_totals() -> Iterator[tuple[Any, ...]]:
+    for values in matrices():
+        totals = floats.accumulate(values, None, 1)
+        yield totals, totals.flip(0)
+        yield totals << 12, totals  # large enough to need a carry
+
+
+def bins() -> Iterator[tuple[Any, ...]]:
+    for dtype in torch.int64, torch.int16, torch.uint8, torch.bool:
+        yield (torch.arange(600).view(20, 30) ** 2 % 11).to(dtype).T, 12, (3, 4)
+    yield torch.zeros(0, dtype=torch.int64), 3, (1, 3)
+
+
+CASES = {
+    "accumulate": Case(with_cells, exact_values),
+    "products": Case(factors, exact_values),
+    "add": Case(two_totals, exact_values),
+    "histogram": Case(bins),
+    "max_keys": Case(with_cells),
+}
+
+
+def copies(arguments: tuple[Any, ...], device: str) -> list[Any]:
+    """Some kernels overwrite their arguments."""
+    return [each.to(device, copy=True) if isinstance(each, torch.Tensor) else each for each in arguments]
+
+
+def check_versions_agree(name: str, device: str) -> None:
+    kernel, case = KERNELS[name], CASES[name]
+    examples = list(case.arguments())
+    assert examples
+    for arguments in examples:
+        expected = case.read(kernel.reference(*copies(arguments, "cpu")))
+        assert case.read(kernel.device(*copies(arguments, device))) == expected, arguments
+
+
+@pytest.mark.parametrize("name", sorted(KERNELS.keys() | CASES.keys()))
+def test_the_versions_of_a_kernel_give_the_same_bits(name: str) -> None:
+    check_versions_agree(name, "cpu")
