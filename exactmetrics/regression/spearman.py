@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import Data
+from ..core import Data, Job, Units
+from ..core.state.columns import join
 from ..core.terms import moments
 from ..kernels import floats
 from ..kernels.arrays import host
@@ -17,10 +18,10 @@ from ._shared.moments import Moments
 
 
 class SpearmanCorrCoef(Correlation):
-    """Pearson's correlation of the ranks. Tied values share their mean rank, and infinite ones rank as usual.
+    """Pearson's correlation of the values' rankings. Ties share their mean position, and infinities sort as usual.
 
     It is 0 if either side is constant, and NaN if one holds NaN. Every sample is kept, and `compute` brings
-    them all to every rank.
+    them all to every process.
 
     Args:
         num_outputs: as for `PearsonCorrCoef`.
@@ -39,23 +40,38 @@ class SpearmanCorrCoef(Correlation):
     def update_key(self) -> tuple[Any, ...]:
         return "pairs", self.num_outputs
 
+    def derive(self, job: Job) -> Units:
+        """Ranks each output over the whole dataset. The order of the rows plays no part."""
+        own = job.local("preds", "target")
+        pieces = [piece for piece in job.gather(own) if piece]
+        preds, target = (host(join([piece[name] for piece in pieces])).T for name in ("preds", "target"))
+        return Units(facts={"correlations": [_spearman(*pair) for pair in zip(preds, target, strict=True)]})
+
     def finish(self, data: Data) -> np.ndarray:
-        preds, target = (host(column).T for column in data.ordered("preds", "target").values())
-        return np.array([_spearman(*pair) for pair in zip(preds, target, strict=True)])
+        return np.array(data.facts["correlations"])
 
 
 def _spearman(preds: np.ndarray, target: np.ndarray) -> float:
     if np.isnan(preds).any() or np.isnan(target).any():
         return math.nan
-    (sums,) = floats.exact(moments(_ranks(preds), _ranks(target)).total().numpy())
+    target = target[np.argsort(preds)]
+    by_target = np.argsort(target)
+    rankings = _mean_positions(np.sort(preds))[by_target], _mean_positions(target[by_target])
+    (sums,) = floats.exact(moments(*(torch.from_numpy(each)[:, None] for each in rankings)).total().numpy())
     return Moments(len(preds), *sums).correlation() or 0.0
 
 
-def _ranks(values: np.ndarray) -> Tensor:
-    """A column of mean ranks, counted from 0."""
-    order = np.argsort(values)
-    ordered = values[order]
-    edges = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1], [True]]))
-    ranks = np.empty(len(values))
-    ranks[order] = np.repeat((edges[:-1] + edges[1:] - 1) / 2, np.diff(edges))
-    return torch.from_numpy(ranks)[:, None]
+def _mean_positions(ordered: np.ndarray) -> np.ndarray:
+    """The position of each of the sorted values, averaged within ties.
+
+    `rankdata` gets only the ties, already sorted: on all values, its stable sort would triple the time.
+    """
+    from scipy.stats import rankdata
+
+    repeats = ordered[1:] == ordered[:-1]
+    tied = np.flatnonzero(np.append(repeats, False) | np.append(False, repeats))
+    positions = np.arange(len(ordered), dtype=np.float64)
+    if len(tied):
+        values = ordered[tied].astype(np.float64) if ordered.dtype.kind == "f" else ordered[tied]
+        positions[tied] += rankdata(values) - np.arange(1, len(tied) + 1)
+    return positions
