@@ -147,6 +147,15 @@ def multiclass_ap(package, preds, target):
     return loop(partial(package.AveragePrecision, task="multiclass", num_classes=preds.shape[1]), 256, preds, target)
 
 
+def three_curves(package, preds, target):
+    names = "AUROC", "AveragePrecision", "ROC"
+    metrics = torchmetrics.MetricCollection({name: getattr(package, name)(task="binary") for name in names})
+    for batch in data.batches(65_536, preds, target):
+        metrics.update(*batch)
+    values = metrics.compute()
+    return [float(values[name]) for name in names[:2]]
+
+
 def floats(scale):
     return (torch.randn(int(4_000_000 * scale), generator=data.generator()) + 1,)
 
@@ -218,6 +227,12 @@ CASES = {
         65_536,
         6,
         **{"scikit-learn": partial(scikit_learn, "roc_auc_score")},
+    ),
+    "curves": Case(
+        "binary AUROC, AP and ROC in one collection, 5 million scores",
+        binary,
+        partial(three_curves, em),
+        {"TorchMetrics": partial(three_curves, torchmetrics)},
     ),
     "multiclass_ap": Case(
         "multiclass AP, 50,000 x 1,000",

@@ -15,34 +15,34 @@ class _AUROC(Area):
     max_fpr: float | None = None
 
     def finish(self, data: Data) -> np.ndarray:
-        tallies = self._tallies(data, "unused")
+        classes = self._class_counts(data)
         for side in ("positives", "negatives"):
-            self._warn_of_gaps(data, tallies, side, "the area counts as 0")
-        return self._summarised(tallies, self._area)
+            self._warn_of_absent(data, classes, side, "the area counts as 0")
+        return self._summarised(classes, self._area)
 
-    def _area(self, tally: ThresholdCounts) -> float:
-        if not (tally.positives and tally.negatives):
+    def _area(self, counts: ThresholdCounts) -> float:
+        if not (counts.positives and counts.negatives):
             return 0.0
         limit = self.max_fpr or 1.0
-        if limit == 1 and tally.tied is not None:
-            beaten = (2 * (tally.negatives - tally.fp) + tally.tied).astype(np.float64)
-            beaten *= tally.gained()
-            return beaten.sum() / (2 * tally.positives * tally.negatives)
-        fp, tp = _corners(tally)
-        area = _trapezoids(fp / tally.negatives, tp / tally.positives, limit)
+        if limit == 1 and counts.tied is not None:
+            beaten = (2 * (counts.negatives - counts.fp) + counts.tied).astype(np.float64)
+            beaten *= counts.gained()
+            return beaten.sum() / (2 * counts.positives * counts.negatives)
+        fp, tp = _corners(counts)
+        area = _trapezoids(fp / counts.negatives, tp / counts.positives, limit)
         if limit == 1 or not (fp.any() and tp.any()):
             return area
         chance = limit * limit / 2
         return (1 + (area - chance) / (limit - chance)) / 2
 
 
-def _corners(tally: ThresholdCounts) -> tuple[np.ndarray, np.ndarray]:
+def _corners(counts: ThresholdCounts) -> tuple[np.ndarray, np.ndarray]:
     """The false and true positives at the corners of the curve, from left to right."""
-    if tally.tied is None:
-        return tally.fp[::-1], tally.tp[::-1]
-    fp = np.column_stack([tally.fp, tally.fp - tally.tied]).ravel()[::-1]
-    tp = np.column_stack([tally.tp, tally.tp - tally.gained()]).ravel()[::-1]
-    return np.append(fp, tally.negatives), np.append(tp, tally.positives)
+    if counts.tied is None:
+        return counts.fp[::-1], counts.tp[::-1]
+    fp = np.column_stack([counts.fp, counts.fp - counts.tied]).ravel()[::-1]
+    tp = np.column_stack([counts.tp, counts.tp - counts.gained()]).ravel()[::-1]
+    return np.append(fp, counts.negatives), np.append(tp, counts.positives)
 
 
 def _trapezoids(x: np.ndarray, y: np.ndarray, limit: float) -> float:

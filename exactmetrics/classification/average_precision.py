@@ -13,17 +13,17 @@ from ._shared.threshold_counts import ThresholdCounts
 
 class _AveragePrecision(Area):
     def finish(self, data: Data) -> np.ndarray:
-        tallies = self._tallies(data, "unused")
+        classes = self._class_counts(data)
         skips = self.task == "multiclass" and self.thresholds is None
         outcome = "is NaN there and left out of averages" if skips else "counts as 0"
-        self._warn_of_gaps(data, tallies, "positives", f"the average precision {outcome}")
-        return self._summarised(tallies, lambda tally: _area(tally) if tally.positives else np.nan if skips else 0.0)
+        self._warn_of_absent(data, classes, "positives", f"the average precision {outcome}")
+        return self._summarised(classes, lambda counts: _area(counts) if counts.positives else np.nan if skips else 0.0)
 
 
-def _area(tally: ThresholdCounts) -> float:
-    precision = tally.tp / np.maximum(tally.tp + tally.fp, 1)
-    precision *= tally.gained()
-    return precision.sum() / tally.positives
+def _area(counts: ThresholdCounts) -> float:
+    precision = counts.tp / np.maximum(counts.tp + counts.fp, 1)
+    precision *= counts.gained()
+    return precision.sum() / counts.positives
 
 
 class BinaryAveragePrecision(_AveragePrecision, BinaryRanked):

@@ -5,11 +5,12 @@ first takes the entries that have a score outside [0, 1].
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
-from ..core import Data, Sum
+from ..core import Data, Job, Sum
 from ..core.inputs import refuse
 from ..core.state.columns import moved
 from ..kernels.arrays import native, tensor, winners
@@ -62,9 +63,12 @@ class _CalibrationError(ClassificationMetric):
             outcome, bins, where = moved((outcome, bins, where), "cpu")
         return Sum(confidence.add_(outcome, alpha=-1), bins=bins, size=self.n_bins + 2, where=where)
 
+    def _count_outside(self, job: Job, rows: Mapping[str, Any]) -> tuple[int, int]:
+        counts = job.count("as_probabilities").tolist() if "as_probabilities" in job else [0]
+        return counts[-1], sum(counts)
+
     def finish(self, data: Data) -> float:
-        logits = self._are_logits(self.from_logits is None and data.count("as_probabilities")[-1])
-        name = "as_logits" if logits else "as_probabilities"
+        name = "as_logits" if self._are_logits(data) else "as_probabilities"
         counts = data.count(name)
         gaps, shares = divide(abs(data[name].numpy()), counts), divide(counts, counts.sum())
         if self.norm == "max":

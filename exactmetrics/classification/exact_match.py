@@ -22,6 +22,7 @@ class _ExactMatch(Counting):
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
     _scalar = True
+    _decisions_term = "misses"
 
     def _keeps_matrix(self) -> bool:
         return False
@@ -30,9 +31,7 @@ class _ExactMatch(Counting):
         return *super().update_key(), "misses"
 
     def finish(self, data: Data) -> np.ndarray:
-        counts = self._counts(data, "misses")
-        if self.task == "multilabel":
-            counts = self._decided(counts)[..., 0, :]
+        counts = self._decided(data)[..., 0, :] if self.task == "multilabel" else self._counts(data, "misses")
         return divide(counts[..., 0], counts.sum(-1))
 
 

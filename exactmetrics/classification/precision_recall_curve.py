@@ -19,14 +19,14 @@ class _PrecisionRecallCurve(Curve):
         return 1.0 if self.thresholds is None and self.task != "multiclass" else np.nan
 
     def finish(self, data: Data) -> Any:
-        tallies = self._tallies(data, "all")
-        self._warn_of_gaps(data, tallies, "positives", f"the recall is {self._recall_without_positives}")
-        return self._curves(tallies)
+        classes = self._class_counts(data)
+        self._warn_of_absent(data, classes, "positives", f"the recall is {self._recall_without_positives}")
+        return self._curves(data, classes)
 
-    def _curve(self, tally: ThresholdCounts) -> Points:
-        precision = divide(tally.tp, tally.tp + tally.fp, np.nan)
-        recall = divide(tally.tp, tally.positives, self._recall_without_positives)
-        return np.append(precision, 1.0), np.append(recall, 0.0), tally.cuts
+    def _curve(self, counts: ThresholdCounts) -> Points:
+        precision = divide(counts.tp, counts.tp + counts.fp, np.nan)
+        recall = divide(counts.tp, counts.positives, self._recall_without_positives)
+        return np.append(precision, 1.0), np.append(recall, 0.0), counts.thresholds
 
 
 class BinaryPrecisionRecallCurve(_PrecisionRecallCurve, BinaryRanked):

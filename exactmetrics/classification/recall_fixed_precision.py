@@ -13,12 +13,12 @@ from ._shared.threshold_counts import ThresholdCounts
 class _RecallAtFixedPrecision(OperatingPoint):
     min_precision: float
 
-    def _point(self, tally: ThresholdCounts) -> tuple[float, float]:
-        found = tally.tp * (divide(tally.tp, tally.tp + tally.fp) >= self.min_precision)
+    def _point(self, counts: ThresholdCounts) -> tuple[float, float]:
+        found = counts.tp * (divide(counts.tp, counts.tp + counts.fp) >= self.min_precision)
         if not found.any():
             return 0.0, np.nan
         best = np.flatnonzero(found == found.max())[-1]
-        return found[best] / tally.positives, tally.cuts[best]
+        return found[best] / counts.positives, counts.thresholds[best]
 
 
 class BinaryRecallAtFixedPrecision(_RecallAtFixedPrecision, task="binary"):

@@ -15,16 +15,16 @@ class _ROC(Curve):
     _descends = True
 
     def finish(self, data: Data) -> Any:
-        tallies = self._tallies(data, "all")
-        self._warn_of_gaps(data, tallies, "positives", "the true positive rate is 0")
-        self._warn_of_gaps(data, tallies, "negatives", "the false positive rate is 0")
-        return self._curves(tallies)
+        classes = self._class_counts(data)
+        self._warn_of_absent(data, classes, "positives", "the true positive rate is 0")
+        self._warn_of_absent(data, classes, "negatives", "the false positive rate is 0")
+        return self._curves(data, classes)
 
-    def _curve(self, tally: ThresholdCounts) -> Points:
-        fp, tp, cuts = tally.fp, tally.tp, tally.cuts
+    def _curve(self, counts: ThresholdCounts) -> Points:
+        fp, tp, thresholds = counts.fp, counts.tp, counts.thresholds
         if self.thresholds is None:
-            fp, tp, cuts = np.append(fp, 0), np.append(tp, 0), np.append(cuts, 1.0)
-        return divide(fp[::-1], tally.negatives), divide(tp[::-1], tally.positives), cuts[::-1]
+            fp, tp, thresholds = np.append(fp, 0), np.append(tp, 0), np.append(thresholds, 1.0)
+        return divide(fp[::-1], counts.negatives), divide(tp[::-1], counts.positives), thresholds[::-1]
 
 
 class BinaryROC(_ROC, BinaryRanked):

@@ -13,12 +13,12 @@ from ._shared.threshold_counts import ThresholdCounts
 class _SensitivityAtSpecificity(OperatingPoint):
     min_specificity: float
 
-    def _point(self, tally: ThresholdCounts) -> tuple[float, float]:
-        allowed = divide(tally.negatives - tally.fp, tally.negatives, 1.0) >= self.min_specificity
+    def _point(self, counts: ThresholdCounts) -> tuple[float, float]:
+        allowed = divide(counts.negatives - counts.fp, counts.negatives, 1.0) >= self.min_specificity
         if not allowed.any():
             return 0.0, 1.0 if self.thresholds is None else 1e6
-        best = np.flatnonzero(tally.tp == tally.tp[allowed].max())[-1]
-        return tally.tp[best] / max(tally.positives, 1), tally.cuts[best]
+        best = np.flatnonzero(counts.tp == counts.tp[allowed].max())[-1]
+        return counts.tp[best] / max(counts.positives, 1), counts.thresholds[best]
 
 
 class BinarySensitivityAtSpecificity(_SensitivityAtSpecificity, task="binary"):

@@ -5,6 +5,7 @@ import pytest
 from torchmetrics import ClasswiseWrapper, MetricCollection, MetricTracker
 
 import exactmetrics as em
+from exactmetrics.classification._shared import kept_scores
 from tests.classification.samples import draw
 from tests.helpers import alone, bits, feed
 
@@ -48,6 +49,52 @@ def test_metrics_with_the_same_statistics_update_once(classes):
     found = sorted(sorted({name[:2] for name in names}) for names in metrics.compute_groups.values())
     assert found == [[f"{g:02}"] for g in range(len(groups(classes)))]
     assert bits(metrics.compute()) == bits({name: alone(metric, inputs) for name, metric in named().items()})
+
+
+def curves(task, **options):
+    options |= {"task": task, "num_classes": 4, "num_labels": 4}
+    made = [make(**options) for make in (em.AUROC, em.AveragePrecision, em.ROC, em.PrecisionRecallCurve)]
+    made += [em.RecallAtFixedPrecision(min_precision=0.6, **options), em.AUROC(max_fpr=0.4, **options)]
+    return {str(number): metric for number, metric in enumerate(made)}
+
+
+@pytest.mark.parametrize("task", ["binary", "multiclass", "multilabel"])
+@pytest.mark.parametrize("scores", ["tied", "logits"])
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_curves_sort_once_and_keep_their_bits(task, scores, ranks, monkeypatch):
+    inputs = draw(np.random.default_rng(0), 90, task, {"ignore_index": -1}, scores)
+    expected = bits({name: alone(metric, inputs) for name, metric in curves(task, ignore_index=-1).items()})
+    kept, sorts = kept_scores.ClassScores if task == "multiclass" else kept_scores.LabelScores, []
+    sorted_negatives = kept.negatives
+    monkeypatch.setattr(kept, "negatives", lambda *args: sorts.append(1) or sorted_negatives(*args))
+
+    def evaluate(rank):
+        metrics = feed(MetricCollection(curves(task, ignore_index=-1)), inputs, rank, ranks)
+        return [bits(metrics.compute()) for _ in range(2)]
+
+    assert em.testing.simulate(ranks, evaluate) == [[expected] * 2] * ranks
+    assert len(sorts) == ranks
+
+
+@pytest.mark.usefixtures("quietly")
+@pytest.mark.parametrize("target", [[0, 0, 0], [1, 1, 1], [-1, -1, -1], [1, 0, 1], [0, 1, 0]])
+def test_shared_curves_of_degenerate_targets(target):
+    inputs = {"preds": [0.2, 0.7, 0.7], "target": target}
+    expected = {name: alone(metric, inputs) for name, metric in curves("binary", ignore_index=-1).items()}
+    assert bits(alone(MetricCollection(curves("binary", ignore_index=-1)), inputs)) == bits(expected)
+
+
+def test_curves_that_rank_other_scores_do_not_share_a_sort():
+    def made():
+        return {
+            "softmax": em.MulticlassAUROC(4),
+            "raw": em.MulticlassAUROC(4, from_logits=False),
+            "pooled": em.MulticlassROC(4, average="micro"),
+        }
+
+    inputs = draw(np.random.default_rng(0), 60, "multiclass", {}, "logits")
+    expected = {name: alone(metric, inputs) for name, metric in made().items()}
+    assert bits(alone(MetricCollection(made()), inputs)) == bits(expected)
 
 
 @pytest.mark.parametrize("make", [em.MulticlassJaccardIndex, em.MulticlassAveragePrecision])

@@ -7,7 +7,7 @@ import torch
 import exactmetrics as em
 from exactmetrics.classification._shared import kept_scores, threshold_counts
 from exactmetrics.distributed import Peers, codec
-from exactmetrics.kernels import threads
+from exactmetrics.kernels import sorted_counts, threads
 from tests.classification import reference
 from tests.classification.samples import draw
 from tests.helpers import alone, assert_close, bits, feed
@@ -84,11 +84,11 @@ def test_blocks_and_threads_change_no_bit(name, options, samples, scores, monkey
     assert_close(plain, reference.value(name, options, **inputs))
     for module, constant, value in (
         (threshold_counts, "_BLOCK", 1200),
-        (threshold_counts, "_RUN", 7),
+        (sorted_counts, "_RUN", 7),
         (kept_scores, "_TILE", 64),
     ):
         monkeypatch.setattr(module, constant, value)
-    monkeypatch.setattr(threshold_counts, "_FEW", 2)
+    monkeypatch.setattr(sorted_counts, "_FEW", 2)
     monkeypatch.setattr(threads, "_WORTH_SPLITTING", 50)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
     assert bits(alone(getattr(em, name)(**options), inputs)) == bits(plain)

@@ -1,13 +1,14 @@
 """What all classification metrics share: a task, checked options, and averages over classes."""
 
 import inspect
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
 from torchmetrics import Metric
 
-from ...core import ExactMetric
+from ...core import Data, ExactMetric, Job, Units
 from ...core.inputs import no_argument, one_of, suggestion
 from ...errors import InputError
 from . import batches
@@ -43,8 +44,24 @@ class ClassificationMetric(ExactMetric):
     def update_key(self) -> tuple[Any, ...]:
         return self.task, self.num_classes, self.num_labels, self.ignore_index, self.validate_args
 
-    def _are_logits(self, any_outside: Any) -> bool:
-        return bool(any_outside) if self.from_logits is None else self.from_logits
+    def derive(self, job: Job) -> Units:
+        rows = super().derive(job).terms
+        return Units(rows, facts=self._logit_facts(lambda: self._count_outside(job, rows)))
+
+    def _count_outside(self, job: Job, rows: Mapping[str, Any]) -> tuple[int, int]:
+        """How many scores of the whole dataset cannot be probabilities, and how many scores there are."""
+        return 0, 0
+
+    def _logit_facts(self, count_outside: Callable[[], tuple[int, int]]) -> dict[str, Any]:
+        """Decides for the whole dataset whether its scores are logits."""
+        if self.from_logits is not None:
+            return {"logits": self.from_logits}
+        outside, total = count_outside()
+        return {"logits": outside > 0, "scores outside": outside, "scores": total}
+
+    def _are_logits(self, data: Data) -> bool:
+        """What `derive` decided."""
+        return data.facts["logits"]
 
     @property
     def _columns(self) -> int:

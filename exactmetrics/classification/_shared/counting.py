@@ -6,13 +6,14 @@ Multiclass: "pairs" is the confusion matrix. With many classes, "targets" (by cl
 "predictions" hold just its diagonal and margins.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...core import Count, Data
+from ...core import Count, Data, Job
 from ...errors import InputError
 from ...kernels.arrays import Array, bits, host, native, tensor
 from . import batches, logit_rules
@@ -42,6 +43,7 @@ class Counting(ClassificationMetric):
     multidim_average: Multidim = "global"
     zero_division = 0.0
     _needs_matrix = False
+    _decisions_term = "cells"  # the term that counts binary decisions, both as logits and as probabilities
 
     def _configure(self, **options: Any) -> None:
         super()._configure(**options)
@@ -124,16 +126,24 @@ class Counting(ClassificationMetric):
             return data[name].numpy()
         return host(data.ordered(name)[name])
 
-    def _decided(self, cells: np.ndarray) -> np.ndarray:
-        """From counts by (outside, ..., as a logit, as a probability), in that order of digits, to (..., decision)."""
+    def _count_outside(self, job: Job, rows: Mapping[str, Any]) -> tuple[int, int]:
+        name = self._decisions_term
+        if self.task == "multiclass" or not (name in job or name in rows):
+            return 0, 0
+        counts = job[name].numpy() if name in job else host(rows[name])
+        inside, outside = counts.reshape(-1, 2, counts.shape[-1] // 2).sum((0, 2)).tolist()
+        return outside, inside + outside
+
+    def _decided(self, data: Data) -> np.ndarray:
+        """Turns counts by the digits (outside, ..., as a logit, as a probability) into counts by (..., decision)."""
+        cells = self._counts(data, self._decisions_term)
         cells = cells.reshape(*cells.shape[:-1], 2, -1, 2, 2)
-        logits = self._are_logits(cells[..., 1, :, :, :].any())
-        return cells.sum((-4, -1 if logits else -2))
+        return cells.sum((-4, -1 if self._are_logits(data) else -2))
 
     def _matrix(self, data: Data) -> np.ndarray:
         """Counts by (target, prediction) on the last two axes."""
         if self.task != "multiclass":
-            return self._decided(self._counts(data, "cells"))
+            return self._decided(data)
         pairs, classes = self._counts(data, "pairs"), self.num_classes or 2
         return pairs.reshape(*pairs.shape[:-1], classes, classes)
 

@@ -5,7 +5,7 @@ entries of each class by (thresholds reached, target); a last bin of the first t
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -17,7 +17,7 @@ from ...core import Count, Data, Job, Units
 from ...core.compat.plotting import require_matplotlib
 from ...core.inputs import one_of
 from ...core.state.columns import moved
-from ...errors import InputError, warn
+from ...errors import InputError
 from ...kernels.arrays import tensor
 from . import batches, logit_rules, threshold_counts
 from .base import ClassificationMetric, TaskWrapper, divide
@@ -29,11 +29,13 @@ Points = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class Ranked(ClassificationMetric):
-    """Keeps the statistics. A subclass finishes from `_tallies`."""
+    """Keeps the statistics. A subclass finishes from `_class_counts`."""
 
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
     thresholds: logit_rules.Thresholds | None = None
+    _counts_at: ClassVar[Literal["positives", "every score"]] = "positives"  # the thresholds, if no grid is given
+    _returns_thresholds: ClassVar[bool] = True
 
     def _configure(self, **options: Any) -> None:
         super()._configure(**options)
@@ -61,9 +63,6 @@ class Ranked(ClassificationMetric):
         where = None if where is None else where.unsqueeze(1)
         return self._binned(scores, target.unsqueeze(1) == classes, where, self.thresholds)
 
-    def derive(self, job: Job) -> Units:
-        return Units()
-
     def _binned(
         self, scores: Tensor, positive: Tensor, where: Tensor | None, thresholds: logit_rules.Thresholds
     ) -> dict[str, Count]:
@@ -83,103 +82,127 @@ class Ranked(ClassificationMetric):
             name: Count(each, size + 1, where=where, per_column=self.task != "binary") for name, each in bins.items()
         }
 
-    def _tallies(self, data: Data, cuts: Literal["unused", "positives", "all"]) -> list[ThresholdCounts]:
-        """One for each class, or one for all if the average is micro.
+    def derive_key(self) -> tuple[Any, ...]:
+        return self.average == "micro", self.from_logits
 
-        Without a grid, `cuts` says at which scores to count; unless they go unused, they come as probabilities.
-        """
+    def derive(self, job: Job) -> Units:
+        """Sorts the scores once for all of `job.metrics`. Each term is a list with one `ThresholdCounts` per class."""
         if self.thresholds is not None:
-            return self._tallies_on_grid(data, np.sort(logit_rules.grid(self.thresholds)))
-        micro = self.average == "micro"
-        held: ClassScores | LabelScores
-        if self.task == "multiclass":
-            held = ClassScores(data._job.chunks(), self._columns)
-        else:
-            held = LabelScores(data._job.chunks(), 1 if micro else self._columns)
-        matters = self.task == "multiclass" or cuts != "unused"
-        logits = matters and self._are_logits(
-            self.from_logits is None and any(data._job.peers.gather(held.any_outside))
+            return super().derive(job)
+        micro, multiclass = self.average == "micro", self.task == "multiclass"
+        kept = (ClassScores if multiclass else LabelScores)(
+            job.chunks(), 1 if micro and not multiclass else self._columns
         )
-        if logits and isinstance(held, ClassScores):
-            held.read_as_logits()
-        tallies = threshold_counts.tally(
-            Pooled(held) if micro and held.columns > 1 else held, data._job.peers, cuts == "all"
-        )
-        if cuts == "unused":
-            return tallies
-        # Adding 0 turns -0 into 0: which of the two stands for both depends on the order of the rows.
-        return [t._replace(cuts=held.probabilities(t.cuts) if logits else t.cuts + 0.0) for t in tallies]
+        facts = {}
+        if multiclass or any(metric._returns_thresholds for metric in job.metrics):  # a sigmoid changes no count
+            facts = self._logit_facts(lambda: np.sum(job.gather(kept.count_outside()), 0).tolist())
+        if isinstance(kept, ClassScores) and facts["logits"]:
+            kept.read_as_logits()
+        scores = Pooled(kept) if micro and multiclass else kept
+        wanted = {metric._counts_at for metric in job.metrics}
+        if "every score" not in wanted:
+            return Units({"positives": threshold_counts.at_positives(scores, job)}, facts=facts)
+        terms = {"every score": threshold_counts.at_every_score(scores, job)}
+        if "positives" in wanted:
+            terms["positives"] = list(map(threshold_counts.narrowed_to_positives, terms["every score"]))
+        return Units(terms, facts=facts)
 
-    def _tallies_on_grid(self, data: Data, cuts: np.ndarray) -> list[ThresholdCounts]:
-        logits = self._are_logits(self.from_logits is None and data["as_probabilities"][..., -1].any())
-        counts = data["as_logits" if logits else "as_probabilities"].numpy()[..., :-1].reshape(self._columns, -1, 2)
+    def _count_outside(self, job: Job, rows: Mapping[str, Any]) -> tuple[int, int]:
+        if "as_probabilities" not in job:
+            return 0, 0
+        counts = job["as_probabilities"].numpy()
+        return int(counts[..., -1].sum()), int(counts.sum())
+
+    def _class_counts(self, data: Data) -> list[ThresholdCounts]:
+        """The counts of each class, or of all together for a micro average. See `_as_returned` for the thresholds."""
+        if self.thresholds is None:
+            return list(data.ordered(self._counts_at)[self._counts_at])
+        name = "as_logits" if self._are_logits(data) else "as_probabilities"
+        counts = data[name].numpy()[..., :-1].reshape(self._columns, -1, 2)
         if self.average == "micro":
             counts = counts.sum(0, keepdims=True)
-        reached = counts[:, ::-1].cumsum(1)[:, ::-1]
+        grid, reached = np.sort(logit_rules.grid(self.thresholds)), counts[:, ::-1].cumsum(1)[:, ::-1]
         return [
-            ThresholdCounts(cuts, each[1:, 1], each[1:, 0], None, int(each[0, 1]), int(each[0, 0])) for each in reached
+            ThresholdCounts(grid, each[1:, 1], each[1:, 0], None, int(each[0, 1]), int(each[0, 0])) for each in reached
         ]
 
-    def _warn_of_gaps(self, data: Data, tallies: list[ThresholdCounts], side: str, outcome: str) -> None:
-        """Tells of the classes that have no `side`, "positives" or "negatives"."""
+    def _as_returned(self, data: Data, classes: list[ThresholdCounts]) -> list[ThresholdCounts]:
+        """The same counts with thresholds as users get them: in new arrays, and never as logits."""
+        if self.thresholds is not None:
+            return classes
+        if self._are_logits(data):
+            probabilities = (ClassScores if self.task == "multiclass" else LabelScores).probabilities
+            return [each._replace(thresholds=probabilities(each.thresholds)) for each in classes]
+        # Adding 0 turns -0 into 0: which of the two stands for both depends on the order of the rows.
+        return [each._replace(thresholds=np.add(each.thresholds, 0.0, dtype=np.float64)) for each in classes]
+
+    def _warn_of_absent(self, data: Data, classes: list[ThresholdCounts], side: str, outcome: str) -> None:
+        """Warns of the classes that have no `side`, "positives" or "negatives"."""
         ignored = self.ignore_index if self.task == "multiclass" and self.average != "micro" else None
-        lacking = [number for number, tally in enumerate(tallies) if not getattr(tally, side) and number != ignored]
-        if lacking and not (data.is_batch or data.partial):  # a few batches are expected to lack some
+        lacking = [number for number, counts in enumerate(classes) if not getattr(counts, side) and number != ignored]
+        if lacking and not data.partial:  # a few batches are expected to lack some
             kind = "classes" if self.task == "multiclass" else "labels"
-            which = f" for {len(lacking)} of {len(tallies)} {kind}, such as {lacking[0]}" * (len(tallies) > 1)
-            warn(f"{type(self).__name__}: the targets hold no {side}{which}, so {outcome}.", UserWarning)
+            which = f" for {len(lacking)} of {len(classes)} {kind}, such as {lacking[0]}" * (len(classes) > 1)
+            data.warn(f"{type(self).__name__}: the targets hold no {side}{which}, so {outcome}.")
 
 
 class Area(Ranked):
     """One number for each class's curve, or their average."""
 
     higher_is_better = True
+    _returns_thresholds = False
 
-    def _summarised(self, tallies: list[ThresholdCounts], area: Callable[[ThresholdCounts], float]) -> np.ndarray:
-        areas = np.array([area(tally) for tally in tallies], np.float64)
+    def _summarised(self, classes: list[ThresholdCounts], area: Callable[[ThresholdCounts], float]) -> np.ndarray:
+        areas = np.array([area(counts) for counts in classes], np.float64)
         if self.task == "binary" or self.average == "micro":
             return areas[0]
         empty = 0.0 if self.average == "weighted" else np.nan
-        return self._averaged(areas, np.array([tally.positives for tally in tallies]), empty=empty)
+        return self._averaged(areas, np.array([counts.positives for counts in classes]), empty=empty)
 
 
 class Curve(Ranked):
     """Two coordinates and the thresholds, for each class or averaged. A subclass gives `_curve`."""
 
+    _counts_at = "every score"
     _axes: ClassVar[tuple[str, str]]  # the names of the two coordinates
     _descends: ClassVar[bool]  # whether the thresholds do; else the second coordinate is the one to plot along x
 
-    def _curve(self, tally: ThresholdCounts) -> Points:
+    def _curve(self, counts: ThresholdCounts) -> Points:
         raise NotImplementedError
 
-    def _curves(self, tallies: list[ThresholdCounts]) -> Any:
+    def _curves(self, data: Data, classes: list[ThresholdCounts]) -> Any:
+        classes = self._as_returned(data, classes)
         if isinstance(self.thresholds, tuple):  # back in the order in which they were given
             given = np.argsort(np.argsort(self.thresholds))
-            tallies = [t._replace(cuts=t.cuts[given], tp=t.tp[given], fp=t.fp[given]) for t in tallies]
-        curves = [[np.ascontiguousarray(each) for each in self._curve(tally)] for tally in tallies]
+            classes = [c._replace(thresholds=c.thresholds[given], tp=c.tp[given], fp=c.fp[given]) for c in classes]
+        curves = [[np.ascontiguousarray(each) for each in self._curve(counts)] for counts in classes]
         if self.task == "binary" or self.average == "micro":
             return tuple(curves[0])
         if self.average == "macro":
             return self._mean_curve(list(itertools.compress(curves, self._not_ignored())))
-        first, second, cuts = map(list, zip(*curves, strict=True))
-        return (first, second, cuts) if self.thresholds is None else (np.stack(first), np.stack(second), cuts[0])
+        first, second, thresholds = map(list, zip(*curves, strict=True))
+        return (
+            (first, second, thresholds)
+            if self.thresholds is None
+            else (np.stack(first), np.stack(second), thresholds[0])
+        )
 
     def _mean_curve(self, curves: list[list[np.ndarray]]) -> Points:
         """The mean of the second coordinates, interpolated at every class's first, by TorchMetrics' rule."""
-        first, cuts = (np.sort(np.concatenate([curve[part] for curve in curves])) for part in (0, 2))
+        first, thresholds = (np.sort(np.concatenate([curve[part] for curve in curves])) for part in (0, 2))
         total = np.zeros(len(first))
         for x, y, _ in curves:
             slopes = np.append(divide(np.diff(y), np.diff(x)), 0.0)
             segment = (np.sort(x).searchsorted(first, "right") - 1).clip(0, max(len(x) - 2, 0))
             total += y[segment] + slopes[segment] * (first - x[segment])
-        return first, total / len(curves), cuts[::-1].copy() if self._descends else cuts
+        return first, total / len(curves), thresholds[::-1].copy() if self._descends else thresholds
 
     def undefined_value(self) -> Any:
         if self.thresholds is None:
             return tuple([[np.nan] * self._columns] * 3 if self._per_class else [np.nan] * 3)
-        cuts = np.full(len(logit_rules.grid(self.thresholds)), np.nan)
-        points = len(cuts) + (not self._descends)
-        return *np.full((2, self._columns, points) if self._per_class else (2, points), np.nan), cuts
+        thresholds = np.full(len(logit_rules.grid(self.thresholds)), np.nan)
+        points = len(thresholds) + (not self._descends)
+        return *np.full((2, self._columns, points) if self._per_class else (2, points), np.nan), thresholds
 
     def plot(  # type: ignore[override]
         self, curve: Any = None, score: Tensor | bool | None = None, ax: Any = None, labels: Any = None
@@ -216,12 +239,13 @@ class Curve(Ranked):
 class OperatingPoint(Ranked):
     """The best value that a condition allows and the threshold that gives it. A subclass gives `_point`."""
 
-    def _point(self, tally: ThresholdCounts) -> tuple[float, float]:
+    def _point(self, counts: ThresholdCounts) -> tuple[float, float]:
         raise NotImplementedError
 
     def finish(self, data: Data) -> tuple[np.ndarray, np.ndarray]:
-        values, cuts = np.array([self._point(tally) for tally in self._tallies(data, "positives")], np.float64).T.copy()
-        return values, cuts
+        classes = self._as_returned(data, self._class_counts(data))
+        values, thresholds = np.array([self._point(counts) for counts in classes], np.float64).T.copy()
+        return values, thresholds
 
     def undefined_value(self) -> Any:
         return super().undefined_value(), super().undefined_value()

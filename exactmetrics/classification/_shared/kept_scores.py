@@ -4,6 +4,7 @@ A chunk has "scores" as they came, and "target" with -1 for ignored entries. Chu
 their trailing shape.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,14 @@ from .threshold_counts import Scores
 _TILE = 2**17  # scores that stay in cache together
 
 
-class _Held:
+class _ScoreMatrices:
     """Chunks as matrices with a column per class, and a row per sample, pixel or token."""
 
     def __init__(self, columns: int) -> None:
         self.columns = columns
         self.scores = [np.empty((0, columns), np.float32)]
         self.low, self.high = np.inf, -np.inf
+        self.counted = 0  # scores whose target is not ignored
 
     @property
     def rows(self) -> int:
@@ -35,12 +37,22 @@ class _Held:
     def any_outside(self) -> bool:
         return self.low < logit_rules.LOWEST or self.high > logit_rules.HIGHEST
 
+    def count_outside(self) -> tuple[int, int]:
+        """How many of the scores that count cannot be probabilities, and how many scores count."""
+        if not self.any_outside:
+            return 0, self.counted
+        return sum(int(np.count_nonzero(mask)) for mask in self._outside_masks()), self.counted
+
+    def _outside_masks(self) -> Iterator[np.ndarray]:
+        return map(logit_rules.outside, self.scores[1:])
+
     def _matrix(self, column: Any) -> np.ndarray:
         values = host(column)
         values = values.astype(np.float32) if values.dtype == np.float16 else values
         return (np.moveaxis(values, 1, -1) if self.columns > 1 else values).reshape(-1, self.columns)
 
-    def _span(self, counted: np.ndarray) -> None:
+    def _note_range(self, counted: np.ndarray) -> None:
+        self.counted += counted.size
         if counted.size:
             low, high = map(float, torch.from_numpy(counted).aminmax())
             if low != low:
@@ -59,7 +71,7 @@ class _Held:
         return block
 
 
-class LabelScores(_Held):
+class LabelScores(_ScoreMatrices):
     """Binary and multilabel scores. A sigmoid keeps their order, so logits are ranked as they are."""
 
     def __init__(self, chunks: list[Chunk], columns: int) -> None:
@@ -67,9 +79,12 @@ class LabelScores(_Held):
         self.targets = [np.empty((0, columns), np.int8)]
         for chunk in chunks:
             scores, target = self._matrix(chunk["scores"]), self._matrix(chunk["target"])
-            self._span(scores if target.min(initial=0) == 0 else scores[target >= 0])
+            self._note_range(scores if target.min(initial=0) == 0 else scores[target >= 0])
             self.scores.append(scores)
             self.targets.append(target)
+
+    def _outside_masks(self) -> Iterator[np.ndarray]:
+        return (mask & (target >= 0) for mask, target in zip(super()._outside_masks(), self.targets[1:], strict=True))
 
     def positives(self) -> list[np.ndarray]:
         places = [np.flatnonzero(target == 1) for target in self.targets]
@@ -89,7 +104,7 @@ class LabelScores(_Held):
         return logit_rules.sigmoid(torch.from_numpy(logits)).numpy()
 
 
-class ClassScores(_Held):
+class ClassScores(_ScoreMatrices):
     """Multiclass scores.
 
     Logits are ranked by a key that grows with the softmax and saturates at neither end: the logarithm of
@@ -105,7 +120,7 @@ class ClassScores(_Held):
                 scores, target = scores[target >= 0], target[target >= 0]
             if target.max(initial=0) >= columns:
                 raise InputError(f"`target` held the label {target.max()}, but there are only {columns} classes.")
-            self._span(scores)
+            self._note_range(scores)
             self.scores.append(scores)
             targets.append(target)
         self.targets, self.target = targets, np.concatenate(targets)
