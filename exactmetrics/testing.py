@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics import Metric
 
+from ._nested import map_leaves
 from .core.inputs import same_rows
 from .core.state import columns
 from .distributed import Peers, codec, connect
@@ -131,11 +132,11 @@ def _joined_to_simulation(holder: Any) -> Any:
 
 
 def _bits(value: Any) -> Any:
-    """Equal exactly for results of the same structure, dtypes and bits, all NaNs being one."""
-    if isinstance(value, Mapping):
-        return {key: _bits(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_bits(item) for item in value]
+    """A form that compares equal only for results of the same structure, dtypes and bits. All NaNs count as equal."""
+    return map_leaves(_leaf_bits, value)
+
+
+def _leaf_bits(value: Any) -> Any:
     if isinstance(value, (float, np.ndarray, np.number)):
         value = torch.from_numpy(np.array(value))
     if not isinstance(value, Tensor):

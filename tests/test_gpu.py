@@ -9,6 +9,7 @@ from exactmetrics.core.state import config
 from exactmetrics.distributed import transport
 from tests.catalogue.table import TABLE
 from tests.helpers import alone, assert_close, bits, feed
+from tests.kernels.test_versions import CASES, check_versions_agree
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU for each rank")
@@ -34,6 +35,12 @@ def update_in_every_way(row, device, watch=lambda call: call()):
         update = metric.update
         metric.update = lambda update=update, **batch: watch(lambda: update(**batch))
         feed(metric, on(device, row.inputs(n=21)), rank=1, ranks=2, way=way, batch_size=4)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", CASES)
+def test_kernels_give_the_references_bits_on_a_gpu(name):
+    check_versions_agree(name, "cuda")
 
 
 @unvalidated_rows

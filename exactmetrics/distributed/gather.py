@@ -2,16 +2,18 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from .. import _nested
+from .._uncompiled import uncompiled
 from ..errors import InputError, SyncError
+from ..kernels.dispatch import accelerator_of, portable_name
 from . import codec
-from .eager import uncompiled
 from .peers import Peers
 from .transport import Transport, connect
 
@@ -41,9 +43,9 @@ def all_gather(x: Any, *, group: Any = None) -> Any:
         >>> em.testing.simulate(3, lambda rank: em.all_gather(shard(rank)))[0]
         {'name': ['a', 'a', 'b'], 'score': tensor([0, 0, 1])}
     """
-    leaves = dict(sorted(_leaves(x, "x"), key=lambda leaf: leaf[0]))
-    device = next((t.device for t in leaves.values() if isinstance(t, Tensor) and not t.is_cpu), None)
-    with Peers(connect(group, device=device), "all_gather()", confirm=False) as peers:
+    found = [("x" + "".join(f"[{key!r}]" for key in path), leaf) for path, leaf in _nested.leaves(x, _is_strings)]
+    leaves = {path: leaf for path, leaf in sorted(found, key=lambda pair: pair[0]) if leaf is not None}
+    with Peers(connect(group, device=accelerator_of(leaves.values())), "all_gather()", confirm=False) as peers:
         ranks = peers.gather({path: _describe(path, leaf) for path, leaf in leaves.items()})
         tensors = {path: torch.atleast_1d(leaf) for path, leaf in leaves.items() if isinstance(leaf, Tensor)}
         _check_structure(ranks)
@@ -52,7 +54,8 @@ def all_gather(x: Any, *, group: Any = None) -> Any:
         joined = dict(zip(tensors, _Gather.apply(peers, layouts, *inputs) if inputs else (), strict=True))
     for path in leaves.keys() - tensors.keys():
         joined[path] = [string for rank in ranks for string in rank[path]]
-    return _rebuild(x, "x", joined)
+    results = (joined.get(path) for path, _ in found)
+    return _nested.map_leaves(lambda _: next(results), x, _is_strings, _rebuild)
 
 
 def common_dtype(dtypes: set[torch.dtype]) -> torch.dtype:
@@ -68,34 +71,20 @@ def common_dtype(dtypes: set[torch.dtype]) -> torch.dtype:
 
 
 def _is_strings(value: Any) -> bool:
-    """A loader's default collate function hands over strings in a tuple."""
+    """Whether a value is a batch of strings. Tuples count, since a loader's default collate function makes those."""
     sequence = isinstance(value, (list, tuple)) and not hasattr(value, "_fields")
     return sequence and all(isinstance(item, str) for item in value)
 
 
-def _is_leaf(value: Any) -> bool:
-    return _is_strings(value) or not isinstance(value, (Mapping, tuple, list))
-
-
-def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if not _is_leaf(value):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(item, f"{path}[{key!r}]")
-    elif value is not None:
-        yield path, value
-
-
-def _rebuild(value: Any, path: str, joined: dict[str, Any]) -> Any:
-    if _is_leaf(value):
-        return joined.get(path)
-    if isinstance(value, Mapping):
-        return {key: _rebuild(item, f"{path}[{key!r}]", joined) for key, item in value.items()}
-    items = [_rebuild(item, f"{path}[{key!r}]", joined) for key, item in enumerate(value)]
-    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+def _rebuild(container: Any, items: list[Any]) -> Any:
+    """Lists and tuples keep their own type, named tuples too. Mappings become dicts."""
+    if isinstance(container, Mapping):
+        return _nested.as_builtin(container, items)
+    return type(container)(*items) if hasattr(container, "_fields") else type(container)(items)
 
 
 def _describe(path: str, leaf: Any) -> Any:
-    """Strings travel with the description; a tensor follows it."""
+    """What other ranks must know of a leaf: the strings themselves, or a tensor's dtype, shape and device."""
     if _is_strings(leaf):
         return list(leaf)
     if not isinstance(leaf, Tensor):
@@ -106,7 +95,7 @@ def _describe(path: str, leaf: Any) -> Any:
     if leaf.layout != torch.strided or leaf.is_nested or leaf.is_quantized:
         raise InputError(f"all_gather takes dense tensors, but {path} is sparse, nested or quantized.")
     needs_grad = leaf.requires_grad and torch.is_grad_enabled()
-    return codec.dtype_name(leaf.dtype), list(leaf.shape) or [1], needs_grad, leaf.device.type
+    return codec.dtype_name(leaf.dtype), list(leaf.shape) or [1], needs_grad, portable_name(leaf.device)
 
 
 def _check_structure(ranks: list[dict[str, Any]]) -> None:
@@ -122,14 +111,14 @@ def _check_structure(ranks: list[dict[str, Any]]) -> None:
 
 
 class _Layout(NamedTuple):
-    """One tensor across the ranks."""
+    """The dtype and row count of one tensor on each rank, and the form of the joined tensor."""
 
     dtypes: list[torch.dtype]
     rows: list[int]
     row_shape: list[int]
     dtype: torch.dtype
     needs_grad: bool
-    in_place: bool  # all ranks hold it on one type of device, and so choose the same backend
+    same_device_type: bool  # all ranks hold it on one type of device, and so choose the same backend
 
 
 def _layout(path: str, descriptions: list[tuple[str, list[int], bool, str]]) -> _Layout:
@@ -181,7 +170,7 @@ class _Gather(torch.autograd.Function):
             if not layout.needs_grad:
                 own.append(None)
                 continue
-            near = transport.near(grad.device) if layout.in_place else transport
+            near = transport.near(grad.device) if layout.same_device_type else transport
             total = near.all_reduce(grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True), "sum")
             own.append(total.split(layout.rows)[transport.rank].reshape(shape).to(grad.device, dtype))
         return None, None, *own
@@ -192,7 +181,7 @@ def _join(peers: Peers, tensor: Tensor, layout: _Layout) -> Tensor:
     sizes = [n * width * dtype.itemsize for n, dtype in zip(layout.rows, layout.dtypes, strict=True)]
     raw = codec.as_bytes(tensor.to(layout.dtypes[peers.rank]))
     joined = tensor.new_empty(sum(layout.rows), *layout.row_shape, dtype=layout.dtype)
-    received = peers.gather_bytes(raw, sizes, layout.in_place)
+    received = peers.gather_bytes(raw, sizes, layout.same_device_type)
     for rows, row, dtype in zip(joined.split(layout.rows), received, layout.dtypes, strict=True):
         if len(row):
             rows.copy_(row.view(dtype).reshape(rows.shape))

@@ -105,12 +105,12 @@ class Peers:
         received = self._carry(self.transport.all_to_all, raw, send.tolist(), receive).cpu().numpy()
         return received.reshape(-1).view(rows.dtype), np.repeat(np.arange(self.size), receive)
 
-    def gather_bytes(self, raw: Tensor, sizes: list[int], in_place: bool = False) -> list[Tensor]:
+    def gather_bytes(self, raw: Tensor, sizes: list[int], same_device_type: bool = False) -> list[Tensor]:
         """Every rank's row of bytes, straight after a `gather` that has settled their `sizes`.
 
-        `in_place`, once all ranks are known to hold theirs on one type of device, spares the way through the host.
+        With `same_device_type`, known to hold on all ranks, the bytes need not pass through the host.
         """
-        transport = self.transport.near(raw.device) if in_place else self.transport
+        transport = self.transport.near(raw.device) if same_device_type else self.transport
         width = codec.aligned(max(sizes))
         if width * self.size > 2 * sum(sizes) + 2**20:  # padding would dwarf the content
             rows = [raw if rank == self.rank else raw.new_empty(size) for rank, size in enumerate(sizes)]

@@ -96,6 +96,16 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=tensor.is_cpu)
 
 
+def portable_name(device: torch.device) -> str:
+    """The device's name without its index, which means the same on every rank. `torch.device` accepts it."""
+    return device.type
+
+
+def generator_module(device: torch.device) -> Any:
+    """The module, such as `torch.cuda`, that gets and sets the device's own random generator; None if it has none."""
+    return None if device.type in ("cpu", "meta") else torch.get_device_module(device)
+
+
 def matmul_settings(device: torch.device) -> Any:
     """The part of `torch.backends` that sets the precision of matrix products on `device`; None in an older torch."""
     return getattr(torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn, "matmul", None)

@@ -10,6 +10,7 @@ from ..core import Data, Job, Units
 from ..core.compat.eager import without_compile_or_autocast
 from ..core.inputs import one_of, positive_number, whole_number
 from ..errors import InputError
+from ..kernels.dispatch import where_float64_works, widest_float
 from ..search import (
     BACKENDS,
     DISTANCES,
@@ -25,7 +26,7 @@ from ..search import (
 from ..search.pairs import places
 from ..search.vectors import spans
 from ._engine.inputs import as_embeddings
-from ._engine.placement import GalleryPlacement, default_memory, searchable
+from ._engine.placement import GalleryPlacement, default_memory
 from ._engine.relevance import Relevance
 from .embeddings import EmbeddingMetric
 
@@ -124,21 +125,21 @@ def nearest_neighbors(
     if len(left) and left.shape[1] != right.shape[1]:
         raise InputError(f"`queries` have {left.shape[1]} dimensions but `gallery` has {right.shape[1]}.")
     k, device = min(whole_number(k, "k"), len(right)), left.device
-    rows = Vectors([searchable(right)])
+    rows = Vectors([where_float64_works(right)])
     asked = rows if left is right else Vectors([left.to(rows.device)])
     metric = DISTANCES[distance]([(*side.extent, side.signs_only) for side in (asked, rows)])
-    memory, on_cpu = default_memory(rows.device), rows.device.type == "cpu"
-    backend = choose_backend(backend, len(left), len(right), rows.dim, k, distance, on_cpu)  # type: ignore[assignment]
+    memory = default_memory(rows.device)
+    chosen = choose_backend(backend, len(left), len(right), rows.dim, k, distance, rows.device)
     found = Pairs.join(
         [
             nearest(
-                Space(asked if len(span) == len(asked) else asked.subset(span), rows, metric, memory, on_cpu),
+                Space(asked if len(span) == len(asked) else asked.subset(span), rows, metric, memory, rows.device),
                 k,
                 NO_EXCLUSIONS,
-                backend,
+                chosen,
             )
             for span in spans(len(asked), max(1, memory // (160 * k)))
         ]
     )
-    values = torch.from_numpy(metric.measure(found.key)).to(torch.float32 if device.type == "mps" else torch.float64)
+    values = torch.from_numpy(metric.measure(found.key)).to(widest_float(device))
     return values.view(-1, k).to(device), torch.from_numpy(found.row).view(-1, k).to(device)

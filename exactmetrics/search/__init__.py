@@ -6,10 +6,10 @@ trusted only outside their proven rounding bounds, so nothing about how a search
 """
 
 from .distances import DISTANCES
+from .full_sort import rank_marked
 from .libraries import BACKENDS, check_backend, choose_backend
 from .nearest import nearest
 from .pairs import NO_EXCLUSIONS, Exclusions, Pairs
-from .ranking import rank_marked
 from .rows_ahead import Probes, count_ahead
 from .space import Space
 from .vectors import Vectors

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.dispatch import matmul_settings, tuned
 from .distances import ROUNDING
 from .space import Space
 from .vectors import CACHE, on, spans
@@ -102,7 +103,8 @@ class Estimator:
         underflow = (dim + 8) * (4 * torch.finfo(dtype).tiny + 2.0**-1022 * zoom**2)
         matrix = torch.empty(len(numbers), dim + 2 if axes is None else self.width, dtype=dtype, device=space.device)
         slack = np.empty(len(numbers))
-        for span in spans(len(numbers), max(1, min(4 * CACHE if space.on_cpu else 2**26, space.memory // 256) // dim)):
+        elements = min(tuned(space.tuned_for, host=4 * CACHE, accelerator=2**26), space.memory // 256)
+        for span in spans(len(numbers), max(1, elements // dim)):
             points, blank = self.centred(side, numbers[span])
             squares = torch.linalg.vector_norm(points, dim=1).square_()
             if space.distance.euclidean:
@@ -138,8 +140,7 @@ def _roundoff(dtype: torch.dtype, device: torch.device, dim: int) -> float:
         return (dim + 8) * ROUNDING
     if dtype == torch.bfloat16:
         return (dim + 8) * 2.0**-22  # however the hardware rounds its sums
-    settings = getattr(torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn, "matmul", None)
-    precision = getattr(settings, "fp32_precision", None) or torch.get_float32_matmul_precision()
+    precision = getattr(matmul_settings(device), "fp32_precision", None) or torch.get_float32_matmul_precision()
     cut = {"tf32": 2.0**-10, "high": 2.0**-10, "bf16": 2.0**-7, "medium": 2.0**-7}.get(precision, 0.0)
     plain = (dim + 8) * 2.0**-24 * (2 if cut else 1)  # such hardware truncates its sums too
     return plain * (1 + 4 * plain) + 2.1 * cut

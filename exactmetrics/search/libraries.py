@@ -2,12 +2,13 @@
 
 import importlib.util
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 
 from ..errors import InputError
+from ..kernels.dispatch import is_host
+from ..kernels.threads import available_threads, in_threads
 from .distances import ROUNDING
 from .estimates import Estimator
 from .space import Space
@@ -24,12 +25,12 @@ def check_backend(backend: str) -> None:
         )
 
 
-def choose_backend(backend: str, queries: int, rows: int, dim: int, k: int, distance: str, on_cpu: bool) -> str:
+def choose_backend(backend: str, queries: int, rows: int, dim: int, k: int, distance: str, device: torch.device) -> str:
     """A tree wins where it visits few of the rows: about 2**dim times k of them. Tiles win elsewhere."""
     if backend != "auto":
         return backend
     visited = 2 ** min(dim, 40) * (k + 4) * 80
-    return "kdtree" if on_cpu and distance != "dot" and queries >= 2000 and visited < rows else "torch"
+    return "kdtree" if is_host(device) and distance != "dot" and queries >= 2000 and visited < rows else "torch"
 
 
 class Library:
@@ -82,7 +83,7 @@ class KDTree(Library):
         def query(part: np.ndarray) -> None:
             distances[part], rows[part] = self.tree.query(points[part], width)
 
-        in_threads(query, points)
+        query_in_threads(query, points)
         # The tree's distances, and the bounds by which it prunes, are sums of d squares too.
         error = 4 * (points.shape[1] + 8) * ROUNDING + 2 * self.space.distance.error(self.space.dim)
         farthest = np.square(distances[:, -1])
@@ -90,7 +91,7 @@ class KDTree(Library):
         return rows, farthest - lengths - error * (farthest + lengths) - 2.0**-1000
 
 
-def in_threads(query: Callable[[np.ndarray], None], points: np.ndarray) -> None:
+def query_in_threads(query: Callable[[np.ndarray], None], points: np.ndarray) -> None:
     """Deals out the points' numbers. Neighbours go together, so that a tree's nodes stay in the cache."""
     if not len(points):
         return
@@ -98,9 +99,8 @@ def in_threads(query: Callable[[np.ndarray], None], points: np.ndarray) -> None:
     for axis in points.T[:3]:
         edges = np.quantile(axis[:: max(1, len(axis) // 1024)], np.linspace(0, 1, 33)[1:-1])
         cells = cells * 32 + np.searchsorted(edges, axis)
-    threads = min(torch.get_num_threads(), 1 + len(points) // 1000)
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(query, np.array_split(np.argsort(cells), threads)))
+    threads = min(available_threads(), 1 + len(points) // 1000)
+    in_threads(query, np.array_split(np.argsort(cells), threads))
 
 
 class Faiss(Library):

@@ -31,7 +31,7 @@ def nearest(space: Space, k: int, hidden: Exclusions, backend: str) -> Pairs:
         gallery, short = space.gallery.subset(rows), []
         for span in spans(len(queries), max(1, space.memory // (160 * depth))):
             distinct, stand_in = space.queries.distinct(queries[span])
-            alone = Space(space.queries.subset(distinct), gallery, space.distance, space.memory, space.on_cpu)
+            alone = Space(space.queries.subset(distinct), gallery, space.distance, space.memory, space.tuned_for)
             shared = _search(alone, depth, NO_EXCLUSIONS, backend)
             counts = np.bincount(shared.query, minlength=len(distinct))
             place, source = ranges((np.cumsum(counts) - counts)[stand_in], counts[stand_in])
@@ -95,7 +95,7 @@ def _certified(space: Space, library: libraries.Library, queries: np.ndarray, k:
             unproven.append(block[~complete])
         queries, width = np.concatenate(unproven), 4 * width
     if len(queries):  # crowds of ties, or of hidden rows
-        rest = Space(space.queries.subset(queries), space.gallery, space.distance, space.memory, space.on_cpu)
+        rest = Space(space.queries.subset(queries), space.gallery, space.distance, space.memory, space.tuned_for)
         best = _search(rest, k, hidden.within(queries, np.arange(size)), "torch")
         proven.append(best._replace(query=queries[best.query]))
     return Pairs.join(proven)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.dispatch import is_host
 from .estimates import SKEW, Estimator
 from .sweep import tile_side
 from .tiles import Tile
@@ -31,7 +32,7 @@ def plan_sketch(
     halved = 0.5 if space.queries is space.gallery else 1.0
     product, rescoring = dim / 60, 1.2 * dim + 300
     work = len(queries) * rows * product * halved / space.part[1]
-    if space.device.type != "cpu" or dim < 32 or work < _WORTH_A_TRIAL + 5 * dim**3 or space.memory < 2**17 * dim:
+    if not is_host(space.device) or dim < 32 or work < _WORTH_A_TRIAL + 5 * dim**3 or space.memory < 2**17 * dim:
         return full, none
     trial = np.linspace(0, len(queries) - 1, min(len(queries), _TRIAL_QUERIES)).astype(np.int64)
     ahead = _passing(full, queries[trial], bounds[trial]) * rows

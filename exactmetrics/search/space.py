@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from ..kernels.dispatch import tuned
 from .distances import Distance
 from .vectors import CACHE, Vectors, spans
 
@@ -18,7 +19,7 @@ class Space:
     gallery: Vectors
     distance: Distance
     memory: int  # a bound, in bytes, on what a search allocates
-    on_cpu: bool  # sizes the blocks, which all parts must cut alike wherever their rows lie
+    tuned_for: torch.device  # decides the block sizes, which must be the same in all parts, whatever their own device
     part: tuple[int, int] = (0, 1)  # (i, n) does the i-th of n even parts of each search
     advance: Callable[[float], object] = lambda fraction: None  # hears what fraction of a search was just done
 
@@ -53,7 +54,7 @@ class Space:
         scattered = len(self.gallery.pieces) > 1
         order = np.argsort(self.gallery.rows[rows]) if scattered else np.arange(len(rows))
         bulk = max(1, self.memory // (256 * self.dim))
-        step = min(bulk, max(1, CACHE // self.dim)) if self.on_cpu else bulk
+        step = tuned(self.tuned_for, host=min(bulk, max(1, CACHE // self.dim)), accelerator=bulk)
         for span in spans(len(rows), bulk if scattered else step):
             pairs = order[span]
             left, right = self.queries.take(queries[pairs]).split(step), self.gallery.take(rows[pairs]).split(step)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.dispatch import tuned
 from .estimates import Estimator, Operand
 from .space import Space
 from .tiles import STRIP, Tile
@@ -81,4 +82,4 @@ def _products(left: Operand, right: Operand, own: np.ndarray, mirrored: np.ndarr
 def tile_side(space: Space) -> int:
     """Handling a tile can take some 64 bytes a pair, and preparing its rows 32 an element."""
     side = min(math.isqrt(space.memory // 96), space.memory // (64 * (space.dim + 2)))
-    return max(STRIP, min(side, _SIDE if space.on_cpu else 16384) // STRIP * STRIP)
+    return max(STRIP, min(side, tuned(space.tuned_for, host=_SIDE, accelerator=16384)) // STRIP * STRIP)

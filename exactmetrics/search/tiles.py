@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.dispatch import tuned
+from ..kernels.sorting import kth_smallest, nonzero
 from .estimates import Estimator, Operand
 from .pairs import Exclusions
 from .vectors import CACHE, on
@@ -73,9 +75,7 @@ class Tile(NamedTuple):
         values = (
             _minima(self.values) if len(self.rows) % STRIP == 0 and len(self.rows) >= 4 * STRIP * k else self.values
         )
-        if not values.is_cpu:
-            return torch.kthvalue(values, k).values.cpu().numpy()
-        return np.partition(values.contiguous().numpy(), k - 1)[:, k - 1]
+        return kth_smallest(values, k).cpu().numpy()
 
     def below(self, bounds: np.ndarray, hidden: Exclusions, most: float = math.inf) -> Found | None:
         """The visible pairs that may have a key up to their query's bound; None if there are more than `most`."""
@@ -85,21 +85,21 @@ class Tile(NamedTuple):
             # A minimum is several times cheaper than a comparison, so whole strips are ruled out first.
             if values.dtype == torch.bfloat16 and not (np.isfinite(bounds) & (bounds < 0)).any():
                 # As integers they are far cheaper to compare, and in order except among the negative ones.
-                i, j = _nonzero(_minima(values.view(torch.int16)) <= limits.clamp(min=0).abs().view(torch.int16))
+                i, j = nonzero(_minima(values.view(torch.int16)) <= limits.clamp(min=0).abs().view(torch.int16))
             else:
-                i, j = _nonzero(_minima(values) <= limits)
+                i, j = nonzero(_minima(values) <= limits)
             sparse = len(i) * STRIP * 4 < values.numel()
         if sparse:
             stride, (row_step, column_step) = len(self.rows) // STRIP, values.stride()
             along = torch.arange(STRIP, device=i.device) * (stride * column_step)
             strips = values.as_strided([values.numel()], [1]).take((i * row_step + j * column_step)[:, None] + along)
-            hit, place = _nonzero(strips <= limits[i])
+            hit, place = nonzero(strips <= limits[i])
             i, j = i[hit], place * stride + j[hit]
         else:
             mask = values <= limits
             if mask.count_nonzero() > most:
                 return None
-            i, j = _nonzero(mask)
+            i, j = nonzero(mask)
         if len(i) > most:
             return None
         low = values[i, j].double().cpu().numpy()
@@ -113,7 +113,7 @@ def count_below(values: Tensor, limits: Tensor) -> np.ndarray:
     flipped = values.stride(0) < values.stride(1)
     stored = values.T if flipped else values
     # A slab stays in the cache for all limits. Float marks add up several times faster than bools.
-    step = max(1, 4 * CACHE // stored.shape[1]) if values.is_cpu else len(stored)
+    step = tuned(values.device, host=max(1, 4 * CACHE // stored.shape[1]), accelerator=len(stored))
     marks, counts = stored.new_empty(min(step, len(stored)), stored.shape[1]), stored.new_zeros(limits.T.shape)
     limits = limits.T.contiguous()
     for start in range(0, len(stored), step):
@@ -143,13 +143,3 @@ def _minima(values: Tensor) -> Tensor:
     if values.stride(0) < values.stride(1):
         return values.T.unflatten(0, (STRIP, -1)).amin(0).T
     return values.unflatten(1, (STRIP, -1)).amin(1)
-
-
-def _nonzero(mask: Tensor) -> tuple[Tensor, ...]:
-    if not mask.is_cpu:
-        return mask.nonzero(as_tuple=True)
-    if mask.stride(0) >= mask.stride(1):
-        return tuple(map(torch.from_numpy, np.divmod(np.flatnonzero(mask.numpy()), mask.shape[1])))
-    j, i = np.divmod(np.flatnonzero(mask.T.numpy()), mask.shape[0])  # sorting the few hits beats turning the mask
-    order = np.argsort(i.astype(np.min_scalar_type(mask.shape[0])), kind="stable")
-    return torch.from_numpy(i[order]), torch.from_numpy(j[order])

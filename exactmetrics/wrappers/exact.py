@@ -225,7 +225,7 @@ def _omissible(name: Any, signature: inspect.Signature) -> bool:
     return name in signature.parameters and signature.parameters[name].default is None
 
 
-def _held(chunks: list[Chunk]) -> list[stock_states.Held]:
+def _held(chunks: list[Chunk]) -> list[stock_states.StockStates]:
     return [held for chunk in chunks for held in chunk.get(_STATES, ())]
 
 

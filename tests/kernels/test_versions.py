@@ -80,12 +80,33 @@ def bins() -> Iterator[tuple[Any, ...]]:
     yield torch.zeros(0, dtype=torch.int64), 3, (1, 3)
 
 
+def integer_rows() -> Iterator[tuple[Any, ...]]:
+    generator = torch.Generator().manual_seed(0)
+    for shape in (3, 50_000), (1, 2**18), (5, 1):
+        yield (torch.randint(-(2**62), 2**62, shape, generator=generator),)
+
+
+def rows_and_k() -> Iterator[tuple[Any, ...]]:
+    rows = torch.randn(40, 60, generator=torch.Generator().manual_seed(0)).round()  # ties, and zeros of both signs
+    rows[:, ::3] = math.inf
+    for k in 1, 20, 40:
+        yield from [(rows, k), (rows.double().T, k)]
+
+
+def masks() -> Iterator[tuple[Any, ...]]:
+    mask = torch.rand(300, 400, generator=torch.Generator().manual_seed(0)) < 0.01
+    return iter([(mask,), (mask.T,), (mask[:, :1],), (mask & False,)])
+
+
 CASES = {
     "accumulate": Case(with_cells, exact_values),
     "products": Case(factors, exact_values),
     "add": Case(two_totals, exact_values),
     "histogram": Case(bins),
     "max_keys": Case(with_cells),
+    "sort_rows": Case(integer_rows),
+    "kth_smallest": Case(rows_and_k),
+    "nonzero": Case(masks),
 }
 
 

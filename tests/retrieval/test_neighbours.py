@@ -38,7 +38,9 @@ def test_backends_agree_with_brute_force(kind, distance):
 def test_estimates_hold_their_bound(kind, distance):
     x, numbers = embeddings.make(kind, 120, 33), np.arange(60)
     sides = Vectors([x[:60] * 3]), Vectors([x[60:]])
-    space = Space(*sides, DISTANCES[distance]([(*side.extent, side.signs_only) for side in sides]), 2**26, on_cpu=True)
+    space = Space(
+        *sides, DISTANCES[distance]([(*side.extent, side.signs_only) for side in sides]), 2**26, torch.device("cpu")
+    )
     full = Estimator(space)
     keys = full.estimated(space.keys(np.repeat(numbers, 60), np.tile(numbers, 60))).reshape(60, 60)
     axes = principal_axes(full)

@@ -120,7 +120,7 @@ def test_estimates_in_bfloat16_keep_their_bound(dim, distance):
     worst = torch.tensor([1, -1, 0] * 11)[:, None] * torch.full((dim,), 1 + 2.0**-8 - 2.0**-20)
     for x in (worst, *(embeddings.make(kind, 33, dim) for kind in embeddings.KINDS)):
         rows = search.Vectors([x])
-        space = search.Space(rows, rows, search.DISTANCES[distance]([(*rows.extent, rows.signs_only)]), 2**28, True)
+        space = search.Space(rows, rows, search.DISTANCES[distance]([(*rows.extent, rows.signs_only)]), 2**28, x.device)
         coarse = Estimator(space).coarse()
         for queries, gallery in [(np.arange(33),) * 2, (np.arange(1), np.arange(33)), (np.arange(5), np.arange(1))]:
             left, right = (coarse.operand(*side, coarse.dtype) for side in [("queries", queries), ("gallery", gallery)])

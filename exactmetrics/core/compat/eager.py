@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from ...distributed.eager import uncompiled
+from ..._uncompiled import uncompiled
 
 
 def without_compile_or_autocast(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Runs a method outside `torch.compile` and autocast, which would change or retrace it."""
+    """Runs a method outside `torch.compile` and autocast, which could change its bits or compile it again and again."""
 
     @uncompiled
-    def shielded(*args: Any, **kwargs: Any) -> Any:
+    def outside_both(*args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             for kind in ("cpu", "cuda", "mps", "xpu"):
                 if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
@@ -23,8 +23,9 @@ def without_compile_or_autocast(method: Callable[..., Any]) -> Callable[..., Any
 
     @functools.wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
+        # Private, but one call in place of one for each type of device.
         if torch.compiler.is_dynamo_compiling() or torch._C._is_any_autocast_enabled():
-            return shielded(*args, **kwargs)
+            return outside_both(*args, **kwargs)
         return method(*args, **kwargs)
 
     return call

@@ -1,4 +1,4 @@
-"""The form in which a result reaches the user."""
+"""Converts what `finish` returns into the tensors that `compute` returns."""
 
 from fractions import Fraction
 from typing import Any
@@ -7,16 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._nested import map_leaves
 from ...kernels import floats
 from ...kernels.dispatch import widest_float
 
 
 def delivered(value: Any, device: torch.device) -> Any:
-    """Numbers as float64 or int64 tensors on `device`; one element makes a scalar, as in TorchMetrics."""
-    if isinstance(value, dict):
-        return {key: delivered(item, device) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return (list if isinstance(value, list) else tuple)(delivered(item, device) for item in value)
+    """Turns each number in a result into a float64 or int64 tensor on `device`.
+
+    A tensor of one element becomes a scalar, as in TorchMetrics.
+    """
+    return map_leaves(lambda leaf: _as_result(leaf, device), value)
+
+
+def _as_result(value: Any, device: torch.device) -> Any:
     if value is None or isinstance(value, str):
         return value
     if not isinstance(value, Tensor):

@@ -1,4 +1,4 @@
-"""Checksums of ids and digests of targets. Stored states hold both, so the functions never change."""
+"""Checksums of ids and digests of targets. Stored states hold both, so their values must never change."""
 
 import hashlib
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._nested import map_leaves
 from ...distributed import codec
 from ...kernels.dispatch import where_float64_works
 
@@ -14,7 +15,7 @@ MODULUS = 2**64
 
 
 def mix(ids: np.ndarray) -> np.ndarray:
-    """A bijection of 64-bit words that scatters neighbours (SplitMix64's constants)."""
+    """Maps 64-bit words one to one, so that nearby ids get unrelated values (the SplitMix64 mixer)."""
     word = ids.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -22,14 +23,14 @@ def mix(ids: np.ndarray) -> np.ndarray:
 
 
 def checksum(ids: np.ndarray) -> int:
-    """The same for any order, and additive modulo 2**64 over the parts of a multiset."""
+    """A hash of the ids that ignores their order. The checksums of parts add up to that of the whole, modulo 2**64."""
     return int(mix(ids).sum())
 
 
 def digest(values: Tensor | list[Any], ignore: float | None = None) -> Tensor:
     """One int64 per row, equal for rows of equal values whatever their dtype. It never waits for a device.
 
-    Entries equal to `ignore` are passed over, so the amount of padding in a row makes no difference.
+    Entries equal to `ignore` are skipped, so the amount of padding in a row makes no difference.
     """
     if not isinstance(values, Tensor):
         return torch.tensor([_digest_object(row) for row in values], dtype=torch.int64, device="cpu")
@@ -50,7 +51,7 @@ def digest(values: Tensor | list[Any], ignore: float | None = None) -> Tensor:
 
 
 def _words(values: Tensor) -> Tensor:
-    """Each value as an int64; a whole number n is n + 1, so that a zero still counts."""
+    """Each value as an int64. A whole number n becomes n + 1, so that a zero still changes the digest."""
     if values.is_complex():
         return _words(values.real) + _words(values.imag) * 0x2545F4914F6CDD1D
     if not values.is_floating_point():
@@ -62,16 +63,21 @@ def _words(values: Tensor) -> Tensor:
 
 
 def _digest_object(row: Any) -> int:
-    def canonical(item: Any) -> Any:
+    def leaf(item: Any) -> Any:
         if isinstance(item, np.ndarray) and item.dtype.kind in "biuf":
             item = torch.from_numpy(item.astype(np.float64 if item.dtype.kind == "f" else np.int64))
-        if isinstance(item, Tensor):
-            return int(digest(item.reshape(1, -1)))
-        if isinstance(item, dict):
-            return sorted([str(key), canonical(each)] for key, each in item.items())
-        return [canonical(each) for each in item] if isinstance(item, (list, tuple)) else item
+        return int(digest(item.reshape(1, -1))) if isinstance(item, Tensor) else item
 
-    raw = row.encode(errors="surrogatepass") if isinstance(row, str) else codec.encode(canonical(row)).tobytes()
+    def as_list(container: Any, items: list[Any]) -> list[Any]:
+        """Tuples hash as lists do, and the order of a dict's keys does not matter."""
+        if isinstance(container, (list, tuple)):
+            return items
+        return sorted([str(key), item] for key, item in zip(container, items, strict=True))
+
+    if isinstance(row, str):
+        raw = row.encode(errors="surrogatepass")
+    else:
+        raw = codec.encode(map_leaves(leaf, row, rebuild=as_list)).tobytes()
     return int.from_bytes(hashlib.blake2b(raw, digest_size=8).digest(), "little", signed=True)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._nested import map_leaves
 from ...distributed.gather import common_dtype
 from ...kernels.arrays import host
 
@@ -85,14 +86,12 @@ def pack(chunks: Iterable[Chunk]) -> tuple[Chunk, ...]:
 
 
 def moved(value: Any, device: torch.device | str) -> Any:
-    """`value` with every tensor in it on `device`."""
-    if isinstance(value, Tensor):
-        return value.to(device)
-    if isinstance(value, dict):
-        return {key: moved(item, device) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(moved(item, device) for item in value)
-    return value
+    """`value` with every tensor in it on `device`. Named tuples are left as they are."""
+    return map_leaves(
+        lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf,
+        value,
+        is_leaf=lambda container: not (isinstance(container, dict) or type(container) in (list, tuple)),
+    )
 
 
 def codes(column: Column) -> np.ndarray:

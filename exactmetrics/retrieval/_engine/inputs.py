@@ -13,6 +13,7 @@ from torch import Tensor
 from ...core.inputs import as_integers, as_strings, as_tensor, refuse, same_rows
 from ...core.state.columns import Column
 from ...errors import InputError
+from ...kernels.dispatch import accelerator_of
 from .table import GALLERY, QUERY
 
 
@@ -81,7 +82,8 @@ def as_roles(is_query: Any, is_gallery: Any, rows: int) -> Tensor:
     query, gallery = (_as_mask(flag, name, rows) for flag, name in [(is_query, "is_query"), (is_gallery, "is_gallery")])
     query, gallery = ~gallery if query is None else query, ~query if gallery is None else gallery
     if query.device != gallery.device:
-        query, gallery = (mask.to(gallery.device if query.is_cpu else query.device) for mask in (query, gallery))
+        device = accelerator_of([query, gallery])
+        query, gallery = query.to(device), gallery.to(device)
     return query.to(torch.uint8) * QUERY + gallery.to(torch.uint8) * GALLERY
 
 

@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 
 from ...core import Job
 from ...errors import InputError
+from ...kernels.dispatch import portable_name, tuned, where_float64_works
 from ...search import DISTANCES, Exclusions, Pairs, Space, Vectors, choose_backend, nearest
 from ...search.vectors import spans
 from .table import Table
@@ -28,11 +29,7 @@ _LONG = 5  # seconds, after which a search shows its progress
 
 
 def default_memory(device: torch.device) -> int:
-    return 2**28 if device.type == "cpu" else 2**31
-
-
-def searchable(tensor: Tensor) -> Tensor:
-    return tensor.cpu() if tensor.device.type == "mps" else tensor  # it has no float64
+    return tuned(device, host=2**28, accelerator=2**31)
 
 
 class GalleryPlacement:
@@ -46,7 +43,7 @@ class GalleryPlacement:
     def __init__(self, job: Job, table: Table, distance: str, backend: str, memory: int | None, bar: bool) -> None:
         self.peers, self.table, self.metric = job.peers, table, distance
         self.dim = job.facts["embedding size"]
-        pieces: list[Any] = [searchable(chunk["embeddings"]) for chunk in job.chunks()]  # type: ignore[arg-type]
+        pieces: list[Any] = [where_float64_works(chunk["embeddings"]) for chunk in job.chunks()]  # type: ignore[arg-type]
         device = pieces[0].device if pieces else torch.device("cpu")
         pieces = [piece.to(device) for piece in pieces] or [
             torch.empty(0, self.dim, dtype=torch.float32, device=device)
@@ -55,16 +52,16 @@ class GalleryPlacement:
         size = sum(piece.nbytes for piece in pieces)
         # The ranks must take the same steps, so they settle on one set of means.
         reports = self.peers.gather(
-            [size, *own.extent, own.signs_only, memory, default_memory(device), backend, device.type]
+            [size, *own.extent, own.signs_only, memory, default_memory(device), backend, portable_name(device)]
         )
         sizes, lows, highs, signs, given, defaults, backends, devices = zip(*reports, strict=True)
         if not all(map(math.isfinite, lows + highs)):
             raise InputError("Some embeddings are NaN or infinite. With validate_args=True, update names the row.")
         fed = [rank for rank, size in enumerate(sizes) if size]
         self.memory, self.backend = min(given[rank] or defaults[rank] for rank in fed), backends[0]
-        self.on_cpu = devices[fed[0]] == "cpu"
+        self.tuned_for = torch.device(devices[fed[0]])
         if not size:  # a rank without rows works where the others do
-            device = torch.device(devices[fed[0]])
+            device = self.tuned_for
         self.distance = DISTANCES[distance](list(zip(lows, highs, signs, strict=True)))
         self._device, small = device, 2 * sum(sizes) <= self.memory
         self.memory -= min(_BYTES_A_ROW * job.samples, self.memory * 3 // 4)
@@ -123,7 +120,7 @@ class GalleryPlacement:
         def advance(fraction: float) -> None:
             self._bar.update(min(fraction * len(queries), len(self.table.queries) - self._bar.n))
 
-        return Space(vectors, self.gallery, self.distance, self.memory, self.on_cpu, part, advance)
+        return Space(vectors, self.gallery, self.distance, self.memory, self.tuned_for, part, advance)
 
     def keys(self, space: Space, queries: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """The true keys of queries of a space with rows of the whole gallery."""
@@ -142,7 +139,7 @@ class GalleryPlacement:
 
     def choose_backend(self, k: int, hidden: Exclusions) -> str:
         sizes = len(self.table.queries), len(self.table.gallery), self.dim
-        return choose_backend(self.backend, *sizes, k + hidden.most, self.metric, self.on_cpu)
+        return choose_backend(self.backend, *sizes, k + hidden.most, self.metric, self.tuned_for)
 
     def neighbours(
         self, chosen: np.ndarray, k: int, hidden: Exclusions, other: Exclusions | None = None

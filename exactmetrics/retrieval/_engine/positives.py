@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ...kernels.row_sums import row_sums
-from ...search.libraries import in_threads
+from ...search.libraries import query_in_threads
 from ...search.pairs import ranges
 from .table import Table, narrow
 
@@ -84,7 +84,7 @@ class Nearby(Positives):
         def search(part: np.ndarray) -> None:
             found[part] = tree.query_radius(points[part], self.reach, count_only=count_only)
 
-        in_threads(search, points)
+        query_in_threads(search, points)
         return found
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._nested import map_leaves
 from ...core.identity.hashing import digest
 from ...core.inputs import as_tensor, same_rows
 from ...core.state.columns import Chunk, Column
@@ -66,7 +67,7 @@ def key(path: Path) -> str:
 
 
 def as_facts(kinds: Mapping[str, str]) -> dict[str, str]:
-    """The kind of each column, as facts: every update must bring the same, and ranks without rows learn of them."""
+    """Records the kind of each column as a fact: all updates must agree on it, and ranks without rows receive it."""
     return {f"{_FACT}{name}": kind for name, kind in kinds.items()}
 
 
@@ -79,12 +80,13 @@ def path_of(name: str) -> Path:
 
 
 def spelt(path: Path) -> str:
+    """The path as the user would write it, for messages."""
     name, *keys = path
     return (name if isinstance(name, str) else f"args[{name}]") + "".join(f"[{part!r}]" for part in keys)
 
 
 def nested(leaves: Mapping[Path, Any]) -> dict[Any, Any]:
-    """The arguments that have these leaves."""
+    """Rebuilds the arguments, with their nested dicts, from the leaves and their paths."""
     arguments: dict[Any, Any] = {}
     for path, leaf in leaves.items():
         holder = arguments
@@ -95,29 +97,30 @@ def nested(leaves: Mapping[Path, Any]) -> dict[Any, Any]:
 
 
 def plain_copy(value: Any, name: str, device: torch.device | str | None = None) -> Any:
-    """A deep copy that can travel between ranks. Arrays of numbers become tensors, and paths strings."""
-    if value is None or isinstance(value, (str, bytes, int, float)):
-        return value
-    if isinstance(value, Tensor):
-        return value.detach().to(device or value.device, copy=True, memory_format=torch.contiguous_format)
-    if isinstance(value, Mapping):
-        return {part: plain_copy(item, name, device) for part, item in value.items()}
-    if isinstance(value, (list, tuple, range)):
-        items = [plain_copy(item, name, device) for item in value]
-        return tuple(items) if isinstance(value, tuple) else items
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, np.generic):
-        return plain_copy(value.item(), name)
-    if hasattr(value, "__array__"):
-        array = np.asarray(value)
-        if array.dtype.kind not in "biufc":
-            return plain_copy(array.tolist(), name, device)
-        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C")).to(device or "cpu")
-    raise InputError(
-        f"`{name}` holds a {type(value).__name__}, which cannot travel between ranks. Pass tensors, arrays, numbers "
-        "or strings, in lists, tuples or dicts."
-    )
+    """A deep copy that can be sent to other ranks. Arrays of numbers become tensors, and paths strings."""
+
+    def copied(leaf: Any) -> Any:
+        if leaf is None or isinstance(leaf, (str, bytes, int, float)):
+            return leaf
+        if isinstance(leaf, Tensor):
+            return leaf.detach().to(device or leaf.device, copy=True, memory_format=torch.contiguous_format)
+        if isinstance(leaf, range):
+            return list(leaf)
+        if isinstance(leaf, os.PathLike):
+            return os.fspath(leaf)
+        if isinstance(leaf, np.generic):
+            return plain_copy(leaf.item(), name)
+        if hasattr(leaf, "__array__"):
+            array = np.asarray(leaf)
+            if array.dtype.kind not in "biufc":
+                return plain_copy(array.tolist(), name, device)
+            return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C")).to(device or "cpu")
+        raise InputError(
+            f"`{name}` holds a {type(leaf).__name__}, which cannot travel between ranks. Pass tensors, arrays, numbers "
+            "or strings, in lists, tuples or dicts."
+        )
+
+    return map_leaves(copied, value)
 
 
 def _leaves(arguments: Mapping[Any, Any], path: Path) -> Iterator[tuple[Path, Any]]:
@@ -145,7 +148,7 @@ def _as_one_sample(value: Any) -> Any:
         return value
     if isinstance(value, Mapping) and all(_has_rows(leaf) for _, leaf in _leaves(value, ("",))):
         return value
-    if _has_rows(value):  # one sample's several references, say
+    if _has_rows(value):  # a list is then one sample's entry, such as its reference texts
         return value if len(value) == 1 or not isinstance(value, (list, tuple)) else [value]
     return (
         [value] if isinstance(value, (str, bytes, os.PathLike, Mapping)) else as_tensor(value, "update's input")[None]

@@ -1,40 +1,32 @@
-"""Running other people's code so that its result depends on its input alone, and leaves no trace."""
+"""Runs a wrapped metric or function so that its result depends only on its input, and global settings stay put."""
 
 import copy
-import random
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn import Module
 from torchmetrics import Metric
 
+from ...core.random_state import seeded_random_state
+
 
 @contextmanager
 def repeatable(device: torch.device, seed: int = 0) -> Iterator[None]:
-    """Seeds the global random generators, and puts them back afterwards; likewise the default dtype."""
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        if device.type not in ("cpu", "meta"):
-            backend = torch.get_device_module(device)
-            stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
-            backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        torch.set_default_dtype(torch.float32)
-        with torch.no_grad():
+    """Runs code with seeded random generators, float32 as the default dtype and no gradients, then restores all."""
+    default_dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with seeded_random_state(seed, device), torch.no_grad():
             yield
+    finally:
+        torch.set_default_dtype(default_dtype)
 
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """Long float sums and matrix products are split by thread, and their last bits vary with the split."""
+    """Runs code on one thread, since the last bits of float sums and matrix products vary with the thread count."""
     from threadpoolctl import threadpool_limits
 
     threads = torch.get_num_threads()
@@ -49,11 +41,11 @@ def one_thread() -> Iterator[None]:
 def fresh_copy(template: Module) -> Any:
     """An empty metric like `template` that never syncs. It shares the weights of any network within."""
     shared = [*template.parameters(), *(metric.process_group for metric in metrics_in(template))]
-    twin: Any = copy.deepcopy(template, {id(item): item for item in shared}).eval()
-    for metric in metrics_in(twin):
+    metric_copy: Any = copy.deepcopy(template, {id(item): item for item in shared}).eval()
+    for metric in metrics_in(metric_copy):
         metric.distributed_available_fn = _never
-    twin.reset()
-    return twin
+    metric_copy.reset()
+    return metric_copy
 
 
 def metrics_in(holder: Module) -> list[Metric]:

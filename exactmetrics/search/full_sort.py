@@ -3,13 +3,15 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.dispatch import tuned
+from ..kernels.sorting import sort_rows
+from ..kernels.threads import in_threads
 from .estimates import Estimator, Operand
 from .matrices import KeyMatrices
 from .pairs import Exclusions, Pairs
@@ -32,7 +34,7 @@ def rank_marked(
     own, size = space.own_queries(), len(space.gallery)
     sorter = _Sorter(space, ties)
     step = max(1, space.memory // (64 * size))
-    for span in spans(len(own), min(step, 512) if space.on_cpu else step):
+    for span in spans(len(own), tuned(space.tuned_for, host=min(step, 512), accelerator=step)):
         queries = own[span]
         yield queries, *sorter.ranks(queries, marked, hidden)
         space.advance(len(queries) / len(own))
@@ -88,13 +90,11 @@ class _Sorter:
         # Two neighbours are surely in order unless they lie within the estimate's slack and the bits given up.
         blur = (high - low).cpu().numpy()[:, 0] * 2.0 ** (self.bits - 50) + 2.0**-1000
         blur = blur if slack is None else blur + slack
-        ordered = packed.numpy() if packed.is_cpu else packed.sort(dim=1).values.cpu().numpy()
+        ordered = sort_rows(packed).cpu().numpy()
         known = None if slack is not None else values.cpu().numpy()
 
         def finish(part: slice) -> np.ndarray:
             rows = ordered[part]
-            if packed.is_cpu:
-                rows.sort()  # ten times as fast as torch's
             with np.errstate(invalid="ignore"):
                 close = np.flatnonzero(np.diff(rows.view(np.float64)) <= blur[part, None])
             if len(close):
@@ -104,8 +104,7 @@ class _Sorter:
 
         # A few rows at a time stay in the cache, and NumPy lets go of the GIL for them.
         step = max(1, CACHE // size)
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            found = list(pool.map(finish, [slice(start, start + step) for start in range(0, len(queries), step)]))
+        found = in_threads(finish, [slice(start, start + step) for start in range(0, len(queries), step)])
         place, position = np.divmod(np.concatenate(found), size)
         return place, position + 1
 

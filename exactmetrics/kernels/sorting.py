@@ -1,0 +1,32 @@
+"""Sorting and selecting in the rows of a matrix. On the host, NumPy does these up to ten times as fast as torch."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .dispatch import kernel
+from .threads import in_threads
+
+
+@kernel(device=lambda rows: rows.sort(dim=1).values)
+def sort_rows(rows: Tensor) -> Tensor:
+    """A matrix of integers with each row in ascending order. It may sort `rows` in place."""
+    in_threads(np.ndarray.sort, np.array_split(rows.numpy(), 1 + rows.numel() // 2**17))
+    return rows
+
+
+@kernel(device=lambda rows, k: torch.kthvalue(rows, k).values + 0)
+def kth_smallest(rows: Tensor, k: int) -> Tensor:
+    """The k-th smallest value of each row, counting from 1. Adding 0 gives zeros one sign, whichever was picked."""
+    return torch.from_numpy(np.partition(rows.contiguous().numpy(), k - 1)[:, k - 1] + 0)
+
+
+@kernel(device=lambda mask: mask.nonzero(as_tuple=True))
+def nonzero(mask: Tensor) -> tuple[Tensor, ...]:
+    """The row and column numbers of the true entries of a bool matrix, row by row. It waits for a device."""
+    if mask.stride(0) >= mask.stride(1):
+        return tuple(map(torch.from_numpy, np.divmod(np.flatnonzero(mask.numpy()), mask.shape[1])))
+    # The mask is stored column by column. Sorting its few true entries is faster than transposing it.
+    j, i = np.divmod(np.flatnonzero(mask.T.numpy()), mask.shape[0])
+    order = np.argsort(i.astype(np.min_scalar_type(mask.shape[0])), kind="stable")
+    return torch.from_numpy(i[order]), torch.from_numpy(j[order])
