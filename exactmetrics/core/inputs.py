@@ -32,6 +32,10 @@ def as_tensor(value: Any, name: str) -> Tensor:
     return value
 
 
+def as_tensor_and_mask(value: Any, name: str) -> tuple[Tensor, Tensor | None]:
+    return as_tensor(value, name), None
+
+
 def _convert(value: Any, name: str) -> Tensor:
     try:
         if isinstance(value, (list, tuple)) and value and all(isinstance(item, Tensor) for item in value):

@@ -21,7 +21,7 @@ _PAIRS = {"weighted": ((X, Y), (ONE, Y)), "moments": ((ONE, X), (ONE, Y), (X, X)
 class Spec(NamedTuple):
     """The form of a total: (columns, size + 1) cells, the last of each row for what is left out.
 
-    Totals of products (`weighted`, `moments`) leave nothing out, and have no such cell.
+    Totals of products (`weighted`, `moments`) have no such cell.
     """
 
     kind: Literal["count", "float", "int", "max", "weighted", "moments"]
@@ -111,7 +111,10 @@ class Term:
         values = self._lined_up(self.values, per_sample)
         if self.spec.kind in _PAIRS:
             factors = None if self.factors is None else self._lined_up(self.factors, per_sample)
-            return floats.products(values, factors, _PAIRS[self.spec.kind])
+            totals = floats.products(values, factors, _PAIRS[self.spec.kind])
+            if self.bins is not None:  # it marks elements that were set to zero, and must not be counted either
+                totals[..., floats.COUNT] -= self._lined_up(self.bins, per_sample).sum(-1, True).to(totals.device)
+            return totals
         cells = None if self.bins is None else self._lined_up(self._checked_bins(), per_sample)
         return (maxima.max_keys if self.spec.kind == "max" else floats.accumulate)(values, cells, slots)
 

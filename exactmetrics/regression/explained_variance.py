@@ -23,7 +23,7 @@ class ExplainedVariance(FractionExplained):
     plot_lower_bound = 0.0
 
     def _unexplained(self, output: Moments) -> Fraction:
-        return output.preds_spread - 2 * output.joint_spread + output.target_spread
+        return output.preds_variation - 2 * output.joint_variation + output.target_variation
 
     def finish(self, data: Data) -> Any:
-        return self._scores(data)
+        return self._scores(self._moments(data), data)

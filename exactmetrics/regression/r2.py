@@ -15,7 +15,7 @@ class R2Score(FractionExplained):
     """The coefficient of determination, 1 - sum((target - pred)**2) / sum((target - mean target)**2).
 
     A constant target scores 1 if it is predicted exactly, else 0. No tolerance is applied, so the score does not
-    depend on the data's scale. With fewer than two samples `compute` raises `InputError`, and `forward` gives NaN.
+    depend on the data's scale. With only one sample `compute` raises `InputError`, and `forward` gives NaN.
 
     Args:
         adjusted: the number k of regressors, for the adjusted score 1 - (1 - R2) (n - 1) / (n - k - 1). Unless
@@ -43,14 +43,18 @@ class R2Score(FractionExplained):
             return -math.inf
         return super()._score(output)
 
+    def _penalty(self, output: Moments) -> Fraction:
+        n = output.n
+        return Fraction(n - 1, n - 1 - self.adjusted) if self.adjusted < n - 1 else Fraction(1)
+
     def finish(self, data: Data) -> Any:
-        n = data.samples
-        if n < 2 and not data.is_batch:
+        outputs = self._moments(data)
+        counts = [output.n for output in outputs]
+        if max(counts, default=0) == 1 and not data.is_batch:
             raise InputError("R2Score needs at least two samples, but only one has arrived since the last reset().")
-        if self.adjusted < n - 1:
-            return self._scores(data, Fraction(n - 1, n - 1 - self.adjusted))
-        data.warn(
-            f"R2Score(adjusted={self.adjusted}) needs more than {self.adjusted + 1} samples, got {n}. "
-            "This is the score without adjustment."
-        )
-        return self._scores(data)
+        if too_few := [n for n in counts if 1 < n <= self.adjusted + 1]:
+            data.warn(
+                f"R2Score(adjusted={self.adjusted}) needs more than {self.adjusted + 1} samples, got {min(too_few)}. "
+                "This is the score without adjustment."
+            )
+        return self._scores(outputs, data)

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from ..core import Data, Job, Units
-from ..core.state.columns import join
+from ..core.state.columns import join, pack
 from ..core.terms import moments
 from ..kernels import floats
 from ..kernels.arrays import host
 from ._shared.base import in_columns
 from ._shared.correlation import Correlation
+from ._shared.masks import MASK
 from ._shared.moments import Moments
 
 
@@ -33,6 +34,7 @@ class SpearmanCorrCoef(Correlation):
     """
 
     higher_is_better = True
+    _keeps_integers = True
 
     def contribute(self, preds: Tensor, target: Tensor) -> dict[str, Tensor]:
         return {"preds": in_columns(preds, self.num_outputs), "target": in_columns(target, self.num_outputs)}
@@ -42,17 +44,29 @@ class SpearmanCorrCoef(Correlation):
 
     def derive(self, job: Job) -> Units:
         """Ranks each output over the whole dataset. The order of the rows plays no part."""
-        own = job.local("preds", "target")
-        pieces = [piece for piece in job.gather(own) if piece]
-        preds, target = (host(join([piece[name] for piece in pieces])).T for name in ("preds", "target"))
-        return Units(facts={"correlations": [_spearman(*pair) for pair in zip(preds, target, strict=True)]})
+        chunks = list(pack(job.chunks()))
+        own = [_valid_pairs(chunks, output) for output in range(self.num_outputs)]
+        correlations = []
+        for pieces in zip(*job.gather(own), strict=True):
+            pairs = [pair for pair in pieces if pair is not None]
+            correlations.append(_spearman(*(host(join(side)) for side in zip(*pairs, strict=True))))
+        return Units(facts={"correlations": correlations})
 
     def finish(self, data: Data) -> np.ndarray:
         return np.array(data.facts["correlations"])
 
 
+def _valid_pairs(chunks: list[Any], output: int) -> list[Any] | None:
+    """This process's predictions and targets for one output, flat and on the CPU. None if it has no rows."""
+    pairs = []
+    for chunk in chunks:
+        valid = chunk[MASK][:, output] if MASK in chunk else slice(None)
+        pairs.append([chunk[name][:, output][valid].cpu() for name in ("preds", "target")])
+    return [join(side) for side in zip(*pairs, strict=True)] or None
+
+
 def _spearman(preds: np.ndarray, target: np.ndarray) -> float:
-    if np.isnan(preds).any() or np.isnan(target).any():
+    if not len(preds) or np.isnan(preds).any() or np.isnan(target).any():
         return math.nan
     target = target[np.argsort(preds)]
     by_target = np.argsort(target)

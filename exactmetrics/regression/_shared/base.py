@@ -6,25 +6,62 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ...core import ExactMetric, RowKeywords
-from ...core.inputs import as_tensor, same_rows
+from ...core.inputs import as_tensor_and_mask, same_rows
 from ...errors import InputError
+from . import masks
 
 
 class Regression(ExactMetric):
-    """Hands `contribute` two tensors of one shape, with a row per sample."""
+    """Hands `contribute` two tensors of one shape, with a row per sample, and applies a mask to what it returns."""
 
-    def update(self, preds: Any, target: Any, **rows: Unpack[RowKeywords]) -> None:
-        """Adds predictions and targets of one shape; (N, 1) passes for (N,), and a lone number for one sample."""
-        preds, target = as_tensor(preds, "preds"), as_tensor(target, "target")
+    num_outputs = 1
+    _pools_maps = False  # whether masked inputs of three or more axes must be flattened to count as one output
+    _keeps_integers = False  # whether the metric tells apart integers that float64 cannot
+
+    def update(self, preds: Any, target: Any, *, mask: Any = None, **rows: Unpack[RowKeywords]) -> None:
+        """Adds a batch.
+
+        Args:
+            preds: the predictions, of shape (N, ...). A single number is one sample.
+            target: the ground truth, of the same shape; (N, 1) passes for (N,).
+            mask: True (or 1) for the elements that count; the others may hold anything. It has the shape of the
+                inputs, broadcasts to it, or has one entry per sample. With a mask, the metrics that score each
+                output by itself take all valid elements of (N, H, W, ...) inputs as one output.
+        """
+        preds, preds_mask = as_tensor_and_mask(preds, "preds")
+        target, target_mask = as_tensor_and_mask(target, "target")
         if preds.shape != target.shape or not preds.ndim:
-            preds, target = _alike(preds, target)
-        self.accumulate(self.contribute(preds, target), target=target, facts=self._facts(preds), **rows)
+            preds, target = _same_shape(preds, target)
+        if mask is None and preds_mask is None and target_mask is None:
+            self.accumulate(self.contribute(preds, target), target=target, facts=self._facts(preds), **rows)
+            return
+        valid = masks.as_mask(True if mask is None else mask, preds)
+        for array_mask in preds_mask, target_mask:
+            if array_mask is not None:
+                valid = valid & masks.as_mask(array_mask.reshape(preds.shape), preds)
+        self._update_masked(preds, target, valid, self._pools_maps and mask is not None and preds.ndim > 2, rows)
+
+    def _update_masked(self, preds: Tensor, target: Tensor, mask: Tensor, pool: bool, rows: RowKeywords) -> None:
+        if pool and self.num_outputs != 1:
+            raise InputError(
+                f"With a mask, inputs of shape {tuple(preds.shape)} are one output, but num_outputs is "
+                f"{self.num_outputs}. Reshape the inputs and the mask to (N, {self.num_outputs})."
+            )
+        samples = len(preds)
+        blank_preds, blank_target = (masks.blanked(each, mask, self._keeps_integers) for each in (preds, target))
+        compared = blank_target if rows.get("index") is None else masks.valid_targets(target, mask)
+        if pool:
+            blank_preds, blank_target = blank_preds.flatten(), blank_target.flatten()
+        contributions = masks.restricted(self.contribute(blank_preds, blank_target), mask, type(self).__name__)
+        if pool and samples:
+            contributions = {name: masks.regrouped(item, samples) for name, item in contributions.items()}
+        self.accumulate(contributions, target=compared, facts=self._facts(blank_preds), **rows)
 
     def _facts(self, preds: Tensor) -> dict[str, Any] | None:
         return None
 
 
-def _alike(preds: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+def _same_shape(preds: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     preds, target = (tensor if tensor.ndim else tensor[None] for tensor in (preds, target))
     same_rows(preds=preds, target=target)
     if len(preds) and [n for n in preds.shape[1:] if n != 1] != [n for n in target.shape[1:] if n != 1]:
@@ -36,11 +73,12 @@ def _alike(preds: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def in_columns(values: Tensor, num_outputs: int) -> Tensor:
-    """As (samples, num_outputs)."""
+    """The values with shape (samples, num_outputs)."""
     if values.shape[1:].numel() != num_outputs and len(values):
         expected = "(N,)" if num_outputs == 1 else f"(N, {num_outputs})"
+        pooling = " For one value over all elements, pass them as (N, H, W) or (N, T, 1) with a mask, or mask=True."
         raise InputError(
             f"With num_outputs={num_outputs} the inputs must have shape {expected}, got {tuple(values.shape)}. "
-            "Set num_outputs to the number of columns."
+            f"Set num_outputs to the number of columns.{pooling if num_outputs == 1 else ''}"
         )
     return values.reshape(len(values), num_outputs)

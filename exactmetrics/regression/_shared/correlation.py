@@ -1,4 +1,4 @@
-"""Correlations of values and of ranks."""
+"""What Pearson's and Spearman's correlation coefficients have in common."""
 
 import math
 from typing import Any
@@ -12,6 +12,7 @@ from .base import Regression
 class Correlation(Regression):
     plot_lower_bound = -1.0
     plot_upper_bound = 1.0
+    _pools_maps = True
 
     def __init__(self, num_outputs: int = 1, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -1,4 +1,4 @@
-"""Means of an error that each element has by itself. It is computed in float64 and added up exactly."""
+"""Means of an elementwise error, which is computed in float64 and added up exactly."""
 
 import math
 from typing import Any
@@ -7,23 +7,23 @@ import numpy as np
 from torch import Tensor
 
 from ...core import Data, Sum
+from ...kernels.dispatch import where_float64_works
 from .base import Regression, in_columns
 
 
 class MeanDeviation(Regression):
+    """The mean of `_deviation` over all elements, or over each of `num_outputs` columns."""
+
     higher_is_better = False
     plot_lower_bound = 0.0
-    num_outputs = 1
 
     def _deviation(self, difference: Tensor, target: Tensor) -> Tensor:
-        """May overwrite `difference`."""
+        """The error of each element, from preds - target. It may overwrite `difference`."""
         raise NotImplementedError
 
     def contribute(self, preds: Tensor, target: Tensor) -> dict[str, Sum]:
-        if preds.is_mps:  # it has no float64
-            preds, target = preds.cpu(), target.cpu()
-        target = target.double()
-        error = self._deviation(preds.double() - target, target)
+        target = where_float64_works(target).double()
+        error = self._deviation(where_float64_works(preds).double() - target, target)
         if self.num_outputs == 1:
             return {"error": Sum(error)}
         return {"error": Sum(in_columns(error, self.num_outputs), per_column=True)}

@@ -1,4 +1,4 @@
-"""Variances and covariances in rational arithmetic, so that a large mean cancels without a trace."""
+"""Variances and covariances in rational arithmetic, so that a large mean costs no precision."""
 
 import math
 from fractions import Fraction
@@ -8,11 +8,14 @@ from torch import Tensor
 
 from ...core import Data
 from ...core.terms import Term, moments
+from ...errors import InputError
 from .base import Regression
+
+ROW_SHAPE = "shape of a row"  # a fact
 
 
 class Moments(NamedTuple):
-    """The number of samples and, for one output, the exact sums over them. A sum that is not finite is a float."""
+    """For one output, the number of valid elements and exact sums over them. A sum that is not finite is a float."""
 
     n: int
     preds: Fraction
@@ -22,30 +25,31 @@ class Moments(NamedTuple):
     target_squared: Fraction
 
     @property
-    def finite(self) -> bool:
-        return isinstance(self.preds, Fraction) and isinstance(self.target, Fraction)
+    def defined(self) -> bool:
+        """Whether there are elements, all of them finite."""
+        return self.n > 0 and isinstance(self.preds, Fraction) and isinstance(self.target, Fraction)
 
     # Sums of products of deviations from the mean.
 
     @property
-    def preds_spread(self) -> Fraction:
+    def preds_variation(self) -> Fraction:
         return self.preds_squared - self.preds**2 / self.n
 
     @property
-    def target_spread(self) -> Fraction:
+    def target_variation(self) -> Fraction:
         return self.target_squared - self.target**2 / self.n
 
     @property
-    def joint_spread(self) -> Fraction:
+    def joint_variation(self) -> Fraction:
         return self.products - self.preds * self.target / self.n
 
     def correlation(self) -> float | None:
         """Pearson's r; None if either side is constant."""
-        if not self.finite:
+        if not self.defined:
             return math.nan
-        if not (scale := self.preds_spread * self.target_spread):
+        if not (scale := self.preds_variation * self.target_variation):
             return None
-        joint = self.joint_spread
+        joint = self.joint_variation
         size = math.sqrt(joint**2 / scale)
         return -size if joint < 0 else size
 
@@ -53,16 +57,27 @@ class Moments(NamedTuple):
 class MomentMetric(Regression):
     """Keeps the `Moments` of each output. All subclasses keep the same, so a collection updates them once."""
 
+    _pools_maps = True
+
     def contribute(self, preds: Tensor, target: Tensor) -> dict[str, Term]:
         shape = len(preds), preds.shape[1:].numel()
         return {"moments": moments(preds.reshape(shape), target.reshape(shape))}
 
     def _facts(self, preds: Tensor) -> dict[str, Any]:
-        return {"shape of a row": list(preds.shape[1:] or [1])}
+        shape = list(preds.shape[1:] or [1])
+        earlier = self._state.facts.get(ROW_SHAPE, shape)
+        if earlier != shape and len(preds) and max(len(earlier), len(shape)) > 1:
+            raise InputError(
+                f"The shape of a row was {earlier} in earlier rows, but is {shape} now. Without a mask each position "
+                "in a row is an output of its own; with a mask all are one output. To score maps as one output, call "
+                "reset() and pass a mask in every update: mask=True where all elements count."
+            )
+        return {ROW_SHAPE: shape}
 
     def update_key(self) -> tuple[Any, ...]:
         return ("moments",)
 
     @staticmethod
     def _moments(data: Data) -> list[Moments]:
-        return [Moments(data.samples, *sums) for sums in data.exact("moments")]
+        counts = data.count("moments")[:, 0].tolist()
+        return [Moments(n, *sums) for n, sums in zip(counts, data.exact("moments"), strict=True)]

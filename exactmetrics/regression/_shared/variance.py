@@ -9,7 +9,7 @@ import numpy as np
 from ...core import Data
 from ...core.inputs import one_of
 from ...kernels.floats import rounded
-from .moments import MomentMetric, Moments
+from .moments import ROW_SHAPE, MomentMetric, Moments
 
 Multioutput = Literal["raw_values", "uniform_average", "variance_weighted"]
 
@@ -23,25 +23,30 @@ class FractionExplained(MomentMetric):
         self.multioutput = one_of(multioutput, ("raw_values", "uniform_average", "variance_weighted"), "multioutput")
 
     def _unexplained(self, output: Moments) -> Fraction:
+        """The sum of squares that the predictions do not account for."""
         raise NotImplementedError
 
+    def _penalty(self, output: Moments) -> Fraction:
+        """The factor on the score's distance from 1."""
+        return Fraction(1)
+
     def _score(self, output: Moments) -> Fraction | float:
-        if not output.finite:
+        if not output.defined:
             return math.nan
-        unexplained, total = self._unexplained(output), output.target_spread
+        unexplained, total = self._unexplained(output), output.target_variation
         return 1 - unexplained / total if total else Fraction(not unexplained)
 
-    def _scores(self, data: Data, penalty: Fraction = Fraction(1)) -> Any:
-        """The score by `multioutput`, its distance from 1 multiplied by `penalty`."""
-        outputs = self._moments(data)
-        scores = [rounded(1 - (1 - self._score(output)) * penalty) for output in outputs]
+    def _scores(self, outputs: list[Moments], data: Data) -> Any:
+        """The outputs' scores, combined as `multioutput` says."""
+        scores = [rounded(1 - (1 - self._score(output)) * self._penalty(output)) for output in outputs]
         if self.multioutput == "raw_values":
-            return np.reshape(scores, data.facts["shape of a row"])
+            return np.reshape(scores, data.facts[ROW_SHAPE])
         if self.multioutput == "uniform_average":
             # Fractions with unrelated denominators grow without bound, so the rounded scores are averaged.
             finite = all(map(math.isfinite, scores))
             return sum(map(Fraction, scores)) / len(scores) if finite else sum(scores)
-        varying = [output for output in outputs if not output.finite or output.target_spread]
-        if not varying or not all(output.finite for output in varying):
+        varying = [output for output in outputs if output.n and (not output.defined or output.target_variation)]
+        if not varying or not all(output.defined for output in varying):
             return math.nan
-        return 1 - penalty * sum(map(self._unexplained, varying)) / sum(output.target_spread for output in varying)
+        unexplained = sum(self._penalty(output) * self._unexplained(output) / output.n for output in varying)
+        return 1 - unexplained / sum(output.target_variation / output.n for output in varying)
