@@ -17,8 +17,8 @@ class _CohenKappa(Counting):
     _scalar = True
     weights: Weights
 
-    def _keeps_matrix(self) -> bool:
-        return super()._keeps_matrix() or (self.task == "multiclass" and self.weights not in (None, "none"))
+    def _needs_matrix(self) -> bool:
+        return self.weights not in (None, "none")
 
     def finish(self, data: Data) -> Any:
         if self.weights in (None, "none"):

@@ -18,7 +18,9 @@ _SUMMED_AXES = {"true": (-1,), "pred": (-2,), "all": (-2, -1)}
 
 class _ConfusionMatrix(Counting):
     normalize: Normalize
-    _needs_matrix = True
+
+    def _needs_matrix(self) -> bool:
+        return True
 
     def finish(self, data: Data) -> np.ndarray:
         matrix, axes = self._matrix(data), _SUMMED_AXES.get(self.normalize or "none")

@@ -24,7 +24,7 @@ class _ExactMatch(Counting):
     _scalar = True
     _decisions_term = "misses"
 
-    def _keeps_matrix(self) -> bool:
+    def _starts_matrix(self) -> bool:
         return False
 
     def update_key(self) -> tuple[Any, ...]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...core import Count, Data, Job
+from ...core.state.state import State
 from ...errors import InputError
 from ...kernels.arrays import Array, bits, host, native, tensor
 from . import batches, logit_rules
@@ -42,7 +43,6 @@ class Counting(ClassificationMetric):
     top_k = 1
     multidim_average: Multidim = "global"
     zero_division = 0.0
-    _needs_matrix = False
     _decisions_term = "cells"  # the term that counts binary decisions, both as logits and as probabilities
 
     def _configure(self, **options: Any) -> None:
@@ -109,13 +109,28 @@ class Counting(ClassificationMetric):
         ahead = (others > own) | ((others == own) & (native(classes) < native(target)))
         return best + (batch.target - best) * (ahead.sum(1) < self.top_k)
 
-    def _keeps_matrix(self) -> bool:
-        if self.num_classes is None or self._needs_matrix:
+    def _needs_matrix(self) -> bool:
+        """Whether the diagonal and the margins are not enough for this metric."""
+        return False
+
+    def _starts_matrix(self) -> bool:
+        """Whether a new state gets a whole confusion matrix."""
+        if self.num_classes is None or self._needs_matrix():
             return self.task == "multiclass"
         return self.num_classes <= _FEW_CLASSES and self.multidim_average == "global"
 
+    def _keeps_matrix(self) -> bool:
+        """Whether the next rows go into a whole confusion matrix. A state keeps the layout that it began with."""
+        totals = self._state.specs
+        return "pairs" in totals if totals else self._starts_matrix()
+
+    def _replace_state(self, state: State) -> None:
+        super()._replace_state(state)
+        self._set(_handle_name=None)  # it was made from `update_key`, which depends on the state's layout
+
     def update_key(self) -> tuple[Any, ...]:
-        return *super().update_key(), self.threshold, self.top_k, self.multidim_average, self._keeps_matrix()
+        layouts = self._keeps_matrix(), self._starts_matrix()  # now, and after a reset
+        return *super().update_key(), self.threshold, self.top_k, self.multidim_average, layouts
 
     def depends_on_order(self) -> bool:
         return self.multidim_average == "samplewise"
@@ -157,7 +172,7 @@ class Counting(ClassificationMetric):
 
     def _margins(self, data: Data) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The diagonal of the confusion matrix, the sums of its rows, and those of its columns."""
-        if self.task != "multiclass" or self._keeps_matrix():
+        if self.task != "multiclass" or "pairs" in data:
             matrix = self._matrix(data)
             return matrix.diagonal(0, -2, -1), matrix.sum(-1), matrix.sum(-2)
         targets = self._counts(data, "targets")
