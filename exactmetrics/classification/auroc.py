@@ -65,9 +65,7 @@ class BinaryAUROC(_AUROC, task="binary"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(max_fpr=max_fpr, thresholds=thresholds)
+        self._initialise(locals())
 
 
 class MulticlassAUROC(_AUROC, MulticlassArea):

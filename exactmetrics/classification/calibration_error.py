@@ -89,9 +89,7 @@ class BinaryCalibrationError(_CalibrationError, task="binary"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(n_bins=n_bins, norm=norm)
+        self._initialise(locals())
 
 
 class MulticlassCalibrationError(_CalibrationError, task="multiclass"):
@@ -108,9 +106,7 @@ class MulticlassCalibrationError(_CalibrationError, task="multiclass"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(num_classes=num_classes, n_bins=n_bins, norm=norm)
+        self._initialise(locals())
 
 
 class CalibrationError(TaskWrapper):

@@ -46,9 +46,7 @@ class BinaryCohenKappa(_CohenKappa, task="binary"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(threshold=threshold, weights=weights)
+        self._initialise(locals())
 
 
 class MulticlassCohenKappa(_CohenKappa, task="multiclass"):
@@ -64,9 +62,7 @@ class MulticlassCohenKappa(_CohenKappa, task="multiclass"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(num_classes=num_classes, weights=weights)
+        self._initialise(locals())
 
 
 class CohenKappa(TaskWrapper):

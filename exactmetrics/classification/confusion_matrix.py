@@ -60,9 +60,7 @@ class BinaryConfusionMatrix(_ConfusionMatrix, task="binary"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(threshold=threshold, normalize=normalize)
+        self._initialise(locals())
 
 
 class MulticlassConfusionMatrix(_ConfusionMatrix, task="multiclass"):
@@ -78,9 +76,7 @@ class MulticlassConfusionMatrix(_ConfusionMatrix, task="multiclass"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(num_classes=num_classes, normalize=normalize)
+        self._initialise(locals())
 
 
 class MultilabelConfusionMatrix(_ConfusionMatrix, task="multilabel"):
@@ -97,9 +93,7 @@ class MultilabelConfusionMatrix(_ConfusionMatrix, task="multilabel"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(num_labels=num_labels, threshold=threshold, normalize=normalize)
+        self._initialise(locals())
 
 
 class ConfusionMatrix(TaskWrapper):

@@ -48,9 +48,7 @@ class MulticlassExactMatch(_ExactMatch, task="multiclass"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(num_classes=num_classes, multidim_average=multidim_average)
+        self._initialise(locals())
 
     def _terms(self, batch: batches.Labelled) -> dict[str, Count]:
         wrong = tensor(_counted(self._predicted(batch) != batch.target, batch))
@@ -71,9 +69,7 @@ class MultilabelExactMatch(_ExactMatch, task="multilabel"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(num_labels=num_labels, threshold=threshold, multidim_average=multidim_average)
+        self._initialise(locals())
 
     def _terms(self, batch: batches.Labelled) -> dict[str, Count]:
         outside, *decisions = self._decisions(batch)

@@ -33,9 +33,7 @@ class BinaryFBetaScore(_FScore, task="binary"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(beta=beta, threshold=threshold, multidim_average=multidim_average, zero_division=zero_division)
+        self._initialise(locals())
 
 
 class MulticlassFBetaScore(_FScore, task="multiclass"):
@@ -55,10 +53,7 @@ class MulticlassFBetaScore(_FScore, task="multiclass"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(beta=beta, num_classes=num_classes, top_k=top_k, average=average)
-        self._configure(multidim_average=multidim_average, zero_division=zero_division)
+        self._initialise(locals())
 
 
 class MultilabelFBetaScore(_FScore, task="multilabel"):
@@ -78,10 +73,7 @@ class MultilabelFBetaScore(_FScore, task="multilabel"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(beta=beta, num_labels=num_labels, threshold=threshold, average=average)
-        self._configure(multidim_average=multidim_average, zero_division=zero_division)
+        self._initialise(locals())
 
 
 class FBetaScore(TaskWrapper):
@@ -129,9 +121,7 @@ class BinaryF1Score(_FScore, task="binary"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(threshold=threshold, multidim_average=multidim_average, zero_division=zero_division)
+        self._initialise(locals())
 
 
 class MulticlassF1Score(_FScore, task="multiclass"):
@@ -150,10 +140,7 @@ class MulticlassF1Score(_FScore, task="multiclass"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(num_classes=num_classes, top_k=top_k, average=average, multidim_average=multidim_average)
-        self._configure(zero_division=zero_division)
+        self._initialise(locals())
 
 
 class MultilabelF1Score(_FScore, task="multilabel"):
@@ -172,10 +159,7 @@ class MultilabelF1Score(_FScore, task="multilabel"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(num_labels=num_labels, threshold=threshold, average=average, multidim_average=multidim_average)
-        self._configure(zero_division=zero_division)
+        self._initialise(locals())
 
 
 class F1Score(TaskWrapper):

@@ -37,9 +37,7 @@ class BinaryJaccardIndex(_JaccardIndex, task="binary"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(threshold=threshold, zero_division=zero_division)
+        self._initialise(locals())
 
 
 class MulticlassJaccardIndex(_JaccardIndex, task="multiclass"):
@@ -56,9 +54,7 @@ class MulticlassJaccardIndex(_JaccardIndex, task="multiclass"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(num_classes=num_classes, average=average, zero_division=zero_division)
+        self._initialise(locals())
 
 
 class MultilabelJaccardIndex(_JaccardIndex, task="multilabel"):
@@ -76,9 +72,7 @@ class MultilabelJaccardIndex(_JaccardIndex, task="multilabel"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(num_labels=num_labels, threshold=threshold, average=average, zero_division=zero_division)
+        self._initialise(locals())
 
 
 class JaccardIndex(TaskWrapper):

@@ -45,9 +45,7 @@ class BinaryMatthewsCorrCoef(_MatthewsCorrCoef, task="binary"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(threshold=threshold)
+        self._initialise(locals())
 
 
 class MulticlassMatthewsCorrCoef(_MatthewsCorrCoef, task="multiclass"):
@@ -62,9 +60,7 @@ class MulticlassMatthewsCorrCoef(_MatthewsCorrCoef, task="multiclass"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(num_classes=num_classes)
+        self._initialise(locals())
 
 
 class MultilabelMatthewsCorrCoef(_MatthewsCorrCoef, task="multilabel"):
@@ -80,9 +76,7 @@ class MultilabelMatthewsCorrCoef(_MatthewsCorrCoef, task="multilabel"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(num_labels=num_labels, threshold=threshold)
+        self._initialise(locals())
 
 
 class MatthewsCorrCoef(TaskWrapper):

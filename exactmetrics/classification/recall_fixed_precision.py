@@ -34,9 +34,7 @@ class BinaryRecallAtFixedPrecision(_RecallAtFixedPrecision, task="binary"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(min_precision=min_precision, thresholds=thresholds)
+        self._initialise(locals())
 
 
 class MulticlassRecallAtFixedPrecision(_RecallAtFixedPrecision, task="multiclass"):
@@ -53,9 +51,7 @@ class MulticlassRecallAtFixedPrecision(_RecallAtFixedPrecision, task="multiclass
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(num_classes=num_classes, min_precision=min_precision, thresholds=thresholds)
+        self._initialise(locals())
 
 
 class MultilabelRecallAtFixedPrecision(_RecallAtFixedPrecision, task="multilabel"):
@@ -72,9 +68,7 @@ class MultilabelRecallAtFixedPrecision(_RecallAtFixedPrecision, task="multilabel
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(num_labels=num_labels, min_precision=min_precision, thresholds=thresholds)
+        self._initialise(locals())
 
 
 class RecallAtFixedPrecision(TaskWrapper):

@@ -34,9 +34,7 @@ class BinarySensitivityAtSpecificity(_SensitivityAtSpecificity, task="binary"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(min_specificity=min_specificity, thresholds=thresholds)
+        self._initialise(locals())
 
 
 class MulticlassSensitivityAtSpecificity(_SensitivityAtSpecificity, task="multiclass"):
@@ -53,9 +51,7 @@ class MulticlassSensitivityAtSpecificity(_SensitivityAtSpecificity, task="multic
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(num_classes=num_classes, min_specificity=min_specificity, thresholds=thresholds)
+        self._initialise(locals())
 
 
 class MultilabelSensitivityAtSpecificity(_SensitivityAtSpecificity, task="multilabel"):
@@ -72,9 +68,7 @@ class MultilabelSensitivityAtSpecificity(_SensitivityAtSpecificity, task="multil
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(num_labels=num_labels, min_specificity=min_specificity, thresholds=thresholds)
+        self._initialise(locals())
 
 
 class SensitivityAtSpecificity(TaskWrapper):

@@ -24,6 +24,7 @@ class ClassificationMetric(ExactMetric):
     average: Average = None
     from_logits: bool | None = None
     validate_args = True
+    _averages: ClassVar[tuple[Average, ...]] = ("micro", "macro", "weighted", "none", None)
     _scalar = False  # whether the metric has no value for a single class, and so no average
 
     def __init_subclass__(cls, task: Task | None = None, **kwargs: Any) -> None:
@@ -32,9 +33,24 @@ class ClassificationMetric(ExactMetric):
             cls.task = task
             cls.plot_legend_name = {"binary": None, "multiclass": "Class", "multilabel": "Label"}[task]
 
-    def _configure(self, **options: Any) -> None:
-        for name, value in options.items():
-            setattr(self, name, CHECKS[name](value, name))
+    def _initialise(self, arguments: dict[str, Any]) -> None:
+        """The body of every constructor: checks each argument and keeps it in the attribute of the same name.
+
+        Args:
+            arguments: the constructor's `locals()`. Each named argument needs an entry in `options.CHECKS`.
+        """
+        super().__init__(**arguments["kwargs"])
+        for name, value in arguments.items():
+            if name not in ("self", "kwargs"):
+                setattr(self, name, self._checked(name, value, arguments))
+        self._check_together()
+
+    def _checked(self, name: str, value: Any, arguments: dict[str, Any]) -> Any:
+        """One argument, in the form in which it is kept."""
+        return one_of(value, self._averages, name) if name == "average" else CHECKS[name](value, name)
+
+    def _check_together(self) -> None:
+        """Refuses arguments that are valid one by one, but not together."""
 
     def _read(self, preds: Tensor, target: Tensor) -> batches.Labelled:
         if self.task == "multiclass":

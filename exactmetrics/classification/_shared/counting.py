@@ -45,8 +45,7 @@ class Counting(ClassificationMetric):
     zero_division = 0.0
     _decisions_term = "cells"  # the term that counts binary decisions, both as logits and as probabilities
 
-    def _configure(self, **options: Any) -> None:
-        super()._configure(**options)
+    def _check_together(self) -> None:
         self._check_top_k(self.num_classes)
 
     def _check_top_k(self, classes: int | None) -> None:
@@ -234,9 +233,7 @@ class BinaryCounting(Counting, task="binary"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(threshold=threshold, multidim_average=multidim_average, zero_division=zero_division)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
+        self._initialise(locals())
 
 
 class MulticlassCounting(Counting, task="multiclass"):
@@ -255,11 +252,12 @@ class MulticlassCounting(Counting, task="multiclass"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(top_k=top_k, average=average, multidim_average=multidim_average, zero_division=zero_division)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        if num_classes is not None or average != "micro" or self._needs_negatives:
-            self._configure(num_classes=num_classes)
+        self._initialise(locals())
+
+    def _checked(self, name: str, value: Any, arguments: dict[str, Any]) -> Any:
+        if name == "num_classes" and value is None and arguments["average"] == "micro" and not self._needs_negatives:
+            return None  # hits and misses are enough
+        return super()._checked(name, value, arguments)
 
 
 class MultilabelCounting(Counting, task="multilabel"):
@@ -276,10 +274,7 @@ class MultilabelCounting(Counting, task="multilabel"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(num_labels=num_labels, threshold=threshold, average=average)
-        self._configure(multidim_average=multidim_average, zero_division=zero_division)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
+        self._initialise(locals())
 
 
 class CountingTask(TaskWrapper):

@@ -15,7 +15,6 @@ from torchmetrics.utilities.plot import plot_curve
 
 from ...core import Count, Data, Job, Units
 from ...core.compat.plotting import require_matplotlib
-from ...core.inputs import one_of
 from ...core.state.columns import moved
 from ...errors import InputError
 from ...kernels.arrays import tensor
@@ -37,9 +36,8 @@ class Ranked(ClassificationMetric):
     _counts_at: ClassVar[Literal["positives", "every score"]] = "positives"  # the thresholds, if no grid is given
     _returns_thresholds: ClassVar[bool] = True
 
-    def _configure(self, **options: Any) -> None:
-        super()._configure(**options)
-        given = self.thresholds if "thresholds" in options and isinstance(self.thresholds, tuple) else (0,)
+    def _check_together(self) -> None:
+        given = self.thresholds if isinstance(self.thresholds, tuple) else (0,)
         if self.from_logits is not False and not 0 <= min(given) <= max(given) <= 1:
             raise InputError(
                 f"`thresholds` are probabilities, but these run from {min(given)} to {max(given)}. To compare them "
@@ -258,6 +256,8 @@ class OperatingPoint(Ranked):
 
 
 class BinaryRanked(Ranked, task="binary"):
+    normalization: Literal["sigmoid"] | None
+
     def __init__(
         self,
         thresholds: ThresholdsArgument = None,
@@ -268,14 +268,19 @@ class BinaryRanked(Ranked, task="binary"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        if normalization is None and from_logits:
-            raise InputError("normalization=None takes the scores as they are, so from_logits cannot be True.")
-        self._configure(normalization=normalization, from_logits=False if normalization is None else from_logits)
-        self._configure(thresholds=thresholds, ignore_index=ignore_index, validate_args=validate_args)
+        self._initialise(locals())
+
+    def _check_together(self) -> None:
+        if self.normalization is None:
+            if self.from_logits:
+                raise InputError("normalization=None takes the scores as they are, so from_logits cannot be True.")
+            self.from_logits = False
+        super()._check_together()
 
 
 class MulticlassArea(Area, task="multiclass"):
+    _averages = ("macro", "weighted", "none", None)
+
     def __init__(
         self,
         num_classes: int,
@@ -287,12 +292,7 @@ class MulticlassArea(Area, task="multiclass"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(
-            num_classes=num_classes, average=one_of(average, ("macro", "weighted", "none", None), "average")
-        )
-        self._configure(thresholds=thresholds, from_logits=from_logits)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args)
+        self._initialise(locals())
 
 
 class MultilabelArea(Area, task="multilabel"):
@@ -307,12 +307,12 @@ class MultilabelArea(Area, task="multilabel"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(num_labels=num_labels, average=average, thresholds=thresholds, from_logits=from_logits)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args)
+        self._initialise(locals())
 
 
 class MulticlassCurve(Curve, task="multiclass"):
+    _averages = (None, "micro", "macro")
+
     def __init__(
         self,
         num_classes: int,
@@ -324,10 +324,7 @@ class MulticlassCurve(Curve, task="multiclass"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(num_classes=num_classes, thresholds=thresholds)
-        self._configure(average=one_of(average, (None, "micro", "macro"), "average"))
+        self._initialise(locals())
 
 
 class MultilabelCurve(Curve, task="multilabel"):
@@ -341,9 +338,7 @@ class MultilabelCurve(Curve, task="multilabel"):
         from_logits: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._configure(ignore_index=ignore_index, validate_args=validate_args, from_logits=from_logits)
-        self._configure(num_labels=num_labels, thresholds=thresholds)
+        self._initialise(locals())
 
 
 class CurveTask(TaskWrapper):

@@ -64,7 +64,6 @@ def _optional(check: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
 
 
 CHECKS: dict[str, Callable[[Any, str], Any]] = {
-    "average": _choice("micro", "macro", "weighted", "none", None),
     "beta": positive_number,
     "from_logits": _choice(None, True, False),
     "ignore_index": _optional(_integer),
