@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..distributed.meshes import whole_tensor
 from ..errors import InputError
 
 _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # torch has few operations for these
@@ -17,10 +18,13 @@ _USUAL = frozenset([torch.float32, torch.int64, torch.float16, torch.bfloat16, t
 
 
 def as_tensor(value: Any, name: str) -> Tensor:
-    """A real tensor without a graph. It may share the caller's memory; Python floats become float64."""
-    if not isinstance(value, Tensor):
-        value = _convert(value, name)
-    elif value.requires_grad:
+    """A real tensor without a graph. It may share the caller's memory; Python floats become float64.
+
+    A DTensor stands for its whole value: see `whole_tensor`.
+    """
+    if type(value) is not Tensor:
+        value = whole_tensor(value) if isinstance(value, Tensor) else _convert(value, name)
+    if value.requires_grad:
         value = value.detach()
     dtype = value.dtype
     if dtype.is_complex:
@@ -39,7 +43,7 @@ def as_tensor_and_mask(value: Any, name: str) -> tuple[Tensor, Tensor | None]:
 def _convert(value: Any, name: str) -> Tensor:
     try:
         if isinstance(value, (list, tuple)) and value and all(isinstance(item, Tensor) for item in value):
-            return torch.stack(list(value)).detach()
+            return torch.stack([whole_tensor(item) for item in value])
         array = np.asarray(value)
         if array.dtype.hasobject:
             array = np.asarray(array.tolist())
@@ -110,6 +114,8 @@ def as_ids(value: Any, name: str = "index") -> Tensor | list[str]:
 
 
 def as_part(part: Any) -> int | str | None:
+    if isinstance(part, Tensor):
+        part = whole_tensor(part)
     if isinstance(part, (Tensor, np.ndarray, np.generic)) and part.ndim == 0:
         part = part.item()
     if part is None or isinstance(part, str):

@@ -32,7 +32,7 @@ def all_gather(x: Any, *, group: Any = None) -> Any:
     Args:
         x: a tensor, a list or tuple of strings (it comes back as a list), None, or dicts, tuples and lists
             of them, of one structure on every rank.
-        group: a process group; the world by default.
+        group: a process group or a one-dimensional `DeviceMesh`; the world by default.
 
     Raises:
         SyncError: on every rank, if the structures or shapes cannot be joined.

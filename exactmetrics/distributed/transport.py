@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..errors import SyncError
 from .liveness import EVERY_RANK, LivenessCheck, backends, roll_call
+from .meshes import as_group
 
 Reduction = Literal["sum", "max"]
 
@@ -30,7 +31,7 @@ class Transport:
         return self
 
     def alike(self, work: Callable[[], Any]) -> Any:
-        """The result of work that every rank does alike, at most once between two collectives."""
+        """Runs work that has the same result on every rank; simulated ranks share one run. Once per collective."""
         return work()
 
     def roll_call(self) -> None:
@@ -60,13 +61,12 @@ simulated: ContextVar[Transport | None] = ContextVar("simulated", default=None)
 
 
 def connect(group: Any = None, timeout: float | None = None, device: torch.device | None = None) -> Transport:
-    """The transport for a process group, by default the world. `device` is this rank's accelerator, if known."""
+    """The transport for a process group or 1-D mesh, by default the world. `device` is this rank's accelerator."""
     if (transport := simulated.get()) is not None:
         return transport
     if not (dist.is_available() and dist.is_initialized()):
         return ALONE
-    if group is None:
-        group = dist.group.WORLD
+    group = dist.group.WORLD if group is None else as_group(group)
     if isinstance(group, str):
         raise SyncError(
             "This metric was pickled in another process, and its process_group could not come along. Set "
@@ -91,6 +91,7 @@ _pickled: "weakref.WeakValueDictionary[str, dist.ProcessGroup]" = weakref.WeakVa
 
 def pickled_group(group: Any) -> Any:
     """What a pickle holds in place of a process group: None for the world, else a name that this process knows."""
+    group = as_group(group)
     if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
         return group
     if group is dist.group.WORLD:
@@ -104,8 +105,8 @@ def unpickled_group(name: Any) -> Any:
     return _pickled.get(name, name)
 
 
-# If gloo's thread is the last to let go of a collective's tensors, it needs the GIL to free them. In older torch
-# a `destroy_process_group` straight after `compute` holds the GIL while it waits for that thread, for ever.
+# Keeps each group's last collective alive. Otherwise gloo's thread may be the one to free its tensors, which needs the
+# GIL. In older torch, `destroy_process_group` holds the GIL while it waits for that thread, and the two deadlock.
 _last_work: "weakref.WeakKeyDictionary[dist.ProcessGroup, Any]" = weakref.WeakKeyDictionary()
 
 
@@ -125,11 +126,11 @@ class ProcessGroupTransport(Transport):
             self.device = group.bound_device_id or torch.device(kind, torch.get_device_module(kind).current_device())
 
     def near(self, device: torch.device) -> Transport:
-        if self.backends.get(device.type, "gloo") == "gloo":  # it would go through the host all the same
+        if self.backends.get(device.type, "gloo") == "gloo":  # gloo copies device tensors to the host anyway
             return self
-        twin = copy.copy(self)
-        twin.device = device
-        return twin
+        moved = copy.copy(self)
+        moved.device = device
+        return moved
 
     def roll_call(self) -> None:
         with self._failing_clearly():
@@ -173,7 +174,7 @@ class ProcessGroupTransport(Transport):
                 work.wait(timedelta(seconds=max(self.timeout, 1e-3)))
 
     def _watch(self, work: Any) -> None:
-        """Waits for gloo, which by itself tells of a death only the ranks that are the dead one's neighbours."""
+        """Waits for a gloo collective, and looks for dead ranks. gloo itself tells only their direct neighbours."""
         liveness_check, dead = LivenessCheck(self.group), None
         while not work.is_completed():
             if dead is not None:
@@ -183,7 +184,7 @@ class ProcessGroupTransport(Transport):
                     f"A rank took longer than timeout={self.timeout:g} s in the middle of this call, which leaves "
                     f"the process group out of step. Raise `timeout=` if the work is that slow. {EVERY_RANK}"
                 )
-            dead = liveness_check.dead_rank()  # it may have done its share first, so the work gets one more turn
+            dead = liveness_check.dead_rank()  # it may have finished its part first, so wait once more
             with suppress(RuntimeError):
                 work.wait(timedelta(seconds=1))
         work.wait()

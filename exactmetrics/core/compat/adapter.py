@@ -14,6 +14,7 @@ from torch.nn import Module
 from torchmetrics import Metric
 
 from ..._pickles import by_public_name
+from ...distributed.meshes import as_group
 from ...distributed.transport import pickled_group, unpickled_group
 from ...errors import InputError
 from ..identity.hashing import fingerprint
@@ -60,7 +61,7 @@ class TorchMetricsAdapter(Metric):
 
     def __init__(self, **kwargs: Any) -> None:
         guard_against_wrappers(TorchMetricsAdapter)
-        super().__init__(**kwargs)
+        super().__init__(**{**kwargs, "process_group": as_group(kwargs.get("process_group"))})
         self._take_over_calls()
 
     # What subclasses supply.

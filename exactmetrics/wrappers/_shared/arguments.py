@@ -13,6 +13,7 @@ from ..._nested import map_leaves
 from ...core.identity.hashing import digest
 from ...core.inputs import as_tensor, same_rows
 from ...core.state.columns import Chunk, Column
+from ...distributed.meshes import whole_tensor
 from ...errors import InputError
 
 Path = tuple[str | int, ...]  # an argument's name or position, then keys within it
@@ -39,7 +40,7 @@ class Arguments(NamedTuple):
         settings: dict[Path, Any] = {}
         for path, leaf in sorted(_leaves(arguments, ()), key=lambda pair: key(pair[0])):
             if isinstance(leaf, Tensor) and leaf.ndim:
-                columns[path] = leaf.detach()  # the core copies these
+                columns[path] = whole_tensor(leaf).detach()  # the core copies these
             elif _has_rows(leaf):
                 column = plain_copy(leaf, spelt(path))
                 columns[path] = list(column) if isinstance(column, tuple) else column
@@ -103,6 +104,7 @@ def plain_copy(value: Any, name: str, device: torch.device | str | None = None) 
         if leaf is None or isinstance(leaf, (str, bytes, int, float)):
             return leaf
         if isinstance(leaf, Tensor):
+            leaf = whole_tensor(leaf)
             return leaf.detach().to(device or leaf.device, copy=True, memory_format=torch.contiguous_format)
         if isinstance(leaf, range):
             return list(leaf)
