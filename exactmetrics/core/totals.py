@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..kernels import floats, maxima
-from .terms import Spec
+from .state.totalling import Spec
 
 
 class Totals:

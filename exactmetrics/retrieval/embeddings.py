@@ -16,7 +16,8 @@ from ..kernels import floats
 from ..kernels.arrays import host
 from ..search import BACKENDS, DISTANCES, check_backend
 from ._engine.formulas import EMPTY_ACTIONS, fill_empty, no_positive
-from ._engine.inputs import as_bytes, as_coordinates, as_embeddings, as_labels, as_lists, as_roles, kind_of, one_each
+from ._engine.inputs import as_coordinates, as_embeddings, as_labels, as_lists, as_roles, kind_of, one_each
+from ._engine.memory import as_bytes
 from ._engine.placement import GalleryPlacement
 from ._engine.relevance import NoPositives, Relevance, Rules
 from ._engine.table import Table
@@ -45,7 +46,7 @@ class EmbeddingMetric(ExactMetric):
             (`"optimistic"`).
         average: over queries (`"query"`), or within each label first (`"label"`).
         max_memory: a bound on a search's working memory, in bytes or as `"512MB"`. By default 256 MiB on a CPU
-            and 2 GiB on a GPU.
+            and 2 GiB on a GPU. Less than 16 MB gets a warning, and counts as 16 MB.
         progress: show a bar on rank 0 once a search has taken five seconds.
         validate_args: check the values of each batch, which waits for the device.
         **kwargs: the keywords of every `ExactMetric`.

@@ -26,7 +26,8 @@ from ..search import (
 from ..search.pairs import places
 from ..search.vectors import spans
 from ._engine.inputs import as_embeddings
-from ._engine.placement import GalleryPlacement, default_memory
+from ._engine.memory import default_memory
+from ._engine.placement import GalleryPlacement
 from ._engine.relevance import Relevance
 from .embeddings import EmbeddingMetric
 

@@ -115,6 +115,7 @@ def test_values_are_distances_or_similarities():
     assert em.nearest_neighbors(queries[:0], gallery, 3)[1].shape == (0, 3)
 
 
+@pytest.mark.usefixtures("no_memory_limit")
 def test_a_tree_serves_low_dimensions_and_many_panels():
     x, labels = embeddings.make("ordinary", 5000, 2), torch.arange(5000) % 7
     results = [

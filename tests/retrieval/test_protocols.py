@@ -14,6 +14,7 @@ import exactmetrics as em
 from tests.helpers import assert_close, bits, feed
 from tests.retrieval import naive
 
+pytestmark = pytest.mark.usefixtures("no_memory_limit")
 SHALLOW = ["hit_rate@1", "hit_rate@5", "precision@3", "map@r", "ndcg@4"]
 DEEP = [name.replace("recall@", "hit_rate@") if name.startswith("recall") else name for name in naive.NAMES]
 

@@ -1,6 +1,7 @@
 """Shortlists, counting and sorting give one answer, whole or sharded, and it is brute force's."""
 
 import functools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from exactmetrics.search.tiles import Tile
 from tests.helpers import alone, assert_close, bits, feed
 from tests.retrieval import embeddings, naive
 
+pytestmark = pytest.mark.usefixtures("no_memory_limit")
 DISTANCES = ["l2", "cosine", "dot"]
 STRATEGIES = {
     "shortlist": lambda self: self.by_shortlist(self.queries),
@@ -142,6 +144,7 @@ def test_a_sketch_is_taken_only_where_it_pays(bfloat16, monkeypatch):
     assert (coarse.dtype == torch.bfloat16 and chosen.mean() > 0.9) if bfloat16 else not chosen.any()
 
 
+@mock.patch("exactmetrics.retrieval._engine.memory.LEAST_MEMORY", 0)  # fixtures do not reach other processes
 def sharded_fashion(rank, ranks):
     x, labels = data.fashion_mnist(700)
     return [

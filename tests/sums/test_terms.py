@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import exactmetrics as em
-from exactmetrics.core import Max, terms
-from exactmetrics.core.terms import moments, settled, stored_total, weighted
+from exactmetrics.core import Max
+from exactmetrics.core.state import totalling
+from exactmetrics.core.state.totalling import settled, stored_total
+from exactmetrics.core.terms import moments, weighted
 from exactmetrics.kernels import floats, maxima
 
 KINDS = {
@@ -71,7 +73,7 @@ def test_deferred_totals_are_private_bounded_and_equal(kind):
         total = part if total is None else whole.spec.combine(total, part)
         for buffer in buffers:
             buffer.zero_()
-        assert isinstance(total, torch.Tensor) or len(total.terms) < terms._PENDING_TERMS
+        assert isinstance(total, torch.Tensor) or len(total.terms) < totalling._PENDING_TERMS
     assert read(whole, settled(total)) == read(whole)
 
 

@@ -8,7 +8,7 @@ from ...distributed import Peers
 from ...errors import CoverageError
 from ..state import columns
 from ..state.state import Mode, State, Stream, StreamState
-from ..terms import Spec, stored_total
+from ..state.totalling import Spec, stored_total
 from .duplicates import first_copies
 from .summary import summarise_job
 

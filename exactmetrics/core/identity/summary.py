@@ -8,7 +8,7 @@ from ...distributed import Peers
 from ...errors import SyncError
 from ..state.columns import is_bookkeeping
 from ..state.state import Mode, State, Stream, StreamState, difference, mixed_modes
-from ..terms import Spec
+from ..state.totalling import Spec
 from . import coverage
 from .coverage import Report
 from .cursor import Source

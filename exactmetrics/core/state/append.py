@@ -11,10 +11,10 @@ from ...errors import InputError
 from ..identity.cursor import Cursor, Pass, Placement
 from ..identity.hashing import digest, mix
 from ..inputs import as_ids, as_part, common_rows, id_kind, same_rows
-from ..terms import Spec, Term, Total
 from . import columns
 from .columns import DIGEST, ID, POSITION, Chunk, Column
 from .state import State, StreamState
+from .totalling import Spec, Term, Total
 
 _UNMARKED, _PARTIAL, _TRAINING = frozenset[str](), frozenset(["partial"]), frozenset(["training"])
 

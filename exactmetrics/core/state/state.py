@@ -14,9 +14,9 @@ from torch import Tensor
 from ...errors import CoverageError, InputError
 from ..identity.cursor import Pass
 from ..identity.hashing import MODULUS
-from ..terms import Spec, Total, settled
 from . import columns
 from .columns import Chunk
+from .totalling import Spec, Total, settled
 
 Mode = Literal["anonymous", "indexed", "tracked"]
 Stream = tuple[Any, ...]  # () if anonymous, (part,) if indexed, (pass, part, update of the batch) if tracked

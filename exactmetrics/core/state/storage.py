@@ -15,9 +15,9 @@ from ...distributed import Peers, codec
 from ...errors import InputError
 from ..identity.cursor import Pass, Source
 from ..identity.reconcile import Ledger
-from ..terms import Spec
 from . import columns
 from .state import State, Stream, StreamState
+from .totalling import Spec
 
 FORMAT = "exactmetrics"
 VERSION = 1

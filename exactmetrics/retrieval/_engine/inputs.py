@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -52,16 +51,6 @@ def as_coordinates(values: Any, name: str, option: str, length: float, validate:
                 "Lightning's true half precision casts floats in a batch, but not integers."
             )
     return values.reshape(len(values), -1)
-
-
-def as_bytes(memory: Any) -> int | None:
-    if memory is None:
-        return None
-    match = re.fullmatch(r"(\d+\.?\d*) *([KMGT])(i?)B?", memory, re.IGNORECASE) if isinstance(memory, str) else None
-    size = float(match[1]) * (1024 if match[3] else 1000) ** "_KMGT".index(match[2].upper()) if match else memory
-    if isinstance(size, bool) or not isinstance(size, numbers.Real) or not 1024 <= float(size) < math.inf:
-        raise InputError(f'`max_memory` is a number of bytes from 1024 up, or a size such as "512MB"; got {memory!r}.')
-    return int(float(size))
 
 
 def one_each(values: Tensor, name: str) -> Tensor:

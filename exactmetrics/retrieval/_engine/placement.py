@@ -16,9 +16,10 @@ from tqdm.auto import tqdm
 
 from ...core import Job
 from ...errors import InputError
-from ...kernels.dispatch import portable_name, tuned, where_float64_works
+from ...kernels.dispatch import portable_name, where_float64_works
 from ...search import DISTANCES, Exclusions, Pairs, Space, Vectors, choose_backend, nearest
 from ...search.vectors import spans
+from .memory import default_memory, usable
 from .table import Table
 
 _PAIR = np.dtype([("query", np.int64), ("row", np.int64), ("key", np.float64)])
@@ -26,10 +27,6 @@ _MANY_PIECES = 16
 _BYTES_A_ROW = 40  # that the table of ids and labels takes out of `max_memory`
 _MOST_GATHERED = 2**30  # bytes, where no `max_memory` is given and a copy on every rank saves much
 _LONG = 5  # seconds, after which a search shows its progress
-
-
-def default_memory(device: torch.device) -> int:
-    return tuned(device, host=2**28, accelerator=2**31)
 
 
 class GalleryPlacement:
@@ -58,13 +55,13 @@ class GalleryPlacement:
         if not all(map(math.isfinite, lows + highs)):
             raise InputError("Some embeddings are NaN or infinite. With validate_args=True, update names the row.")
         fed = [rank for rank, size in enumerate(sizes) if size]
-        self.memory, self.backend = min(given[rank] or defaults[rank] for rank in fed), backends[0]
+        self.memory, self.backend = usable(min(given[rank] or defaults[rank] for rank in fed)), backends[0]
         self.tuned_for = torch.device(devices[fed[0]])
         if not size:  # a rank without rows works where the others do
             device = self.tuned_for
         self.distance = DISTANCES[distance](list(zip(lows, highs, signs, strict=True)))
         self._device, small = device, 2 * sum(sizes) <= self.memory
-        self.memory -= min(_BYTES_A_ROW * job.samples, self.memory * 3 // 4)
+        self.memory = usable(self.memory - min(_BYTES_A_ROW * job.samples, self.memory * 3 // 4))
         self.whole = self.peers.size == 1
         self.may_gather = self.whole or small or (not any(given) and sum(sizes) <= _MOST_GATHERED)
         self._hold(own)

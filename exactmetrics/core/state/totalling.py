@@ -1,0 +1,219 @@
+"""Adds up terms into totals. Every total is an int64 array, so totals can be merged exactly and in any order."""
+
+import functools
+import math
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...kernels import floats, maxima
+from ...kernels.floats import ONE, X, Y
+from ...kernels.histograms import check_bins, histogram
+from .columns import Chunk, take
+
+_ROOM, _PENDING_TERMS = 2**15, 128  # how many elements, and batches, may wait to be totalled
+_PAIRS = {"weighted": ((X, Y), (ONE, Y)), "moments": ((ONE, X), (ONE, Y), (X, X), (X, Y), (Y, Y))}
+
+
+class Spec(NamedTuple):
+    """The kind and shape of a total. It has (columns, size + 1) cells; masked elements go to the last of each row.
+
+    Totals of products (`weighted`, `moments`) have no such cell.
+    """
+
+    kind: Literal["count", "float", "int", "max", "weighted", "moments"]
+    columns: int | None
+    size: int | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        kind, columns, size = self
+        columns, size = 1 if columns is None else columns, size or 1
+        if kind in ("count", "max"):
+            return columns, size + 1
+        return (columns, size, floats.WIDE) if kind in _PAIRS else (columns, size + 1, floats.WIDTH)
+
+    def identity(self) -> np.ndarray:
+        """The total of no samples."""
+        return np.full(self.shape, maxima.EMPTY if self.kind == "max" else 0, np.int64)
+
+    def combine(self, a: "Total", b: "Total") -> Any:
+        """Merges two totals. Never in place: states share tensors, and inference-mode tensors are read-only."""
+        if isinstance(a, Pending):
+            return a.plus(b)
+        if isinstance(b, Pending):
+            return b.plus(a)
+        if a.device != b.device:
+            a = a.to(b.device)
+        if self.kind == "count":
+            return a + b
+        return torch.maximum(a, b) if self.kind == "max" else floats.add(a, b)
+
+    def visible(self, totals: Any) -> Any:
+        """The total as `finish` sees it: without the cell of masked elements, or axes the term did not ask for."""
+        rows = slice(None) if self.columns is not None else 0
+        return totals[rows, slice(self.size) if self.size is not None else 0, ...]
+
+
+class Term:
+    """What a batch adds to one total. Each tensor has a row per sample.
+
+    Attributes:
+        values: the numbers to add up; None to count elements.
+        bins: the cell of each element; None if all go to the first.
+        factors: for totals of products, what the values are multiplied by.
+    """
+
+    __slots__ = ("bins", "factors", "spec", "values")
+
+    def __init__(self, spec: Spec, values: Tensor | None, bins: Tensor | None, factors: Tensor | None = None) -> None:
+        self.spec, self.values, self.bins, self.factors = spec, values, bins, factors
+
+    @property
+    def parts(self) -> tuple[Any, ...]:
+        return self.values, self.bins, self.factors
+
+    @property
+    def elements(self) -> Tensor:
+        elements = self.bins if self.values is None else self.values
+        assert elements is not None
+        return elements
+
+    def __len__(self) -> int:
+        return self.elements.shape[0]
+
+    def take(self, rows: np.ndarray) -> "Term":
+        parts: list[Any] = [None if part is None else take(part, rows) for part in self.parts]
+        return Term(self.spec, *parts)
+
+    def total(self) -> Tensor:
+        """The total over all samples, of shape `spec.shape`."""
+        return self._totals(False)
+
+    def deferred(self) -> "Total":
+        """The total or, for a small batch, a copy of its elements to be totalled together with later batches."""
+        size, room = self.elements.numel(), _room(self.spec)
+        if 4 * size > room or (self.values is None and 4 * math.prod(self.spec.shape) <= _ROOM):
+            return self.total()
+        values = None if self.values is None else self.values.clone()
+        bins = None if self.bins is None else self._checked_bins().clone()
+        factors = None if self.factors is None else self.factors.clone()
+        return Pending(None, (Term(self.spec, values, bins, factors),), size, room)
+
+    def per_sample(self) -> Tensor:
+        """The total of each sample, of shape (samples, *spec.shape)."""
+        totals = self._totals(True)
+        return totals if self.spec.kind in ("count", "max") else floats.carry(totals)
+
+    def _totals(self, per_sample: bool) -> Tensor:
+        slots = (self.spec.size or 1) + 1
+        if self.values is None:
+            return self._counts(per_sample)
+        values = self._lined_up(self.values, per_sample)
+        if self.spec.kind in _PAIRS:
+            factors = None if self.factors is None else self._lined_up(self.factors, per_sample)
+            totals = floats.products(values, factors, _PAIRS[self.spec.kind])
+            if self.bins is not None:  # it marks elements that were set to zero, and must not be counted either
+                totals[..., floats.COUNT] -= self._lined_up(self.bins, per_sample).sum(-1, True).to(totals.device)
+            return totals
+        cells = None if self.bins is None else self._lined_up(self._checked_bins(), per_sample)
+        return (maxima.max_keys if self.spec.kind == "max" else floats.accumulate)(values, cells, slots)
+
+    def _lined_up(self, elements: Tensor, per_sample: bool) -> Tensor:
+        """Reshapes to ([samples,] columns, n), so that the elements of each total lie along the last axis."""
+        columns = self.spec.columns
+        if columns is None and not per_sample:
+            return elements.reshape(1, -1)
+        samples, rest = elements.shape[0], elements.shape[1 if columns is None else 2 :].numel()
+        columns = 1 if columns is None else columns
+        if per_sample:
+            return elements.reshape(samples, columns, rest)
+        return elements.transpose(0, 1).reshape(columns, samples * rest)
+
+    def _counts(self, per_sample: bool) -> Tensor:
+        columns, slots = shape = self.spec.shape
+        if not per_sample and columns == 1:
+            return histogram(self.elements, slots, shape)
+        bins, samples = self._checked_bins(), len(self) if per_sample else 1
+        starts = torch.arange(0, samples * columns * slots, slots, device=bins.device)
+        starts = starts.view(samples, columns, *[1] * (bins.ndim - 2)) if bins.ndim > 1 else starts
+        return histogram(bins + starts, starts.numel() * slots, (samples, *shape) if per_sample else shape)
+
+    def _checked_bins(self) -> Tensor:
+        """The bins, checked, since one out of range would be counted in another column's or sample's total."""
+        assert self.bins is not None
+        check_bins(self.bins, self.spec.size or 1)
+        return self.bins
+
+    def stored(self, name: str) -> Chunk:
+        """Columns from which any subset of the samples can be totalled later.
+
+        They hold either the elements or each sample's total, whichever is smaller.
+        """
+        elements = self.elements
+        if elements.ndim > 1 and (width := elements.shape[1:].numel()) > math.prod(self.spec.shape):
+            totals = self.per_sample()
+            return {f"{name}.totals": totals.int() if self.values is None and width < 2**31 else totals}
+        chunk: Chunk = {}
+        for key, part in ("values", self.values), ("factors", self.factors):
+            if part is not None:
+                chunk[f"{name}.{key}"] = part.clone(memory_format=torch.contiguous_format)
+        if self.bins is not None:
+            size = self.spec.size or 1
+            narrow = torch.uint8 if size < 2**8 else torch.int16 if size < 2**15 else torch.int32
+            chunk[f"{name}.bins"] = self._checked_bins().to(narrow if size < 2**31 else torch.int64, copy=True)
+        return chunk
+
+
+class Pending(NamedTuple):
+    """A total, and a bounded number of small batches that have not been added to it yet.
+
+    Totalling costs about as much for a few elements as for thousands. It is exact, so postponing it changes no result.
+    """
+
+    total: Tensor | None
+    terms: tuple[Term, ...]
+    size: int
+    room: int
+
+    def plus(self, other: "Total") -> "Total":
+        total, terms, size, _ = other if isinstance(other, Pending) else (other, (), 0, 0)
+        if self.total is not None:
+            total = self.total if total is None else self.terms[0].spec.combine(self.total, total)
+        both = Pending(total, self.terms + terms, self.size + size, self.room)
+        return both if both.size < both.room and len(both.terms) < _PENDING_TERMS else settled(both)
+
+
+Total = Tensor | Pending
+
+
+def settled(total: Total) -> Tensor:
+    """A total as a tensor, with any pending batches added."""
+    if isinstance(total, Tensor):
+        return total
+    spec, by_form = total.terms[0].spec, dict[Any, list[tuple[Any, ...]]]()
+    for term in total.terms:
+        form = tuple(None if part is None else (part.dtype, part.shape[1:], part.device) for part in term.parts)
+        by_form.setdefault(form, []).append(term.parts)
+    totals = [] if total.total is None else [total.total]
+    for group in by_form.values():
+        parts: list[Any] = [None if pieces[0] is None else torch.cat(pieces) for pieces in zip(*group, strict=True)]
+        totals.append(Term(spec, *parts).total())
+    return functools.reduce(spec.combine, totals)
+
+
+@functools.lru_cache(maxsize=256)
+def _room(spec: Spec) -> int:
+    return max(_ROOM, math.prod(spec.shape))
+
+
+def stored_total(name: str, spec: Spec, chunk: dict[str, Any]) -> Tensor:
+    """The total of the samples in a chunk that `Term.stored` made."""
+    totals = chunk.get(f"{name}.totals")
+    if totals is None:
+        return Term(spec, *(chunk.get(f"{name}.{key}") for key in ("values", "bins", "factors"))).total()
+    if spec.kind == "max":
+        return totals.amax(0)
+    return totals.sum(0) if spec.kind == "count" else floats.carry(totals.sum(0))
