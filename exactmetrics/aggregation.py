@@ -6,13 +6,13 @@ from fractions import Fraction
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
 from .core import Data, ExactMetric, Max, RowKeywords
-from .core.identity.cursor import Cursor, Pass
+from .core.identity.cursor import Cursor
 from .core.inputs import as_ids, as_tensor, one_of
+from .core.state.batch import Given
 from .core.terms import Term, weighted
 from .errors import InputError, warn
 from .kernels.arrays import host
@@ -31,7 +31,6 @@ class _Aggregator(ExactMetric):
     """Takes values of any shape, a row per sample, and deals with NaN and with one value for a whole batch."""
 
     _neutral = 0.0  # a value that changes no result; it stands in for one that is left out
-    _warned = False
 
     def __init__(self, nan_strategy: NanStrategy = "warn", **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -52,8 +51,9 @@ class _Aggregator(ExactMetric):
 
     def _add(self, value: Tensor, weight: Tensor | None, rows: RowKeywords) -> None:
         index = rows.get("index")
+        given: Given = "tensor" if value.ndim else "number"
         if not value.ndim:
-            if index is not None and (ids := len(as_ids(index))) != 1:
+            if index is not None and rows.get("owner") is None and (ids := len(as_ids(index))) != 1:
                 raise InputError(
                     f"{type(self).__name__} got one value for the {ids} ids in `index`. Pass a value per sample, "
                     'such as a loss with reduction="none".'
@@ -61,9 +61,7 @@ class _Aggregator(ExactMetric):
             value, weight = value[None], None if weight is None else weight[None]
         if self.nan_strategy != "disable":
             value, weight = self._without_nan(value, weight)
-        if index is None and value.numel() == 1 and (size := self._tracked_rows() or 1) > 1:
-            value, weight = self._for_whole_batch(value, weight, size)
-        self.accumulate({"value": self._term(value, weight)}, **rows)
+        self._append({"value": self._term(value, weight)}, None, None, None, rows, given)
 
     def _without_nan(self, value: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if _surely_no_nan(value) and (weight is None or _surely_no_nan(weight)):
@@ -83,20 +81,6 @@ class _Aggregator(ExactMetric):
                 )
             warn(f'{found}. They are left out; nan_strategy="ignore" does so silently.', UserWarning)
         return self._leave_out(value, weight, missing)
-
-    def _for_whole_batch(self, value: Tensor, weight: Tensor | None, rows: int) -> tuple[Tensor, Tensor]:
-        """Gives the value to the batch's first real row, so that it counts once, or not at all in pure padding."""
-        if not self._warned:
-            warn(
-                f"{type(self).__name__} got one value for a batch of {rows} samples, so its result depends on the "
-                'batches and their padding. Only per-sample values are exact: pass a loss with reduction="none".'
-            )
-            self._set(_warned=True)
-        assert self._cursor is not None
-        real = self._cursor.placement().real
-        others = torch.arange(rows, device=value.device) != (0 if real is None or not len(real) else int(real[0]))
-        weight = None if weight is None else weight.reshape(1).expand(rows)
-        return self._leave_out(value.reshape(1).expand(rows), weight, others)
 
     def _leave_out(self, value: Tensor, weight: Tensor | None, mask: Tensor) -> tuple[Tensor, Tensor]:
         if self._neutral and not value.is_floating_point():
@@ -143,7 +127,8 @@ class MeanMetric(_Aggregator):
     """The sum of value times weight over the sum of the weights, from exact products, rounded once.
 
     Given a loss per sample, it is the exact form of `self.log(loss, sync_dist=True)`. Under tracking, one value
-    for a whole batch counts once, with its weight, and gets one `InexactWarning`. With no weight at all it is NaN.
+    for a whole batch counts once, with its weight, and `compute` gives an `InexactWarning`.
+    With no weight at all it is NaN.
 
     Args:
         nan_strategy: as for `SumMetric`, for NaN in a value or its weight. A replacement has the weight 1.
@@ -189,7 +174,7 @@ class _Extreme(_Aggregator):
         if value.ndim or index is not None or self._cursor is not None:
             return super()._add(value, weight, rows)
         # A lone number, such as each epoch's score, is no row of a dataset, and copies of it change no extreme.
-        self._follow(Cursor(Pass()))
+        self._follow(Cursor())
         try:
             super()._add(value, weight, rows)
         finally:

@@ -89,7 +89,7 @@ class ExactEvaluation(_Callback):
 
     def _start_training_batch(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._cursor is None:  # also after a validation in the middle of the epoch
-            self._point(pl_module, Cursor(Pass()))
+            self._point(pl_module, Cursor())
 
     def _start_batch(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         if not self._loaders:  # of two of these callbacks, only the last is told of them
@@ -98,13 +98,14 @@ class ExactEvaluation(_Callback):
             self._number += 1
             self._point(pl_module, Cursor(self._pass(trainer), self._planner(trainer)))
         assert self._cursor is not None
-        self._cursor.step += 1
+        self._cursor.advance(batch)
 
     def _end_batch(self, trainer: Any, *_: Any, **__: Any) -> None:
         if not self._loaders or self._cursor is None:
             return
         ran_out = self._cursor.step + 1 == length(self._loaders[self._number])
-        self._cursor.origin.finished = ran_out or internals.is_last_batch(trainer)
+        if ran_out or internals.is_last_batch(trainer):
+            self._cursor.origin.status = "finished"
 
     def _pass(self, trainer: Any) -> Pass:
         stage = "test" if trainer.testing else "predict" if trainer.predicting else "val"

@@ -17,6 +17,14 @@ _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # torch has few operatio
 _USUAL = frozenset([torch.float32, torch.int64, torch.float16, torch.bfloat16, torch.float64])
 
 
+class RaggedInput(InputError):
+    """A list of tensors of different shapes. `update` then takes it as a batch with one sample for each entry."""
+
+    def __init__(self, message: str, entries: int = 0) -> None:
+        super().__init__(message)
+        self.entries = entries
+
+
 def as_tensor(value: Any, name: str) -> Tensor:
     """A real tensor without a graph. It may share the caller's memory; Python floats become float64.
 
@@ -51,6 +59,11 @@ def _convert(value: Any, name: str) -> Tensor:
         array = np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
         return torch.from_numpy(array.view(array.dtype.str))
     except (TypeError, ValueError, RuntimeError) as error:
+        if (
+            isinstance(value, (list, tuple))
+            and len({getattr(item, "shape", None) or None for item in value} - {None}) > 1
+        ):
+            raise RaggedInput(f"`{name}` holds tensors of different shapes, {_brief(value)}.", len(value)) from error
         raise InputError(
             f"`{name}` must be a tensor, an array or a rectangular list of numbers, got {_brief(value)}."
         ) from error
@@ -123,6 +136,24 @@ def as_part(part: Any) -> int | str | None:
     if isinstance(part, int):
         return int(part)
     raise InputError(f"`part` names a whole update with one integer or string, got {_brief(part)}.")
+
+
+def as_owner(value: Any, samples: int | None) -> np.ndarray:
+    """For each row the position of its sample, which must be below `samples` if that is known. Waits for a device."""
+    owner = None if as_strings(value) is not None else as_tensor(value, "owner")
+    if owner is None or owner.ndim > 1 or (owner.numel() and (owner.is_floating_point() or owner.dtype == torch.bool)):
+        raise InputError(
+            "`owner` must hold one integer for each row, the position of its sample in the batch, got "
+            f"{_brief(value)}. For a mask, pass mask.nonzero()[:, 0]."
+        )
+    positions = owner.reshape(-1).to("cpu", torch.int64, copy=True).numpy()
+    if positions.size and not 0 <= positions.min() <= positions.max() < (2**62 if samples is None else samples):
+        expected = "from 0 up" if samples is None else f"from 0 to {samples - 1}, since `index` has {samples} ids"
+        raise InputError(
+            f"`owner` must hold positions {expected}, but they run from {positions.min()} to {positions.max()}. "
+            "Pass where each row's sample stands in the batch, not the sample's id."
+        )
+    return positions
 
 
 def id_kind(ids: Tensor | list[str]) -> str:

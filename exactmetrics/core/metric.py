@@ -1,5 +1,6 @@
 """The base of every exact metric."""
 
+import inspect
 import itertools
 import os
 from collections.abc import Iterable, Mapping
@@ -19,12 +20,15 @@ from .compat.results import delivered
 from .data import Data
 from .identity.cursor import Cursor
 from .identity.hashing import fingerprint
-from .identity.reconcile import Coverage, Ledger, as_given, counted_against, reconcile
+from .identity.marks import Mark
+from .identity.reconcile import Coverage, as_given, counted_against, doubts_about_order, reconcile
+from .identity.summary import Request
 from .inputs import as_pair, no_argument, one_of, positive_number, whole_number
-from .rows import RowKeywords, managed
+from .rows import RowKeywords, given_row_keywords, managed, with_row_keywords
 from .sharing import Derived
 from .state import config, storage
-from .state.append import Batch
+from .state.append import appended
+from .state.batch import Batch, Given
 from .state.columns import Column
 from .state.fast_append import continued
 from .state.state import State
@@ -76,6 +80,7 @@ class ExactMetric(TorchMetricsAdapter):
     ignore_index: int | None = None  # targets of this value play no part when copies are compared
     name: str | None = None
     _cursor: Cursor | None
+    _path: str | None = None  # in the module or collection that was tracked
     _last: tuple[Any, tuple[Any, ...]] | None = None  # the result and coverage of the last compute
 
     def __init__(
@@ -144,9 +149,16 @@ class ExactMetric(TorchMetricsAdapter):
         """The value when no sample has arrived; by default NaN."""
         return float("nan")
 
-    def depends_on_order(self) -> bool:
-        """Whether the value can change with the order of the rows, so that several ranks need ids to agree on it."""
+    def lists_samples(self) -> bool:
+        """Whether the value has an entry for each sample. A tracked update must then say whose each row is."""
         return False
+
+    def depends_on_order(self) -> bool | None:
+        """Whether the value can change with the order of the rows, so that several ranks need ids to agree on it.
+
+        The default, None, stands for yes if `finish` reads kept rows of updates that did not line up with their batch.
+        """
+        return self.lists_samples() or None
 
     def update_key(self) -> tuple[Any, ...] | None:
         """All that decides what `update` accumulates. In a collection, metrics with equal keys share one state."""
@@ -167,38 +179,49 @@ class ExactMetric(TorchMetricsAdapter):
             target: the ground truth, one row per sample.
         """
         preds, target = as_pair(preds, target)
-        self.accumulate(self.contribute(preds, target), target=target, **rows)
+        self.accumulate(self.contribute(preds, target), preds=preds, target=target, **rows)
 
     def accumulate(
         self,
         contributions: Mapping[str, Term | Column],
         *,
+        preds: Column | None = None,
         target: Column | None = None,
-        index: Any = None,
-        part: Any = None,
         facts: dict[str, Any] | None = None,
+        **rows: Unpack[RowKeywords],
     ) -> None:
         """The one call that an `update` with other inputs than `(preds, target)` has to make.
 
         Args:
             contributions: as `contribute` returns them.
+            preds: the inputs by which ranks that are replicas are recognised; by default, the contributions.
             target: what two copies of a sample must agree in.
-            index: as given to `update`.
-            part: as given to `update`.
             facts: numbers or strings, by name, that must be the same in every update on every rank.
+            **rows: the row keywords that `update` names. Those that it does not name arrive by themselves.
         """
-        if waiting := self._waiting_rows:
-            index = waiting.get("index") if index is None else index
-            part = waiting.get("part") if part is None else part
-        if index is None and part is None and self._captured is None:
+        self._append(contributions, preds, target, facts, rows)
+
+    accumulate.__signature__ = with_row_keywords(inspect.signature(accumulate))  # type: ignore[attr-defined]
+
+    def _append(
+        self,
+        contributions: Mapping[str, Term | Column],
+        preds: Any,
+        target: Any,
+        facts: Any,
+        rows: RowKeywords,
+        given: Given = None,
+    ) -> None:
+        said = given_row_keywords(self._waiting_rows, rows) if rows or self._waiting_rows else rows
+        state = None
+        if not said and self._captured is None:
             state = continued(self._state, contributions, target, facts, self._cursor)
-            if state is not None:
-                self.__dict__["_state"] = state
-                return
-        batch = Batch(contributions, target, self.ignore_index, index, part, facts or {})
-        self.__dict__["_state"] = batch.added_to(self._state, self._cursor, self.compute_on_cpu)
-        if self._captured is not None:
-            self._captured.append(batch)
+        if state is None:
+            batch = Batch(contributions, preds, target, self.ignore_index, said, facts or {}, given)
+            state = appended(self._state, batch, self._cursor, self.compute_on_cpu, self.lists_samples())
+            if self._captured is not None:
+                self._captured.append(batch)
+        self.__dict__["_state"] = state
 
     @torch.jit.unused
     @without_compile_or_autocast
@@ -258,8 +281,8 @@ class ExactMetric(TorchMetricsAdapter):
             data, coverage, doubts = self._evaluate(state, peers)
             value = self._deliver(self.undefined_value() if data is None else self.finish(data))
         self._set(_last=(value, tuple(coverage)), _computed_at=updates)
-        if state.current is not None:
-            state.current.computed = True
+        for _, origin in state.passes:
+            origin.computed = origin.status != "running"
         self._warn(doubts)
         for message, category in {} if data is None else data._warnings.items():
             warn(message, category)
@@ -280,29 +303,29 @@ class ExactMetric(TorchMetricsAdapter):
             earlier = None
         sharers = [self] if earlier is not None else self._sharers(state)
         claim = fingerprint(str([config.call(*each._owner()) for each in sharers]))[:8] if peers.size > 1 else ""
-        ledger = self._reconcile(state, peers, [claim], earlier and earlier.ledger)
-        coverage, warnings = ledger.coverage, list(ledger.warnings)
-        if self.num_samples is not None and not ledger.partial:
-            coverage = counted_against(ledger, self.num_samples)
-        if ledger.unguarded and (coverage.expected is None or self.depends_on_order()):
-            warnings.append(
-                "rows came on several ranks with nothing to say who they are, so a sampler's padding counts "
-                "and their order depends on the ranks. Loop over em.track(loader, metric), add the "
-                "ExactEvaluation() callback in Lightning, or pass index= to update. (The callback finds metrics in "
-                "a ModuleList or ModuleDict, not in a plain list or dict.) Update with each rank's own rows, "
-                "without gathering them."
+        outcome = reconcile(state, peers, self._request(peers, claim), earlier and earlier.ledger)
+        ledger, coverage, partial = outcome.ledger, outcome.coverage, Mark.PARTIAL in outcome.marks
+        if self.num_samples is not None and not partial:
+            coverage = counted_against(outcome, self.num_samples)
+        doubts, unordered = doubts_about_order(
+            outcome, self.depends_on_order(), coverage, type(self).derive is ExactMetric.derive
+        )
+        doubts = outcome.warnings + doubts
+        if not ledger.rows:
+            return (
+                None,
+                coverage,
+                [*doubts, "no sample has arrived on any rank since the last reset(), so the result is NaN."],
             )
-        if not coverage.samples:
-            warnings.append("no sample has arrived on any rank since the last reset(), so the result is NaN.")
-            return None, coverage, warnings
+        served = [self] if outcome.summary.agreed[0] is None else sharers
+        job = Job(ledger, peers, served, partial=partial, arbitrary_order=unordered)
         if earlier is not None and ledger is earlier.ledger:
-            job, units = Job(ledger, peers, [self]), earlier.units
+            units = earlier.units
         else:
-            job = Job(ledger, peers, [self] if ledger.agreed[0] is None else sharers)
             units = self._checked_units(job)
-            for metric in job.metrics:
+            for metric in served:
                 metric._keep(Derived(state, setting, ledger, units))
-        return Data(job, units), coverage._replace(skipped=units.skipped), warnings
+        return Data(job, units), coverage._replace(skipped=units.skipped), doubts
 
     def _checked_units(self, job: Job) -> Units:
         units = self.derive(job)
@@ -327,9 +350,8 @@ class ExactMetric(TorchMetricsAdapter):
         if self.compute_with_cache and type(self).derive is not ExactMetric.derive:
             self._set(_derived=derived)
 
-    def _reconcile(self, state: State, peers: Peers, claims: list[Any], earlier: Ledger | None) -> Ledger:
-        whole_job = self.sync_on_compute or peers.size > 1
-        return reconcile(state, peers, whole_job, self.duplicates == "first", claims, earlier)
+    def _request(self, peers: Peers, *claims: Any) -> Request:
+        return Request(self.sync_on_compute or peers.size > 1, self.duplicates == "first", self._path, claims)
 
     def _transport(self) -> Transport:
         wanted = self.distributed_available_fn
@@ -371,11 +393,12 @@ class ExactMetric(TorchMetricsAdapter):
 
     def snapshot(self) -> dict[str, Any]:
         """The whole job's state, without copies, for `torch.save`. Collective, and the same on every rank."""
+        state = self._state
         with self._peers("snapshot") as peers:
-            ledger = self._reconcile(self._state, peers, [], None)
-            stored = storage.dump(storage.whole_job(ledger, peers), *self._owner())
-        if ledger.mode == "indexed":  # the copies are gone from the snapshot, so no later compute can tell
-            self._warn(ledger.warnings)
+            outcome = reconcile(state, peers, self._request(peers))
+            stored = storage.dump(storage.whole_job(state, outcome, peers), *self._owner())
+        if outcome.ledger.mode == "indexed":  # the copies are gone from the snapshot, so no later compute can tell
+            self._warn(outcome.warnings)
         return storage.wrap(stored)
 
     def restore(self, snapshot: dict[str, Any]) -> None:
@@ -403,16 +426,21 @@ class ExactMetric(TorchMetricsAdapter):
 
     # Tracking.
 
-    def _follow(self, cursor: Cursor | None) -> None:
-        """From now on, updates without `index=` belong to the batch that `cursor` points at."""
-        state = self._state
-        if cursor is not None and cursor.draw is not None and cursor.step < 0 and state.current is not cursor.origin:
-            state = state.begin(cursor.origin)
-        self._set(_cursor=cursor, _state=state)
+    def _follow(self, cursor: Cursor | None, path: str | None = None) -> None:
+        """From now on, updates without `index=` belong to the batch that `cursor` points at.
 
-    def _tracked_rows(self) -> int | None:
-        """How many rows an update without `index=` must have, if the loop is tracked."""
-        return None if self._cursor is None or self._cursor.draw is None else self._cursor.placement().size
+        `path` is the metric's place in its module or collection, which ranks compare before they merge states.
+        """
+        with self._lock:
+            state = self._state
+            begins = cursor is not None and cursor.draw is not None and cursor.step < 0
+            if begins and state.mode in (None, "tracked") and state.number_of(cursor.origin) is None:  # type: ignore[union-attr]
+                state = state.begin(cursor.origin)  # type: ignore[union-attr]
+            self._set(_cursor=cursor, _state=state, _path=path or self._path)
+
+    def _tracked_samples(self) -> int | None:
+        """How many samples the batch in hand has, if the loop is tracked."""
+        return None if self._cursor is None or self._cursor.draw is None else len(self._cursor.placement().indices)
 
 
 def _overrides_unknown_to(cls: type, key: str, methods: tuple[str, ...]) -> bool:

@@ -5,8 +5,9 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
+from ..errors import InputError
 from .compat.eager import without_compile_or_autocast
-from .inputs import no_argument
+from .inputs import RaggedInput, as_ids, no_argument
 
 
 class RowKeywords(TypedDict, total=False):
@@ -15,10 +16,13 @@ class RowKeywords(TypedDict, total=False):
     Attributes:
         index: each sample's id, an integer or a string; an id counts once. Not needed under `track`.
         part: an integer or string that tells apart several updates with the same ids.
+        owner: for each row, the position of its sample in the tracked batch, or in `index`. For updates that do not
+            have one row for each sample: graph nodes, packed tokens, several generations, filtered or sorted rows.
     """
 
     index: Any
     part: Any
+    owner: Any
 
 
 ROW_KEYWORDS = tuple(RowKeywords.__annotations__)
@@ -29,13 +33,21 @@ def pop_row_keywords(keywords: dict[str, Any]) -> Any:
     return {name: keywords.pop(name) for name in ROW_KEYWORDS if name in keywords}
 
 
+def given_row_keywords(waiting: Mapping[str, Any] | None, passed: Mapping[str, Any]) -> Any:
+    """Those that are not None, of the keywords `passed` to `accumulate` and of those `waiting` for it."""
+    for name in passed:
+        if name not in ROW_KEYWORDS:
+            raise no_argument("accumulate", name, ["preds", "target", "facts", *ROW_KEYWORDS])
+    return {name: value for each in (waiting or {}, passed) for name, value in each.items() if value is not None}
+
+
 def managed(update: Callable[..., None]) -> Callable[..., None]:
     """Wraps a class's `update`: one thread at a time, all of a batch or none of it, and with every row keyword.
 
     A row keyword that `update` cannot take waits in the metric until `accumulate` picks it up.
     """
     own = inspect.signature(update)
-    signature = _with_row_keywords(own)
+    signature = with_row_keywords(own)
     variadic = any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.parameters.values())
     withheld = () if variadic else tuple(name for name in ROW_KEYWORDS if name not in own.parameters)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
@@ -58,7 +70,13 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
                 waiting = {name: keywords.pop(name) for name in withheld if name in keywords}
             attributes["_waiting_rows"] = waiting
             try:
-                update(metric, *args, **keywords)
+                try:
+                    update(metric, *args, **keywords)
+                except RaggedInput as ragged:
+                    if outer is not None:
+                        raise
+                    attributes["_state"] = before
+                    _update_by_entry(metric, call, args, {**keywords, **waiting}, ragged.entries)
             except BaseException:
                 attributes["_state"] = before
                 raise
@@ -76,7 +94,49 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
 _NONE: Mapping[str, Any] = {}
 
 
-def _with_row_keywords(signature: inspect.Signature) -> inspect.Signature:
+def _update_by_entry(metric: Any, update: Any, args: tuple[Any, ...], keywords: dict[str, Any], entries: int) -> None:
+    """Feeds lists of tensors of different sizes one entry at a time, each as a batch of one that says whose it is."""
+    rows = pop_row_keywords(keywords)
+    index, owner = rows.get("index"), rows.get("owner")
+    samples = metric._tracked_samples() if index is None else len(as_ids(index))
+    if owner is None and (samples == entries or index is not None):
+        owner = range(samples)
+    for name, value in {
+        **{f"argument {n}": each for n, each in enumerate(args, 1)},
+        **keywords,
+        "index= or owner=": owner,
+    }.items():
+        if _has_entries(value) and len(value) != entries:
+            raise InputError(
+                f"This update has a list of {entries} samples, but {name} has {len(value)}. They must agree."
+            )
+    metric._set(_waiting_rows=_NONE)
+    for entry in range(entries):
+        rows["owner"] = None if owner is None else owner[entry : entry + 1]
+        try:
+            update(
+                metric,
+                *(_entry(value, entry) for value in args),
+                **{name: _entry(value, entry) for name, value in keywords.items()},
+                **rows,
+            )
+        except InputError as error:
+            error.args = (
+                f"In entry {entry} of a list, which stands for one sample: {error} If the entries hold rows of their "
+                "own, such as a graph's nodes, join them with torch.cat and pass owner=.",
+            )
+            raise
+
+
+def _has_entries(value: Any) -> bool:
+    return isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0) > 0
+
+
+def _entry(value: Any, entry: int) -> Any:
+    return value[entry : entry + 1] if _has_entries(value) else value
+
+
+def with_row_keywords(signature: inspect.Signature) -> inspect.Signature:
     """The signature that users see: the row keywords by name, in place of `**rows: Unpack[RowKeywords]`."""
     parameters = [each for each in signature.parameters.values() if RowKeywords.__name__ not in str(each.annotation)]
     added = [

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..distributed import Peers
 from .identity.reconcile import Ledger
 from .state import columns
-from .state.columns import KEYS, STREAM, Chunk, Column
+from .state.columns import ID, KEYS, POSITION, STREAM, SUBROW, Chunk, Column
 from .totals import Totals
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
@@ -49,12 +50,21 @@ class Job(Totals):
         arbitrary_order: whether the order of the rows depends on how they were split among the ranks.
     """
 
-    def __init__(self, ledger: Ledger, peers: Peers, metrics: Sequence[Any], is_batch: bool = False) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        peers: Peers,
+        metrics: Sequence[Any],
+        *,
+        partial: bool = False,
+        arbitrary_order: bool = False,
+        is_batch: bool = False,
+    ) -> None:
         super().__init__(ledger.specs, ledger.totals)
         self._ledger, self.peers = ledger, peers
-        self.samples, self.facts, self.metrics = ledger.coverage.samples, ledger.facts, list(metrics)
-        self.partial, self.is_batch = ledger.partial, is_batch
-        self.has_ids, self.arbitrary_order = ledger.mode != "anonymous", ledger.unguarded
+        self.samples, self.facts, self.metrics = ledger.rows, ledger.facts, list(metrics)
+        self.partial, self.is_batch = partial, is_batch
+        self.has_ids, self.arbitrary_order = ledger.has_ids, arbitrary_order
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, in rank order: numbers, strings, tensors or arrays, in lists, tuples or dicts."""
@@ -77,18 +87,28 @@ class Job(Totals):
 
     def chunks(self) -> list[Chunk]:
         """The rows that this rank owns, on their device, in no order to rely on. Do not write to them."""
-        return [chunk for stream in self._ledger.shares for chunk in stream.chunks]
+        return [chunk for stream in self._ledger.owned for chunk in stream.chunks]
 
     def local(self, *names: str) -> Chunk:
         """Those of the named columns that exist, joined over `chunks`. Empty if this rank owns no row."""
         chunks = self.chunks()
         if not chunks:
             return {}
-        joined = {name: columns.join([chunk[name] for chunk in chunks]) for name in names if name in chunks[0]}
+        present = [name for name in names if all(name in chunk for chunk in chunks)]
+        joined = {name: columns.join([chunk[name] for chunk in chunks]) for name in present}
+        streams = self._ledger.owned
+
+        def of_streams(values: list[int], dtype: type) -> Tensor:
+            return torch.from_numpy(np.repeat(np.array(values, dtype), [stream.rows for stream in streams]))
+
         if STREAM in names:
-            shares = self._ledger.shares
-            numbers = [self._ledger.streams[share.stream] for share in shares]
-            joined[STREAM] = torch.from_numpy(np.repeat(np.array(numbers, np.int32), [s.rows for s in shares]))
+            joined[STREAM] = of_streams([self._ledger.streams[stream.key] for stream in streams], np.int32)
+        if ID in names and self.keys and not self.has_ids:  # by pass and batch, which is how one process got them
+            positions: Any = columns.join([columns.moved(chunk[POSITION], "cpu") for chunk in chunks])
+            joined[ID] = positions + (of_streams([stream.key[0] for stream in streams], np.int64) << 44)
+        if SUBROW in names:
+            zeros = (torch.zeros(columns.length(chunk), dtype=torch.int64, device="cpu") for chunk in chunks)
+            joined[SUBROW] = columns.join([chunk.get(SUBROW, none) for chunk, none in zip(chunks, zeros, strict=True)])
         return joined
 
     @property

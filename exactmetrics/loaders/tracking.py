@@ -98,30 +98,25 @@ class Tracked:
             batches = iter(self._loader)
             first = list(itertools.islice(batches, 1))
             origin = Pass(weakref.ref(self._loader), dataset=_weak(watch.loader.dataset))
-            cursor = _Loop(origin, watch.planner())
+            cursor = Cursor(origin, watch.planner())
         outer = [metric._cursor for metric in metrics]  # an evaluation may run within a training loop
         for metric in metrics:
             metric._follow(cursor)
         try:
             for batch in itertools.chain(_handed_over(first), batches):
-                cursor.step += 1
-                cursor.origin.finished = cursor.step + 1 == steps  # Ignite, for one, never asks for more
+                cursor.advance(batch, last=cursor.step + 2 == steps)
                 yield batch
                 if any(metric._cursor is not cursor for metric in metrics):
                     raise InputError(
                         "Two tracked loops fed one metric in turns, so its rows cannot be placed. Run them one "
                         "after the other, or pass index= and part= to update."
                     )
-            cursor.origin.finished = True
+            cursor.close(finished=True)
         finally:
-            cursor.running = False
+            cursor.close(finished=False)
             for metric, before in zip(metrics, outer, strict=True):
                 if metric._cursor is cursor:
-                    metric._follow(None if isinstance(before, _Loop) and not before.running else before)
-
-
-class _Loop(Cursor):
-    running = True
+                    metric._follow(None if before is not None and not before.running else before)
 
 
 def _weak(dataset: Any) -> Any:

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from ..core.identity.cursor import Plan, Source
-from ..core.identity.hashing import checksum
+from ..core.identity.cursor import Placement, Plan, Source
+from ..core.identity.hashing import MODULUS, checksum, mix
+from ..errors import CoverageError
 from . import internals
 from .indexed import Indexed, length
 from .recording import Recorder, Recording
@@ -56,7 +57,7 @@ def _plan(loader: DataLoader[Any], recording: Recording | None) -> Plan:
     size = length(loader.dataset)
     rows = place(recording, most_rows=2**26 if size < 0 else 2**20 + 16 * size)
     source = Source(size, _subset(loader.dataset), rows.shard, len(rows.whole), checksum(rows.whole), rows.random)
-    return Plan(source, rows.ids, rows.positions, rows.sizes)
+    return ListedPlan(source, rows.ids, rows.positions, rows.sizes)
 
 
 def _subset(dataset: Any) -> int:
@@ -67,3 +68,36 @@ def _subset(dataset: Any) -> int:
         return 0
     placed = indices.astype(np.int64) * len(indices) + np.arange(len(indices))
     return (checksum(placed) + 3 * _subset(dataset.dataset)) % 2**32
+
+
+class ListedPlan:
+    """Every row that one pass over a loader gives this rank. A position of -1 marks padding."""
+
+    trimmed = False
+
+    def __init__(self, source: Source, ids: np.ndarray, positions: np.ndarray, sizes: list[int]) -> None:
+        self.source, self.ids, self.positions = source, ids, positions
+        self.padded = bool(source.shard) and len(ids) * source.shards > source.rows
+        ends = np.cumsum([0, *sizes])
+        real = positions >= 0
+        self._ends = ends.tolist()
+        self._real = np.concatenate([[0], np.cumsum(real)])[ends].tolist()
+        self._checksums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(mix(ids) * real)])[ends].tolist()
+
+    def handed(self, steps: int) -> tuple[int, int]:
+        steps = min(steps, len(self._ends) - 1)
+        return self._real[steps], self._checksums[steps]
+
+    def __getitem__(self, step: int) -> Placement:
+        if step + 1 >= len(self._ends):
+            raise CoverageError(
+                f"The loader gave more than the {len(self._ends) - 1} batches of its sampler, so its rows cannot be "
+                "placed. Pass `index=` to update instead."
+            )
+        start, end = self._ends[step], self._ends[step + 1]
+        ids, positions = self.ids[start:end], self.positions[start:end]
+        checksum = (self._checksums[step + 1] - self._checksums[step]) % MODULUS
+        if self._real[step + 1] - self._real[step] == end - start:
+            return Placement(ids, None, positions, checksum)
+        real = np.flatnonzero(positions >= 0)
+        return Placement(ids, real, positions[real], checksum)

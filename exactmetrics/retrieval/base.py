@@ -13,12 +13,13 @@ from typing_extensions import Unpack
 from ..core import Data, ExactMetric, Job, RowKeywords, Units
 from ..core.inputs import as_ids, as_integers, as_strings, as_tensor, id_kind, one_of, refuse, refuse_nan, whole_number
 from ..core.state import columns, config
-from ..errors import InputError
+from ..errors import InexactWarning, InputError
 from ..kernels import floats
 from ..kernels.arrays import host
 from ..search.pairs import places
 from ._engine import formulas
 from ._engine.formulas import EMPTY_ACTIONS, Ranks
+from ._engine.ties import TIES_DECIDE
 
 Aggregation = Literal["mean", "median", "min", "max"] | Callable[..., Any]
 
@@ -123,9 +124,6 @@ class ScoreMetric(ExactMetric):
                     f"`index` holds the query ids, so all but one row of each would be dropped. {_WHICH_ID}"
                 )
 
-    def depends_on_order(self) -> bool:
-        return not self._graded
-
     def update_key(self) -> tuple[Any, ...]:
         return "scored rows", self._graded, self.ignore_index, self.validate_args
 
@@ -159,12 +157,15 @@ class ScoreMetric(ExactMetric):
             with np.errstate(invalid="ignore", divide="ignore"):
                 values = type(metric)._formula(ranks, metric._depth(sizes, ranks.positives))
             terms[metric._term_name()] = formulas.fill_empty(values, empty, self.empty_target_action)
-        return Units(terms, ids, skipped=int(np.isnan(terms[self._term_name()]).sum()))
+        ties_decide = job.arbitrary_order and not self._graded and _mixed_ties(query, scores, grades)
+        return Units(terms, ids, {"ties decide": ties_decide}, int(np.isnan(terms[self._term_name()]).sum()))
 
     def _term_name(self) -> str:
         return config.call(*self._owner())
 
     def finish(self, data: Data) -> Any:
+        if data.facts["ties decide"]:
+            data.warn(f"{type(self).__name__}: {TIES_DECIDE}", InexactWarning)
         (values,) = map(host, data.ordered(self._term_name()).values())
         return self._aggregate(values[~np.isnan(values)])
 
@@ -182,6 +183,13 @@ def _flat(column: Any) -> Any:
     if isinstance(column, Tensor):
         return column.reshape(-1)
     return column if isinstance(column[0], str) else columns.join(column)
+
+
+def _mixed_ties(query: np.ndarray, scores: np.ndarray, grades: np.ndarray) -> bool:
+    """Whether any query has a relevant row and an irrelevant one with the same score."""
+    order = np.lexsort((grades, scores, query))
+    query, scores, grades = query[order], scores[order], grades[order]
+    return bool(((query[1:] == query[:-1]) & (scores[1:] == scores[:-1]) & (grades[1:] != grades[:-1])).any())
 
 
 def _numbered(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,5 +1,6 @@
 """What all metrics of embeddings share: their options, their `update`, and the way to a search."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -11,7 +12,7 @@ from typing_extensions import Unpack
 from ..core import Data, ExactMetric, Job, RowKeywords, Units
 from ..core.inputs import as_ids, id_kind, one_of, positive_number, same_rows
 from ..core.state.columns import ROLE, Chunk
-from ..errors import InputError, warn
+from ..errors import InexactWarning, InputError, warn
 from ..kernels import floats
 from ..kernels.arrays import host
 from ..search import BACKENDS, DISTANCES, check_backend
@@ -21,6 +22,7 @@ from ._engine.memory import as_bytes
 from ._engine.placement import GalleryPlacement
 from ._engine.relevance import NoPositives, Relevance, Rules
 from ._engine.table import Table
+from ._engine.ties import TIES_DECIDE, checked_for_ties
 
 LABEL = "label"  # the term that holds a number for each query's label
 
@@ -176,9 +178,6 @@ class EmbeddingMetric(ExactMetric):
                 "rows with one id match; or build the metric with `radius` or `qrels`."
             )
 
-    def depends_on_order(self) -> bool:
-        return self.ties == "index"
-
     def update_key(self) -> tuple[Any, ...] | None:
         if self.qrels is not None or self.ignore is not None:
             return None
@@ -200,7 +199,10 @@ class EmbeddingMetric(ExactMetric):
                 )
         has_labels = "kind of labels" in job.facts
         if not has_labels and table.ids is None and self.radius is None:
-            raise NoPositives("These rows have neither labels nor ids, so none has a positive. Pass `labels`.")
+            raise NoPositives(
+                "These rows have neither labels nor ids, so none has a positive. Pass `labels`, or ids with owner= or "
+                "index=."
+            )
         rules = Rules(self.radius, self.qrels, self.exclude, self.min_time_gap, self.ignore)
         relevance = Relevance(rules, table, has_labels, complete=not (job.is_batch or job.partial))
         bar = self.progress and not job.is_batch
@@ -210,13 +212,15 @@ class EmbeddingMetric(ExactMetric):
     def derive(self, job: Job) -> Units:
         """Searches. The units are the queries; there are none if a partial loop or a batch has no positive."""
         try:
-            return self._search(job)
+            if job.arbitrary_order and self.ties == "index":
+                return checked_for_ties(functools.partial(self._search, job))
+            return self._search(job, self.ties)
         except NoPositives as fault:
             if job.is_batch or job.partial:
                 return Units()
             raise InputError(str(fault)) from None
 
-    def _search(self, job: Job) -> Units:
+    def _search(self, job: Job, ties: str) -> Units:
         raise NotImplementedError
 
     def _queries(self, values: dict[str, np.ndarray], relevance: Relevance, table: Table, **facts: Any) -> Units:
@@ -249,6 +253,8 @@ class EmbeddingMetric(ExactMetric):
         """The exact mean, or the median, of a term over the queries that are not skipped."""
         if name not in data:
             return math.nan
+        if data.facts.get("ties decide"):
+            data.warn(f"{self._known_as()}: {TIES_DECIDE}", InexactWarning)
 
         def summary(numbers: np.ndarray) -> float:
             return float(np.median(numbers)) if median else floats.rounded(floats.total(numbers) / len(numbers))

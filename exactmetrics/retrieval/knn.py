@@ -60,9 +60,9 @@ class KNNAccuracy(EmbeddingMetric):
     def _needs_labels(self) -> str:
         return "KNNAccuracy"
 
-    def _search(self, job: Job) -> Units:
+    def _search(self, job: Job, ties: str) -> Units:
         with self._searching(job) as (relevance, placement):
-            right = self._vote(relevance, placement)
+            right = self._vote(relevance, placement, ties)
         empty = relevance.counts(np.arange(len(right)), placement.memory // 512) == 0
         values = self._scored(job, right[:, None], empty, placement.table, 0.0)[:, 0]
         return self._queries({"correct": values}, relevance, placement.table)
@@ -70,7 +70,7 @@ class KNNAccuracy(EmbeddingMetric):
     def finish(self, data: Data) -> float:
         return self._averaged(data, "correct")
 
-    def _vote(self, relevance: Relevance, placement: GalleryPlacement) -> np.ndarray:
+    def _vote(self, relevance: Relevance, placement: GalleryPlacement, ties: str) -> np.ndarray:
         assert relevance.labels is not None
         own, labels = relevance.labels
         k, right = min(self.k, relevance.size), np.zeros(len(own))
@@ -80,10 +80,10 @@ class KNNAccuracy(EmbeddingMetric):
             return Exclusions(lambda q, g: hidden(q, g) | ((own[q] == labels[g]) != positive), relevance.size)
 
         # To break ties by label, the nearest rows with the query's label and without it are found apart.
-        rules = [relevance.hidden] if self.ties == "index" else [only(True), only(False)]
+        rules = [relevance.hidden] if ties == "index" else [only(True), only(False)]
         for queries, found in placement.neighbours(np.arange(len(own)), k, *rules):
-            if self.ties != "index":
-                late = (own[queries[found.query]] == labels[found.row]) == (self.ties == "pessimistic")
+            if ties != "index":
+                late = (own[queries[found.query]] == labels[found.row]) == (ties == "pessimistic")
                 found = found.take(found.order(late * relevance.size + found.row))
                 found = found.take(places(found.query) < k)
             weights = np.ones(len(found.row))

@@ -82,13 +82,13 @@ class RankMetric(EmbeddingMetric):
         super()._keep(derived)
         self._set(_last_queries=derived.units)
 
-    def _search(self, job: Job) -> Units:
+    def _search(self, job: Job, ties: str) -> Units:
         names = list(dict.fromkeys(metric.measure for metric in job.metrics))
         measures = [Measure.named(name) for name in names]
         with self._searching(job) as (relevance, placement):
             table = placement.table
             found = np.zeros((len(table.queries), len(names) + 2))
-            ranking = Ranking(relevance, placement, measures, self.ties, self.empty_target_action == "neg")
+            ranking = Ranking(relevance, placement, measures, ties, self.empty_target_action == "neg")
             for queries, ranks in ranking:
                 found[queries] = np.stack([*(m(ranks) for m in measures), ranks.first(), ranks.positives], 1)
             found = placement.pool(found)

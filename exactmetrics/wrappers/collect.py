@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import Data, ExactMetric
-from ..core.inputs import as_tensor
+from ..core import Data, ExactMetric, RowKeywords
+from ..core.inputs import as_ids, as_owner, as_tensor
 from ..core.rows import pop_row_keywords
 from ..core.state.columns import Column
 from ..errors import InputError
@@ -36,12 +36,23 @@ class Collect(ExactMetric):
         if args:
             raise InputError("Collect takes its columns by name, as in update(scores=..., file=..., index=...).")
         rows = pop_row_keywords(columns)
+        if rows.get("owner") is not None and not self._names_samples(rows):
+            columns["owner"] = rows.pop("owner")
         call = Arguments.of(columns)
         for path, value in call.settings.items():
             raise InputError(f"`{spelt(path)}` must have a row per sample, got {value!r}. Repeat it for each row.")
         chunk = call.chunk()
         facts = as_facts(dict.fromkeys(chunk, "present"))
         self.accumulate(chunk, target=call.target(), facts=facts, **rows)
+
+    def _names_samples(self, rows: RowKeywords) -> bool:
+        """Whether `owner=` is the row keyword, and not a column that happens to have its name."""
+        samples = self._tracked_samples() if rows.get("index") is None else len(as_ids(rows["index"]))
+        try:
+            as_owner(rows["owner"], samples)
+        except InputError:
+            return False
+        return samples is not None
 
     def finish(self, data: Data) -> dict[str, Any]:
         device = "cpu" if self.compute_on_cpu else self.device
@@ -58,7 +69,7 @@ class Collect(ExactMetric):
     def undefined_value(self) -> dict[str, Any]:
         return {}
 
-    def depends_on_order(self) -> bool:
+    def lists_samples(self) -> bool:
         return True
 
 

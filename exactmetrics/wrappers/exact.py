@@ -78,6 +78,8 @@ class Exact(ExactMetric):
     def update(self, *args: Any, **kwargs: Any) -> None:
         """Adds a batch, given as to the metric's own `update`. It also takes the `RowKeywords`."""
         rows = pop_row_keywords(kwargs)
+        if "owner" in rows and "owner" in self._signature().parameters:  # the wrapped metric's own argument
+            kwargs["owner"] = rows.pop("owner")
         index = rows.get("index")
         if index is not None and not self.replay:
             raise InputError(
@@ -92,7 +94,7 @@ class Exact(ExactMetric):
             facts[_PER_CALL] = ", ".join(map(spelt, call.settings))
         # A real and a generated image may share an id. A number, such as a batch's size, may differ between copies.
         roles = {spelt(path): value for path, value in call.settings.items() if isinstance(value, (bool, str))}
-        if roles and index is not None:
+        if roles and (index is not None or (self.replay and self._tracked_samples() is not None)):
             rows["part"] = f"{as_part(rows.get('part'))!r} {roles}"
         self.accumulate(chunk, target=call.target(), facts=facts, **rows)
         if not self.replay:
@@ -133,18 +135,18 @@ class Exact(ExactMetric):
 
     def _drain(self) -> None:
         """Replaces the rows that have just come with the metric's states after seeing them."""
-        for share in self._state.live.values():
-            arrived = [chunk for chunk in share.chunks if _STATES not in chunk]
+        for stream in self._state.live.values():
+            arrived = [chunk for chunk in stream.chunks if _STATES not in chunk]
             if not arrived:
                 continue
             worker = fresh_copy(self.metric)
-            if held := _held(share.chunks):
+            if held := _held(stream.chunks):
                 stock_states.write(worker, stock_states.merged(worker, held))
-            with repeatable(self.device, seed=(share.checksum + share.rows) % 2**32):  # not one seed for all batches
+            with repeatable(self.device, seed=(stream.checksum + stream.rows) % 2**32):  # not one seed for all batches
                 for chunk in arrived:
                     self._feed(worker, chunk, np.arange(columns.length(chunk)), self._state.facts)
-            drained = share.holding([{_STATES: [stock_states.read(worker, self.metric)]}])
-            self._set(_state=self._state.with_share(drained))
+            drained = stream.holding([{_STATES: [stock_states.read(worker, self.metric)]}])
+            self._set(_state=self._state.with_stream(drained))
 
     def update_key(self) -> tuple[Any, ...] | None:
         parameters = self._signature().parameters.values()

@@ -106,7 +106,7 @@ def test_wrappers_that_would_give_a_wrong_number_are_refused(wrap):
 def test_arithmetic_on_metrics():
     combined = Total() + 2 * Total(scale=10)
     combined.update([1], [0], index=[0])
-    combined.update([1, 2], [0, 0], index=[0, 1])
+    combined.update([2], [0], index=[1])
     assert combined.compute() == 63
 
 

@@ -1,4 +1,4 @@
-"""The short way of an update must give the state that the long way gives."""
+"""The fast path of an update must give the state that the general one gives."""
 
 import pytest
 import torch
@@ -25,7 +25,7 @@ class Mixed(em.ExactMetric):
 
 def stored_states(rank):
     metrics = anonymous, once, twice, replicated = [Mixed() for _ in range(4)]
-    for step, batch in enumerate(em.track(sharded(numbers(41), rank, 3), once, twice)):
+    for step, batch in enumerate(em.track(sharded(numbers(161), rank, 3), once, twice)):
         for metric in (anonymous, once, twice, twice):
             (metric if step == 2 else metric.update)(*batch)
     for batch in em.track(DataLoader(numbers(9), 2), replicated):

@@ -103,7 +103,8 @@ def test_a_missing_reset_is_found_when_each_epoch_builds_its_loader():
 def test_further_loaders_are_no_missing_reset():
     metric, dataset = em.BinaryAccuracy(), TensorDataset(SCORES, LABELS)
     evaluate(metric, dataset)
-    evaluate(metric, dataset)  # a second view
+    for scores, labels in em.track(DataLoader(dataset, 2), metric):  # a second view
+        metric.update(scores * 0.99, labels)
     metric.compute()
     evaluate(metric, TensorDataset(SCORES, 1 - LABELS))
     assert metric.compute() == 9 / 15

@@ -173,15 +173,18 @@ def test_a_loop_that_was_left_early_does_not_warn():
     assert metric.coverage() == em.Coverage(samples=6, duplicates=0, expected=10, skipped=0)
 
 
-def test_an_update_must_have_the_rows_of_its_batch():
-    metric = Total()
-    for x, y in em.track(DataLoader(numbers(4), 4), metric):
-        with pytest.raises(em.InputError, match=r"8 rows.*has 4.*\(B, C, T\) and \(B, T\)"):
-            metric.update(x.repeat(2), y.repeat(2))
-        with pytest.raises(em.InputError, match=r"1 rows.*has 4.*index="):
-            metric.update(x[:1], y[:1])
-        metric.update(x, y)
-    assert metric.compute() == 6
+def test_an_update_must_line_up_with_its_batch_where_the_pass_has_padding():
+    def run(rank):
+        metric = Total()
+        for x, y in em.track(sharded(numbers(7), rank, 2, batch_size=4), metric):
+            with pytest.raises(em.InputError, match=r"8 rows.*has 4.*trim=True.*owner=.*Do not gather"):
+                metric.update(x.repeat(2), y.repeat(2))
+            with pytest.raises(em.InputError, match=r"1 rows.*has 4.*trim=True"):
+                metric.update(x[:1], y[:1])
+            metric.update(x, y)
+        return metric.compute()
+
+    assert simulate(2, run) == [21, 21]
 
 
 def test_rows_that_bring_an_index_are_left_alone():

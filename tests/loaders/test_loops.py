@@ -82,17 +82,6 @@ def test_tracking_twice_is_refused():
         em.track(em.track(numbers(3), Seen()), Seen())
 
 
-def test_an_update_needs_the_row_count_of_the_batch():
-    metric = Seen()
-    for rows in em.track(numbers(4), metric):
-        with pytest.raises(em.InputError, match=r"8 rows.*has 4.*\(B, C, T\)"):
-            metric.update(rows.repeat(2), rows.repeat(2))
-        with pytest.raises(em.InputError, match=r"3 rows.*has 4.*index="):
-            metric.update(rows[1:], rows[1:])
-        metric.update(rows, rows)
-    assert seen(metric) == [0, 1, 2, 3]
-
-
 def test_one_value_for_a_whole_batch_is_accepted_with_one_warning():
     metric = em.MeanMetric()
     with pytest.warns(em.InexactWarning, match="per.sample") as caught:
@@ -102,9 +91,8 @@ def test_one_value_for_a_whole_batch_is_accepted_with_one_warning():
     assert len(caught) == 1
 
 
-def test_ready_made_batches_are_pointed_to_index():
-    with pytest.raises(em.InputError, match="index="):
-        feed(DataLoader([torch.arange(3), torch.arange(3, 6)], batch_size=None))
+def test_ready_made_batches_count_row_by_row():
+    assert seen(feed(DataLoader([torch.arange(3), torch.arange(3, 6)], batch_size=None))) == ALL[:6]
 
 
 def test_an_early_break_is_no_fault_and_ends_the_tracking():
@@ -151,13 +139,12 @@ def test_a_loop_that_never_asks_beyond_its_last_batch_is_finished():
         metric.compute()
 
 
-def test_skipped_updates_warn():
+def test_a_metric_may_skip_batches():
     metric = Seen()
     for step, rows in enumerate(em.track(numbers(11), metric)):
         if step != 1:
             metric.update(rows, rows)
-    with pytest.warns(em.InexactWarning, match="7 of the sampler's 11.*skipped updates"):
-        assert seen(metric) == [0, 1, 2, 3, 8, 9, 10]
+    assert seen(metric) == [0, 1, 2, 3, 8, 9, 10]
 
 
 def test_a_second_pass_warns_until_reset():

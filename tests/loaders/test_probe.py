@@ -141,11 +141,11 @@ def test_dropping_is_refused(name):
 
 def test_a_rare_drop_that_the_probe_misses_is_caught_by_the_update():
     def collate(samples):
-        return default_collate([sample for sample in samples if sample != 5])
+        return default_collate([sample for sample in samples if sample != 6])
 
-    metric = Seen()
-    with pytest.raises(em.InputError, match=r"3 rows.*has 4.*index="):
-        for rows in em.track(DataLoader(range(10**4), 4, collate_fn=collate), metric):
+    metric, sampler = Seen(), torch.utils.data.DistributedSampler(range(10**4 + 1), 2, 0, shuffle=False)
+    with pytest.raises(em.InputError, match=r"3 rows.*has 4.*trim=True"):
+        for rows in em.track(DataLoader(range(10**4 + 1), 4, sampler=sampler, collate_fn=collate), metric):
             metric.update(rows, rows)
 
 

@@ -185,11 +185,11 @@ def test_a_number_for_a_batch_of_one_is_exact():
     assert mean.compute() == 3
 
 
-def test_other_row_counts_are_refused_under_tracking():
+def test_other_row_counts_are_taken_where_there_is_no_padding():
     mean = em.MeanMetric()
     for _ in em.track(DataLoader(range(4), 4), mean):
-        with pytest.raises(em.InputError, match="has 2 rows"):
-            mean.update([1.0, 2.0])
+        mean.update([1.0, 2.0])
+    assert mean.compute() == 1.5
 
 
 @pytest.mark.parametrize("way", ["tracked", "indexed"])

@@ -131,7 +131,7 @@ class Counting(ClassificationMetric):
         layouts = self._keeps_matrix(), self._starts_matrix()  # now, and after a reset
         return *super().update_key(), self.threshold, self.top_k, self.multidim_average, layouts
 
-    def depends_on_order(self) -> bool:
+    def lists_samples(self) -> bool:
         return self.multidim_average == "samplewise"
 
     def _counts(self, data: Data, name: str) -> np.ndarray:

@@ -17,6 +17,7 @@ from ..._pickles import by_public_name
 from ...distributed.meshes import as_group
 from ...distributed.transport import pickled_group, unpickled_group
 from ...errors import InputError
+from ...kernels.dispatch import is_host
 from ..identity.hashing import fingerprint
 from ..sharing import ComputeGroup, Derived
 from ..state import storage
@@ -101,7 +102,7 @@ class TorchMetricsAdapter(Metric):
             other._group.add(self)
 
     def _replace_state(self, state: State) -> None:
-        if self._device.type != "cpu" and not self.compute_on_cpu:
+        if not is_host(self._device) and not self.compute_on_cpu:
             state = state.to(self._device)
         count = max(self._update_count, int(state.mode is not None))
         self._set(_state=state, _derived=None, _update_count=count, _computed_at=-1)
@@ -147,7 +148,7 @@ class TorchMetricsAdapter(Metric):
         if not name.startswith(STATE_KEY):
             return super().__getattr__(name)
         state = self._state
-        rows = sum(share.rows for share in state.shares)
+        rows = sum(stream.rows for stream in state.streams)
         handle = torch.from_numpy(np.array([_MODES.index(state.mode), *divmod(rows, 1000)]))
         vars(handle)[STATE_KEY] = _Carried(state, self)
         return handle

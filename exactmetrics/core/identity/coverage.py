@@ -1,152 +1,284 @@
-"""Reconciling tracked rows: which ranks' shares count, and whether together they are the dataset."""
+"""The rules for tracked rows: which ranks' rows count, and whether together they are the dataset."""
 
 import functools
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ...errors import CoverageError
-from ..state.state import Stream
-from .cursor import Source
+from . import scalars
+from .cursor import Samples, Source
+from .fingerprints import disagreement
 from .hashing import MODULUS, checksum
+from .marks import Mark
+from .reports import PassReport, Report
 
-Rows = tuple[int, int]  # a count of ids and their checksum
-
-
-class Report(NamedTuple):
-    """What a rank tells the others about one of its shares."""
-
-    holder: tuple[int, int]  # the rank, and the share's place in its state
-    stream: Stream
-    rows: int
-    padding: int
-    marks: list[str]
-    restored: str
-    checksum: int = 0
-    evidence: int | None = None
-    finished: bool = False
-    source: Source | None = None
+T = TypeVar("T")
 
 
-class Verdict(NamedTuple):
-    counted: list[Report]
-    expected: int | None
-    warnings: list[str]
+class Feed(NamedTuple):
+    """All that one rank's pass brought to one part: a stream for each view, and one for rows without ids."""
+
+    streams: list[Report]
+
+    @property
+    def rank(self) -> int:
+        return self.streams[0].rank
+
+    @property
+    def origin(self) -> PassReport:
+        return self.streams[0].origin
+
+    @property
+    def source(self) -> Source:
+        return self.streams[0].origin.source
+
+    @property
+    def covered(self) -> Samples:
+        """The samples of the batches that got an update."""
+        return _union(stream.covered for stream in self.streams)
+
+    @property
+    def has_ids(self) -> bool:
+        return all(stream.has_ids for stream in self.streams)
+
+    @property
+    def evidence(self) -> list[Any] | None:
+        known = [stream.evidence for stream in self.streams if stream.evidence is not None]
+        return [sum(numbers) for numbers in zip(*known, strict=True)] or None
 
 
-def judge(reports: list[Report], whole_job: bool, keep_first: bool) -> Verdict:
-    """Decides alike on every rank. Without `whole_job`, rows that are elsewhere are not missed."""
-    streams: dict[Stream, list[Report]] = defaultdict(list)
-    for report in reports:
-        streams[report.stream].append(report)
-    counted: list[Report] = []
-    warnings: list[str] = []
-    expected: int | None = 0
-    for stream, group in streams.items():
-        _check_one_dataset(group)
-        distinct = _without_replicas(group, keep_first, warnings)
-        counted += distinct
-        if not whole_job or any("partial" in report.marks for report in group):
-            expected = None
-            continue
-        # A further update, or a named part, may be meant for some batches only.
-        count = _check_coverage(distinct, warnings if stream[1:] == (None, 0) or _is_alone(stream, streams) else [])
-        expected = None if expected is None else expected + count
-    if any("repeated" in report.marks for report in reports):
-        warnings.append(
-            "This metric holds a second pass over the same loader, so its samples count twice. Call reset() "
-            "between epochs; Lightning does if you log the metric itself, not metric.compute(). To resume "
-            "from a stored state, feed rows with index=."
-        )
-    return Verdict(counted, expected, list(dict.fromkeys(warnings)))
+class Verdict:
+    """Collects what the rules decide.
+
+    Attributes:
+        counted: the streams whose rows count.
+        expected: how many samples the samplers call for, if that is known.
+        covered: how many samples the batches of the counted streams held.
+        marks: the faults that were found, of those that a stored state has to remember.
+    """
+
+    def __init__(self) -> None:
+        self.counted: list[Report] = []
+        self.expected: int | None = 0
+        self.covered = 0
+        self.marks: set[str] = set()
+        self.warnings: list[str] = []
 
 
-def _is_alone(stream: Stream, streams: dict[Stream, list[Report]]) -> bool:
-    """Whether no other stream of this loader has more rows."""
-    rows = {key: sum(report.rows for report in group) for key, group in streams.items() if key[0] == stream[0]}
-    return rows[stream] == max(rows.values())
+def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
 
 
-def _source(report: Report) -> Source:
-    assert report.source is not None
-    return report.source
+def judge(
+    passes: list[tuple[int, int, PassReport]], reports: list[Report], whole_job: bool, keep_first: bool
+) -> Verdict:
+    """Decides alike on every rank. Without `whole_job`, rows that are on other ranks are not missed."""
+    verdict, progress = Verdict(), grouped(passes, lambda entry: entry[2].number)
+    for number, streams in grouped(reports, lambda report: report.key[0]).items():
+        feeds = list(map(Feed, grouped(streams, lambda report: (id(report.origin), report.key[1])).values()))
+        _check_one_dataset(feeds)
+        origins = [(rank, origin) for rank, _, origin in progress[number]]
+        partial = any(Mark.PARTIAL in stream.marks for stream in streams)
+        uneven = None if partial else _uneven_progress(origins)
+        verdict.warnings += [uneven] if uneven else []
+        whole = whole_job and not partial
+        count = _check_complete(feeds[0].source, [origin for _, origin in origins], verdict) if whole else None
+        for part in grouped(feeds, lambda feed: feed.streams[0].key[1]).values():
+            if not part[0].source.presharded:
+                part = _without_replicas(part, keep_first, verdict)
+                part = _without_stragglers(part) if uneven else part
+                if whole:
+                    _check_disjoint(part)
+            counted = _judge_scalars(part, verdict)
+            verdict.marks |= {Mark.GATHERED} if _were_gathered(part) else set()
+            verdict.counted += counted
+            verdict.covered += sum(feed.covered[0] for feed in part)
+            views = len({stream.key for stream in counted}) if all(feed.has_ids for feed in part) else 1
+            verdict.expected = None if count is None or verdict.expected is None else verdict.expected + views * count
+    return verdict
 
 
-def _check_one_dataset(group: list[Report]) -> None:
-    first = _source(group[0])
-    for report in group:
-        if _source(report)[:2] != first[:2]:
-            size = _source(report).size
-            how = "Subsets of other rows" if size == first.size else f"of {first.size} and {size} samples"
+def _check_one_dataset(feeds: list[Feed]) -> None:
+    first = feeds[0].source
+    for feed in feeds:
+        ranks, source = f"Ranks {feeds[0].rank} and {feed.rank}", feed.source
+        if source.presharded != first.presharded:
+            raise CoverageError(f"{ranks} differ in presharded=. Every rank must track its loader in the same way.")
+        if source.dataset != first.dataset:
+            how = "Subsets of other rows" if source.size == first.size else f"of {first.size} and {source.size} samples"
             raise CoverageError(
-                f"Ranks {group[0].holder[0]} and {report.holder[0]} track different datasets ({how}), so their "
-                "indices do not name the same samples. Shard one dataset with a sampler, seed random_split "
-                "alike on every rank, or pass ids that hold across ranks as index=: cut each rank's Subset from "
-                "em.Indexed(dataset)."
+                f"{ranks} track different datasets ({how}), so their indices do not name the same samples. If each "
+                "rank holds its own samples, without a DistributedSampler, pass presharded=True to track() or "
+                "ExactEvaluation(). Otherwise build one dataset on every rank (seed random_split alike), or pass ids "
+                "that hold across ranks as index=."
             )
 
 
-def _without_replicas(group: list[Report], keep_first: bool, warnings: list[str]) -> list[Report]:
-    """Of ranks that saw the same rows of the same shard, only the first."""
-    first: dict[tuple[tuple[int, ...], int, int], Report] = {}
-    for report in group:
-        kept = first.setdefault((_source(report).shard, report.rows, report.checksum), report)
-        if keep_first or kept.evidence == report.evidence or None in (kept.evidence, report.evidence):
-            continue
-        ranks = f"Ranks {kept.holder[0]} and {report.holder[0]} were given the same indices"
-        fix = (
-            "If each rank has a dataset of its own, pass ids that hold across ranks as index=. If they are "
-            'copies that differ by chance (random crops or masks), build the metric with duplicates="first".'
+def _uneven_progress(origins: list[tuple[int, PassReport]]) -> str | None:
+    """The warning, if some ranks have stopped and others have not, or if they broke out at different steps."""
+    start = max(origin.start for _, origin in origins)
+    latest = [(rank, origin) for rank, origin in origins if origin.start == start or not origin.source]
+    done = [entry for entry in latest if entry[1].status in ("finished", "last")]
+    unfinished = [entry for entry in latest if entry[1].status in ("running", "left")]
+    if not unfinished:
+        return None
+    rank, behind = min(unfinished, key=lambda entry: (entry[1].status != "left", entry[1].steps))
+    if done:
+        other = f"rank {done[0][0]} finished it"
+    elif (
+        behind.status == "left" and (ahead := max(unfinished, key=lambda entry: entry[1].steps))[1].steps > behind.steps
+    ):
+        other = f"rank {ahead[0]} took {ahead[1].steps}"
+    else:
+        return None
+    if behind.status == "left":
+        return (
+            f"Rank {rank} left the loop early, after {behind.steps} batches, while {other}, so the value lacks the "
+            "rest of its samples. Let every rank finish, or have all break out at the same step."
         )
-        if "targetless" not in report.marks:
-            raise CoverageError(f"{ranks}, but with different targets. {fix}")
-        warnings.append(f"Ranks with the same indices brought different values, and only the first counts. {fix}")
+    return (
+        f"Rank {rank} is still in the loop, after {behind.steps} batches, while {other}, so the value is partial and "
+        "the ranks' calls of compute() are out of step. With shards of different lengths, compute only after the loop."
+    )
+
+
+def _without_replicas(feeds: list[Feed], keep_first: bool, verdict: Verdict) -> list[Feed]:
+    """Of ranks that took the same batches of the same shard, only the first."""
+    first: dict[Any, Feed] = {}
+    for feed in feeds:
+        kept = first.setdefault((feed.source.shard, feed.covered), feed)
+        if keep_first or kept is feed or (ours := kept.evidence) is None or (theirs := feed.evidence) is None:
+            continue
+        differing = disagreement(ours, theirs, by_id=kept.has_ids and feed.has_ids)
+        if differing == "targets":
+            raise CoverageError(
+                f"Ranks {kept.rank} and {feed.rank} were given the same indices, but with different targets. If each "
+                "rank's loader holds other samples, or each updates with other rows of it, pass presharded=True to "
+                "track() or ExactEvaluation(), or ids that hold across ranks as index=. If they are the same samples "
+                "and differ by chance (random crops or "
+                'masks), build the metric with duplicates="first".'
+            )
+        verdict.marks |= {Mark.UNLIKE_REPLICAS} if differing else set()
     return list(first.values())
 
 
-def _check_coverage(distinct: list[Report], warnings: list[str]) -> int:
-    """Compares the rows seen with those that the sampler gives one process, and returns how many those are."""
-    seen = _union([(report.rows, report.checksum) for report in distinct])
-    sources = list(dict.fromkeys(_source(report) for report in distinct))
-    given = {(source.rows, source.checksum) for source in sources}
-    size = sources[0].size
-    expected = next(iter(given))
-    if len(given) > 1:
-        # Shards made by hand. Their checksums prove them disjoint only if they add up to the whole dataset.
-        expected = _union(list(given))
-        drawn = any(source.random or source.shard for source in sources)
-        if drawn or (0 <= size <= expected[0] and expected != _whole(size)):
-            raise _overlap(seen[0], sources[0].rows if drawn else size)
-        if expected[0] != size:
-            warnings.append(
-                f"The ranks' samplers give {expected[0]} rows of a dataset of {size}, so tracking cannot tell "
-                "whether their shards overlap. Track a Subset, or pass index=."
-            )
-    if seen == expected:
-        return expected[0]
-    if seen[0] >= expected[0] or len([report for report in distinct if report.rows]) > len(sources):
+def _by_shard(feeds: list[Feed]) -> Iterable[list[Feed]]:
+    return grouped(feeds, lambda feed: (feed.source, feed.origin.start)).values()
+
+
+def _without_stragglers(feeds: list[Feed]) -> list[Feed]:
+    """Of replicas that stopped at different points, only the one that came furthest."""
+    kept = []
+    for same in _by_shard(feeds):
+        replicas = all(2 * feed.covered[0] > feed.origin.handed[0] for feed in same)  # else they share out the batches
+        kept += [max(same, key=lambda feed: feed.covered[0])] if replicas else same
+    return kept
+
+
+def _check_disjoint(feeds: list[Feed]) -> None:
+    """Ranks with one shard that are not replicas must have shared its batches out among them."""
+    for same in _by_shard([feed for feed in feeds if feed.covered[0]]):
+        covered, handed = _union(feed.covered for feed in same), max(feed.origin.handed for feed in same)
+        if len(same) > 1 and covered != handed:
+            raise _overlap(covered[0], handed[0])
+
+
+def _check_complete(first: Source, origins: list[PassReport], verdict: Verdict) -> int | None:
+    """Compares the samples that the loaders handed out with those of one process, and returns how many those are."""
+    if first.presharded:
+        return None
+    placed = [origin for origin in origins if origin.source and origin.source.dataset == first.dataset]
+    stretches = grouped(placed, lambda origin: (origin.source, origin.start))
+    seen = _union(max(origin.handed for origin in same) for same in stretches.values())
+    expected = _one_process(list(dict.fromkeys(source for source, _ in stretches)), seen, verdict)
+    if seen[0] > expected[0] or (seen[0] == expected[0] and seen != _resolved(expected)):
         raise _overlap(seen[0], expected[0])
-    if all(report.finished for report in distinct):
-        warnings.append(
-            f"The loop finished with {seen[0]} of the sampler's {expected[0]} samples. Look for drop_last=True, "
-            "a loader that is sharded twice or for more ranks than compute together, or skipped updates."
+    start = max(origin.start for origin in placed)
+    if seen[0] < expected[0] and all(origin.status == "finished" for origin in origins if origin.start == start):
+        cause = (
+            "The loader resumed from a checkpoint: restore the metric from the same moment, with snapshot() and "
+            "restore()."
+            if start
+            else "Look for drop_last=True, or a loader that is sharded twice or for more ranks than compute together."
         )
+        verdict.warnings.append(f"The loop finished with {seen[0]} of the sampler's {expected[0]} samples. {cause}")
     return expected[0]
 
 
-def _union(parts: list[Rows]) -> Rows:
+def _one_process(sources: list[Source], seen: Samples, verdict: Verdict) -> tuple[int, int | None]:
+    """The samples that the ranks' samplers would give one process."""
+    given = {(source.rows, source.checksum) for source in sources}
+    if len(given) > 1:
+        given = set(map(_resolved, given))
+    if len(given) == 1:
+        return next(iter(given))
+    # Shards made by hand. Their checksums prove them disjoint only if they add up to the whole dataset.
+    expected, size = _union(map(_resolved, given)), sources[0].size
+    drawn = any(source.random or source.shard for source in sources)
+    if drawn or (0 <= size <= expected[0] and expected != _resolved((size, None))):
+        raise _overlap(seen[0], sources[0].rows if drawn else size)
+    if expected[0] != size:
+        verdict.warnings.append(
+            f"The ranks' samplers give {expected[0]} rows of a dataset of {size}, so tracking cannot tell whether "
+            "their shards overlap. If they do not, pass presharded=True; otherwise pass index=."
+        )
+    return expected
+
+
+def _judge_scalars(feeds: list[Feed], verdict: Verdict) -> list[Report]:
+    """The feeds' streams. Where an aggregator's numbers stand for whole batches, they count those batches' samples."""
+    streams = [stream for feed in feeds for stream in feed.streams]
+    if not (counts := [stream.scalars for stream in streams if stream.scalars]):
+        return streams
+    marks = {mark for stream in streams for mark in stream.marks}
+    # A tensor with one value may just be a batch that a filter has left one row of.
+    filtered = Mark.NUMBERS not in marks and (Mark.VECTORS in marks or any(feed.origin.filtered for feed in feeds))
+    if not filtered and (
+        message := scalars.whole_batch_warning([tuple(pair) for pairs, _ in counts for pair in pairs])
+    ):
+        verdict.warnings.append(message)
+        return [each._replace(samples=max(each.samples, each.covered[0])) if each.scalars else each for each in streams]
+    if any(beside_padding for _, beside_padding in counts):
+        verdict.warnings.append(scalars.BESIDE_PADDING)
+    return streams
+
+
+def _were_gathered(feeds: list[Feed]) -> bool:
+    """Whether ranks that should hold different samples brought the same rows."""
+    streams = [stream for feed in feeds for stream in feed.streams if not stream.has_ids and stream.hints.variety]
+    whole_job = sum(feed.covered[0] for feed in feeds)
+    return any(
+        len(same) > 1 and (same[0].hints.variety == 2 or (len(same) == len(feeds) and same[0].samples == whole_job))
+        for same in grouped(streams, lambda stream: (stream.hints.content, stream.samples)).values()
+    )
+
+
+def _union(parts: Iterable[Samples]) -> Samples:
+    parts = list(parts)
     return sum(count for count, _ in parts), sum(part for _, part in parts) % MODULUS
 
 
-@functools.lru_cache(maxsize=8)
-def _whole(size: int) -> Rows:
-    return size, checksum(np.arange(size))
+@functools.lru_cache(maxsize=16)
+def _resolved(samples: tuple[int, int | None]) -> Samples:
+    """With the checksum of range(count) filled in where it is None."""
+    count, known = samples
+    if known is not None:
+        return count, known
+    return _union(
+        (len(ids), checksum(ids)) for ids in (np.arange(a, min(a + 2**16, count)) for a in range(0, count, 2**16))
+    )
 
 
 def _overlap(seen: int, expected: int) -> CoverageError:
     return CoverageError(
         f"The ranks' shards overlap: together they hold {seen} rows that are not the {expected} samples that one "
-        "process would see. A random sampler must be seeded alike on every rank, and only DistributedSampler's "
-        "way of padding is known. Shard with that, or pass index=, which counts each id once."
+        "process would see. A random sampler must be seeded alike on every rank, only DistributedSampler's way of "
+        "padding is known, and a resumed loader must be from the same moment as its metric. Shard with "
+        "DistributedSampler, or pass index=, which counts each id once."
     )

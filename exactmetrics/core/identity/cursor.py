@@ -1,15 +1,21 @@
-"""Where a tracked loop stands: what a loader tells the metrics about the batch in hand."""
+"""What a tracked loop tells its metrics: which loader is running, how far it has come, and which batch is in hand."""
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from ...distributed.transport import world_size
-from ...errors import CoverageError
-from .hashing import MODULUS, mix
+from ...errors import InputError
+
+Samples = tuple[int, int]  # a count of ids and their checksum
+# "last" is running, with the last batch in hand. Once a metric has taken that batch, the pass is finished.
+Status = Literal["running", "last", "finished", "left"]
+
+_LANDMARKS = 8
 
 
 class Source(NamedTuple):
@@ -18,104 +24,163 @@ class Source(NamedTuple):
     size: int  # of the dataset; -1 if it has no length
     subset: int  # checksum of a Subset's indices
     shard: tuple[int, ...]  # (rank, ranks) for each layer that shards; empty if none is known to
-    rows: int  # how many rows the sampler gives: to the whole job if `shard` is known, else to this rank
-    checksum: int  # of those rows' ids
-    random: bool  # whether the sampler draws its rows at random
+    rows: int  # how many samples the sampler gives: to the whole job if `shard` is known, else to this rank
+    checksum: int | None  # of their ids; None stands for that of range(rows), which may be too long to work out
+    random: bool  # whether the sampler draws its samples at random
+    presharded: bool = False  # the user's word that no other rank has these samples; then only `size` matters
 
     @property
     def shards(self) -> int:
         return math.prod(self.shard[1::2])
 
+    @property
+    def dataset(self) -> tuple[int, int] | None:
+        """Equal on ranks whose indices name the same samples."""
+        return None if self.presharded else (self.size, self.subset)
+
 
 class Placement(NamedTuple):
-    """The rows of one batch. All but `size` and `real` describe only those that are not padding."""
+    """The samples of one batch."""
 
-    size: int
-    real: np.ndarray | None  # their places in the batch; None if all are real
-    ids: np.ndarray
-    positions: np.ndarray
-    checksum: int
+    indices: np.ndarray  # in the dataset, for every row of the batch
+    real: np.ndarray | None  # the rows that are not padding; None if all are real
+    positions: np.ndarray  # of the real rows, in the order in which the sampler would feed one process
+    checksum: int  # of `ids`
+
+    @property
+    def ids(self) -> np.ndarray:
+        """The indices of the real rows."""
+        return self.indices if self.real is None else self.indices[self.real]
 
 
-class Plan:
-    """Every row that one pass over a loader gives this rank. A position of -1 marks padding."""
+class Plan(Protocol):
+    """The batches of one pass on this rank. Steps count from the first batch that this loop yields, and never go back.
 
-    def __init__(self, source: Source, ids: np.ndarray, positions: np.ndarray, sizes: list[int]) -> None:
-        self.source, self.ids, self.positions = source, ids, positions
-        ends = np.cumsum([0, *sizes])
-        real = positions >= 0
-        self._ends = ends.tolist()
-        self._real = np.concatenate([[0], np.cumsum(real)])[ends].tolist()
-        self._checksums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(mix(ids) * real)])[ends].tolist()
+    Attributes:
+        padded: whether the sampler pads the pass on any rank. All ranks give the same answer.
+        trimmed: whether the padding has been taken out of every batch that also has real rows.
+    """
 
-    def __len__(self) -> int:
-        return len(self._ends) - 1
+    source: Source
+    padded: bool
+    trimmed: bool
 
-    def unpadded(self, step: int) -> tuple[int, int] | None:
-        """The size and checksum of a batch, if it is there and all of its rows are real."""
-        if step + 1 >= len(self._ends):
-            return None
-        size, checksum = self._ends[step + 1] - self._ends[step], self._checksums[step + 1] - self._checksums[step]
-        return (size, checksum % MODULUS) if self._real[step + 1] - self._real[step] == size else None
+    def __getitem__(self, step: int) -> Placement: ...
 
-    def __getitem__(self, step: int) -> Placement:
-        if step + 1 >= len(self._ends):
-            raise CoverageError(
-                f"The loader gave more than the {len(self)} batches of its sampler, so its rows cannot be "
-                "placed. Pass `index=` to update instead."
-            )
-        start, end = self._ends[step], self._ends[step + 1]
-        ids, positions = self.ids[start:end], self.positions[start:end]
-        checksum = (self._checksums[step + 1] - self._checksums[step]) % MODULUS
-        if self._real[step + 1] - self._real[step] == end - start:
-            return Placement(end - start, None, ids, positions, checksum)
-        real = np.flatnonzero(positions >= 0)
-        return Placement(end - start, real, ids[real], positions[real], checksum)
+    def handed(self, steps: int) -> Samples:
+        """The real samples in the first `steps` batches."""
 
 
 @dataclass(eq=False)
 class Pass:
-    """One run through one loader on this rank. States refer to it; the loop marks it finished."""
+    """One run through one loader on this rank. States refer to it, and its cursor keeps it up to date."""
 
     loader: Any = None  # equal for two passes over one loader; None once stored
-    partial: bool = False  # cut short on purpose
-    finished: bool = False
-    source: Source | None = None
     dataset: Any = None  # a weak reference, where the dataset allows one
-    computed: bool = False  # whether a result has been taken since it began
+    partial: bool = False  # cut short on purpose
+    start: int = 0  # how many batches were skipped, if the loader resumed from a checkpoint
+    source: Source | None = None  # known once the plan is
+    status: Status = "running"
+    steps: int = 0  # batches yielded
+    handed: Samples = (0, 0)  # the real samples of the batches that the loop is done with
+    computed: bool = False  # whether a result has been taken since it ended
+    began_late: bool = False  # whether no metric was updated with its first batch, as when a prefetcher reads ahead
+    filtered: bool = False  # whether an update came without any row
 
     def repeats(self, earlier: "Pass | None") -> bool:
-        """Whether this is another pass over the loader of an `earlier` one; a stored one is known by its data."""
+        """Whether this is evidently another pass over the samples of an `earlier` one, without looking at any row."""
         if earlier is None or earlier is self or earlier.source is None or self.source is None:
             return False
         if earlier.loader is None:
-            return earlier.source[:2] == self.source[:2]
-        # A loader that is built anew for each epoch gives the same rows of the same dataset, after a compute.
-        rebuilt = earlier.computed and earlier.source[:5] == self.source[:5] and earlier._reads(self.dataset)
-        return rebuilt or earlier.loader == self.loader
-
-    def _reads(self, dataset: Any) -> bool:
-        return self.dataset is not None and dataset is not None and self.dataset() is dataset() is not None
+            return not self.source.presharded and earlier.source.dataset == self.source.dataset
+        if earlier.loader == self.loader:
+            return True
+        # A new loader for the same dataset is a new epoch or a retry, unless it follows straight on, as a second view.
+        same_dataset = earlier.dataset is not None and self.dataset is not None
+        same_dataset = same_dataset and earlier.dataset() is self.dataset() is not None
+        return (
+            same_dataset and earlier.source[3:5] == self.source[3:5] and (earlier.computed or earlier.status == "left")
+        )
 
 
 class Cursor:
-    """The loop's side of tracking. Without `draw` it only says that every row counts, as in training."""
+    """The loop's side of tracking. A loop calls `advance` before it hands out each batch, and `close` at its end.
 
-    def __init__(self, origin: Pass, draw: Callable[[], Plan] | None = None) -> None:
-        self.origin, self.draw = origin, draw
-        self.step = -1
+    Args:
+        origin: the pass that this cursor keeps up to date.
+        draw: makes the plan. It is called, and may refuse the loader, only when an update relies on it. Without it,
+            the cursor only says that every row counts, as in training.
+        collate_fault: says what the collate function does to the rows, if it reorders or drops them. It is called at
+            most once, and only if the order of the rows matters.
+    """
+
+    def __init__(
+        self,
+        origin: Pass | None = None,
+        draw: Callable[[], Plan] | None = None,
+        collate_fault: Callable[[], str | None] | None = None,
+    ) -> None:
+        self.origin, self.draw = origin or Pass(), draw
+        self.step, self.batch = -1, None
+        self.running = True
         self.replicated = False  # whether other ranks may hold the same shard; known with the plan
         self._plan: Plan | None = None
+        self._find_fault = collate_fault
+        self._fault: str | None = None
+        self._placement: Placement | None = None  # of the batch in hand, once an update has asked for it
+        self._plain: Samples | None = None
 
-    def plain(self) -> tuple[int, int] | None:
-        """The size and checksum of the batch in hand, if that is all there is to know of it."""
-        return None if self._plan is None or self.replicated else self._plan.unpadded(self.step)
+    def advance(self, batch: Any, last: bool = False) -> None:
+        """Moves on to `batch`. Say `last` where it is known, since some loops never ask beyond their last batch."""
+        if self._plan is not None and self._placement is None:
+            self.origin.handed = self._plan.handed(self.step + 1)
+        self.step, self.batch, self._placement = self.step + 1, batch, None
+        self.origin.steps, self.origin.status = self.step + 1, "last" if last else "running"
 
-    def placement(self) -> Placement:
-        """The batch in hand. The plan is drawn, and a loader refused, only when an update relies on it."""
+    def close(self, finished: bool) -> None:
+        """Ends the pass: because the loader has run out, or else because the loop was left."""
+        if not self.running:
+            return
+        self.running, self.batch = False, None
+        if finished and self.draw is not None and self.step >= 0:
+            with suppress(InputError):  # a loader that cannot be placed is no fault if no update relied on it
+                self.origin.handed = self.plan.handed(self.step + 1)
+        self.origin.status = "finished" if finished or self.origin.status == "finished" else "left"
+
+    @property
+    def plan(self) -> Plan:
         if self._plan is None:
             assert self.draw is not None
-            self._plan = self.draw()
-            self.origin.source = self._plan.source
-            self.replicated = self._plan.source.shards < world_size()
-        return self._plan[self.step]
+            self._plan = plan = self.draw()
+            self.origin.source, self.origin.began_late = plan.source, self.step > 0
+            self.replicated = not plan.source.presharded and plan.source.shards < world_size()
+        return self._plan
+
+    def placement(self) -> Placement:
+        """The batch in hand, which an update is about to take."""
+        if self._placement is None:
+            plan, origin = self.plan, self.origin
+            placement = plan[self.step]
+            origin.handed = plan.handed(self.step + 1)
+            if origin.status == "last":
+                origin.status = "finished"
+            notable = placement.real is not None or self.replicated or self.landmarks(placement.indices).any()
+            self._plain = None if notable else (len(placement.indices), placement.checksum)
+            self._placement = placement
+        return self._placement
+
+    def plain(self) -> Samples | None:
+        """The samples of the batch in hand, if their count and checksum are all that a state needs to note."""
+        if self._placement is None:
+            self.placement()
+        return self._plain
+
+    def landmarks(self, indices: np.ndarray) -> np.ndarray:
+        """Marks a few samples, spread over the dataset, by which a second pass is recognised in any order."""
+        size = self.plan.source.size
+        return indices % (size // _LANDMARKS + 1 if size >= 0 else 2**62) == 0
+
+    def collate_fault(self) -> str | None:
+        if self._find_fault is not None:
+            self._fault, self._find_fault = self._find_fault(), None
+        return self._fault

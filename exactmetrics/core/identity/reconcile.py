@@ -5,21 +5,32 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...distributed import Peers
+from ...distributed.transport import world_size
 from ...errors import CoverageError
+from ...kernels.arrays import host
 from ..state import columns
-from ..state.state import Mode, State, Stream, StreamState
+from ..state.state import State
+from ..state.streams import NO_IDS, Mode, Stream, StreamState
 from ..state.totalling import Spec, stored_total
-from .duplicates import first_copies
-from .summary import summarise_job
+from . import duplicates, spot_checks
+from .coverage import grouped
+from .marks import Mark, warnings_for
+from .summary import JobSummary, Request, summarise_job
+
+NO_SAMPLE_IDS = (
+    "These rows have no sample ids, so that order depends on the ranks. Where an update does not have one row for each "
+    "sample of its batch, pass owner=; with presharded=True or without tracking, pass index=."
+)
 
 
 class Coverage(NamedTuple):
-    """Which rows went into a result.
+    """Which samples went into a result.
 
     Attributes:
-        samples: the rows that counted. A sample that came in two parts or views counts in each.
-        duplicates: the rows that did not: padding and other copies.
-        expected: the rows that `num_samples`, or else the tracked samplers, call for; None if neither is known.
+        samples: those that counted. A sample that came in two parts or views counts in each. Of updates that did not
+            line up with their batch and had no `owner=`, every row counts as a sample.
+        duplicates: those that did not count: padding and other copies.
+        expected: how many `num_samples`, or else the tracked samplers, call for; None if neither is known.
         skipped: the queries that a retrieval metric left out for having no positive.
     """
 
@@ -30,125 +41,176 @@ class Coverage(NamedTuple):
 
 
 class Ledger(NamedTuple):
-    """The outcome of reconciling. Only `shares` differs between ranks."""
+    """The rows that count, and their totals. Only `owned` differs between ranks."""
 
     mode: Mode | None
     specs: dict[str, Spec]
     facts: dict[str, Any]
+    keeps_rows: bool  # whether the metric has columns of its own
     streams: dict[Stream, int]  # numbered in their order
-    shares: list[StreamState]  # this rank's, cut down to the rows that it owns
+    owned: list[StreamState]  # this rank's, cut down to the rows that it owns
     totals: dict[str, np.ndarray]  # of the whole job
-    coverage: Coverage
-    rows: tuple[int, ...] = ()  # of each stream, in the whole job
-    partial: bool = False  # whether a loop was cut short on purpose
-    unguarded: bool = False  # whether rows on several ranks came with nothing to tell padding by
-    warnings: tuple[str, ...] = ()
-    keeps_rows: bool = False  # whether the metric has columns of its own
+    rows: int
+    samples: tuple[int, ...] = ()  # of each stream, in the whole job
     token: int = 0  # the same on the ranks that made this ledger together
-    agreed: tuple[Any, ...] = ()
+    counted: Any = None  # which streams it was made from
+
+    @property
+    def has_ids(self) -> bool:
+        return self.mode == "indexed" or (self.mode == "tracked" and all(key[2] != NO_IDS for key in self.streams))
 
 
-def reconcile(
-    state: State, peers: Peers, whole_job: bool, keep_first: bool, claims: list[Any], earlier: Ledger | None
-) -> Ledger:
-    """Collective. Tracked and anonymous rows take one header and one reduction."""
+class Reconciled(NamedTuple):
+    summary: JobSummary
+    ledger: Ledger
+    coverage: Coverage
+    marks: frozenset[str]
+    warnings: list[str]
+
+
+def reconcile(state: State, peers: Peers, request: Request, earlier: Ledger | None = None) -> Reconciled:
+    """Collective. Tracked and anonymous rows take one header and one reduction.
+
+    If every rank brings the `earlier` ledger of one meeting, and the same streams count, that ledger stands.
+    """
     # Whatever can fail on one rank alone must come before a header, and the reduction has none of its own.
-    shares = [share._replace(totals=columns.moved(share.sums(), "cpu")) for share in state.shares]
-    summary = summarise_job(state, peers, whole_job, keep_first, [earlier and earlier.token, *claims])
-    if earlier is not None and summary.agreed[0] is not None:
-        return earlier
-    mode, specs, streams, warnings = summary.mode, summary.specs, summary.streams, summary.warnings
-    owned = [shares[place] for place in summary.counted.get(peers.rank, ())]
-    if mode == "indexed":
-        owned = _drop_copies(owned, streams, peers, keep_first)
-    totals, rows = _reduce(owned, specs, streams, peers, announced=mode != "indexed") if streams else ({}, ())
-    copies = summary.arrived - sum(rows)
-    if mode == "indexed" and not keep_first and copies >= summary.too_many_copies:
-        warnings += (
-            f"{copies} of {summary.arrived} rows repeat an id, more than any sampler pads; the first of each "
-            "counts. Call reset() between epochs, and use ids that hold across ranks. If the repeats are meant, "
-            'build the metric with duplicates="first".',
+    streams = [stream._replace(totals=columns.moved(stream.sums(), "cpu")) for stream in state.streams]
+    summary = summarise_job(state, peers, request._replace(claims=(*request.claims, earlier and earlier.token)))
+    counted = [report[:4] for report in summary.counted]
+    if earlier is not None and summary.agreed[-1] is not None and earlier.counted == counted:
+        ledger = earlier
+    else:
+        ledger = _settle(streams, summary, peers, request.keep_first)._replace(counted=counted)
+    marks, warnings = summary.marks, list(summary.warnings)
+    copies = summary.arrived - sum(ledger.samples)
+    if summary.mode == "tracked":
+        marks |= _spot_check(streams, summary, peers, request.keep_first)
+    elif summary.mode == "indexed" and not request.keep_first and copies > (summary.explained_copies or 0):
+        warnings += duplicates.too_many(streams, summary, copies, peers)
+    if request.whole_job and Mark.DISTRIBUTED in marks and world_size() == 1:
+        warnings.append(
+            "its rows came while several ranks were running, but the process group is gone, so this is the value of "
+            "this rank's rows alone. Call compute() before destroy_process_group()."
         )
-    coverage = Coverage(sum(rows), copies, summary.expected, 0)
-    facts = dict(summary.facts)
-    return Ledger(
-        mode,
-        specs,
-        facts,
-        streams,
-        owned,
-        totals,
-        coverage,
-        rows,
-        summary.partial,
-        summary.unguarded,
-        warnings,
-        summary.keeps_rows,
-        summary.token,
-        tuple(summary.agreed[1:]),
-    )
+    coverage = Coverage(sum(ledger.samples), copies, summary.expected, 0)
+    return Reconciled(summary, ledger, coverage, marks, warnings + warnings_for(marks))
 
 
-def as_given(shares: list[StreamState], specs: dict[str, Spec], facts: dict[str, Any]) -> Ledger:
+def as_given(streams: list[StreamState], specs: dict[str, Spec], facts: dict[str, Any]) -> Ledger:
     """The ledger of anonymous rows that need no reconciling, such as the batch of a `forward`."""
-    totals = {name: _local_total(shares, name, spec) for name, spec in specs.items()}
-    coverage = Coverage(sum(share.rows for share in shares), 0, None, 0)
-    return Ledger(
-        "anonymous", specs, facts, {(): 0}, shares, totals, coverage, keeps_rows=any(share.fresh for share in shares)
-    )
+    totals = {name: _local_total(streams, name, spec) for name, spec in specs.items()}
+    rows = sum(stream.rows for stream in streams)
+    return Ledger("anonymous", specs, facts, bool(streams[0].fresh), {(): 0}, streams, totals, rows)
 
 
-def counted_against(ledger: Ledger, num_samples: int) -> Coverage:
-    """The coverage, if the ledger has `num_samples` rows in all, or that many in each part or view."""
-    samples = ledger.coverage.samples
-    one_pass = ledger.mode != "tracked" or len({stream[0] for stream in ledger.streams}) == 1
-    if samples == num_samples or (one_pass and set(ledger.rows) == {num_samples}):
-        return ledger.coverage._replace(expected=samples)
+def counted_against(job: Reconciled, num_samples: int) -> Coverage:
+    """The coverage, if there are `num_samples` samples in all, or that many in each part or view."""
+    ledger, samples = job.ledger, job.coverage.samples
+    one_pass = ledger.mode != "tracked" or len({key[0] for key in ledger.streams}) == 1
+    if samples == num_samples or (one_pass and set(ledger.samples) == {num_samples}):
+        return job.coverage._replace(expected=samples)
+    if ledger.mode == "tracked" and not ledger.has_ids and job.summary.covered == num_samples:
+        return job.coverage._replace(expected=num_samples)  # the rows are not the samples, but their batches held them
     if samples < num_samples:
         fix = "Look for drop_last=True, a loop that ended early, or ids that repeat across ranks."
-    elif len(ledger.rows) > 1:
-        fix = f"They came in parts, views or passes of {list(ledger.rows[:8])} rows. Is a reset() missing?"
+    elif len(ledger.samples) > 1:
+        fix = f"They came in parts, views or passes of {list(ledger.samples[:8])} rows. Is a reset() missing?"
     else:
         fix = "Drop a sampler's padding with em.track or index=, and call reset() between epochs."
     raise CoverageError(f"num_samples is {num_samples}, but {samples} samples arrived. {fix}")
 
 
-def _drop_copies(
-    shares: list[StreamState], streams: dict[Stream, int], peers: Peers, keep_first: bool
-) -> list[StreamState]:
-    chunks = [share.chunks for share in shares]
-    numbers = [streams[share.stream] for share, run in zip(shares, chunks, strict=True) for _ in run]
-    kept = iter(first_copies([chunk for run in chunks for chunk in run], numbers, peers, keep_first))
-    owned = []
-    for share, run in zip(shares, chunks, strict=True):
-        left = [chunk for chunk in (next(kept) for _ in run) if columns.length(chunk)]
-        owned.append(share.holding(left)._replace(rows=sum(map(columns.length, left))))
-    return owned
+def doubts_about_order(
+    job: Reconciled, depends_on_order: bool | None, coverage: Coverage, reads_rows: bool
+) -> tuple[list[str], bool]:
+    """The warnings for rows without ids on several ranks; and whether, without a warning, their order is arbitrary."""
+    if Mark.UNGUARDED in job.marks:
+        if coverage.expected is not None and not depends_on_order:
+            return [], True
+        return [
+            "rows came on several ranks with nothing to say who they are, so a sampler's padding counts and their "
+            "order depends on the ranks. Loop over em.track(loader, metric), with presharded=True if each rank has its "
+            "own data; add the ExactEvaluation() callback in Lightning; or pass index= to update. Only metrics that "
+            "exist when the loop begins are tracked, and those in a module only if a ModuleList or ModuleDict holds "
+            "them, not a plain list or dict. Update within the loop, with each rank's own rows, without gathering them."
+        ], False
+    holders = {id(report.origin) for report in job.summary.counted if report.samples}
+    if (
+        job.ledger.mode != "tracked"
+        or job.ledger.has_ids
+        or len(holders) <= len({key[0] for key in job.ledger.streams})
+    ):
+        return [], False
+    if depends_on_order or (depends_on_order is None and reads_rows and job.ledger.keeps_rows):
+        return [f"its value can depend on the order of its rows. {NO_SAMPLE_IDS}"], False
+    return [], True
 
 
-def _reduce(
-    shares: list[StreamState], specs: dict[str, Spec], streams: dict[Stream, int], peers: Peers, announced: bool
-) -> tuple[dict[str, np.ndarray], tuple[int, ...]]:
-    """The whole job's totals, and its number of rows in each stream."""
-    totals = {name: _local_total(shares, name, spec) for name, spec in specs.items()}
-    rows = np.zeros(len(streams), np.int64)
-    for share in shares:
-        rows[streams[share.stream]] += share.rows
+def _settle(streams: list[StreamState], summary: JobSummary, peers: Peers, keep_first: bool) -> Ledger:
+    mine = [report for report in summary.counted if report.rank == peers.rank]
+    owned = [streams[report.place]._replace(key=report.key, samples=report.samples) for report in mine]
+    if summary.mode == "indexed":
+        owned = duplicates.without_copies(owned, summary.streams, peers, keep_first)
+    totals, counts = _reduce(owned, summary, peers) if summary.streams else ({}, [0])
+    form = summary.mode, summary.specs, dict(summary.facts), summary.keeps_rows, summary.streams
+    return Ledger(*form, owned, totals, counts[-1], tuple(counts[:-1]), summary.token)
+
+
+def _reduce(owned: list[StreamState], summary: JobSummary, peers: Peers) -> tuple[dict[str, np.ndarray], list[int]]:
+    """The whole job's totals; and its number of samples in each stream, followed by that of all rows."""
+    specs = summary.specs
+    totals = {name: _local_total(owned, name, spec) for name, spec in specs.items()}
+    counts = np.zeros(len(summary.streams) + 1, np.int64)
+    for stream in owned:
+        counts[summary.streams[stream.key]] += stream.samples
+        counts[-1] += stream.rows
     if peers.size == 1:
-        return totals, tuple(rows.tolist())
+        return totals, counts.tolist()
     sums = [name for name, spec in specs.items() if spec.kind != "max"]
-    flat = peers.reduce(np.concatenate([rows, *(totals[name].ravel() for name in sums)]), announced=announced)
-    pieces = iter(np.split(flat[len(rows) :], np.cumsum([totals[name].size for name in sums], dtype=int)))
+    flat = np.concatenate([counts, *(totals[name].ravel() for name in sums)])
+    flat = peers.reduce(flat, announced=summary.mode != "indexed")
+    pieces = iter(np.split(flat[len(counts) :], np.cumsum([totals[name].size for name in sums], dtype=int)))
     for name, spec in specs.items():
         whole = next(pieces) if name in sums else peers.reduce(totals[name], "max", announced=True)
         totals[name] = whole.reshape(spec.shape)
-    return totals, tuple(flat[: len(rows)].tolist())
+    return totals, flat[: len(counts)].tolist()
 
 
-def _local_total(shares: list[StreamState], name: str, spec: Spec) -> np.ndarray:
+def _local_total(streams: list[StreamState], name: str, spec: Spec) -> np.ndarray:
     total = None
-    for share in shares:
-        stored = (stored_total(name, spec, chunk) for chunk in share.chunks) if share.mode == "indexed" else ()
-        for part in [share.totals[name]] if name in share.totals else stored:
+    for stream in streams:
+        stored = (stored_total(name, spec, chunk) for chunk in stream.chunks) if stream.mode == "indexed" else ()
+        for part in [stream.totals[name]] if name in stream.totals else stored:
             total = part if total is None else spec.combine(total, part)
-    return spec.identity() if total is None else columns.host(total)
+    return spec.identity() if total is None else host(total)
+
+
+def _spot_check(streams: list[StreamState], summary: JobSummary, peers: Peers, keep_first: bool) -> set[str]:
+    """Collective only if the summary gives cause for suspicion. Returns the marks of the faults found."""
+    unlike = [
+        (same[first], same[mixed])
+        for same in grouped(summary.counted, lambda report: report.key).values()
+        for first, mixed in ([] if keep_first else spot_checks.unlike_copies([report.hints for report in same]))
+    ]
+    # Of each rank's feed, the stream that began first. Only passes whose samplers give the same samples can repeat.
+    leading = [same[0] for same in grouped(summary.counted, lambda report: (id(report.origin), report.key[1])).values()]
+    comparable = grouped(
+        leading, lambda r: (r.key[1], r.origin.source.dataset and r.origin.source[:2] + r.origin.source[3:5])
+    )
+    suspects = [each for same in comparable.values() if len(each := grouped(same, lambda report: report.key[0])) > 1]
+    if not unlike and (not suspects or Mark.REPEATED in summary.marks):
+        return set()
+    noted = peers.gather([list(spot_checks.noted(stream.probes)) for stream in streams])
+
+    def rows(report: Any) -> spot_checks.Noted:
+        return spot_checks.Noted(*noted[report.rank][report.place])
+
+    def seen(reports: list[Any]) -> spot_checks.SeenPass:
+        own = reports[0].origin.source.presharded
+        scoped = [(own and r.rank, r.rank if own else r.origin.source.shard, rows(r)) for r in reports]
+        return spot_checks.SeenPass.of(scoped, any(report.origin.computed for report in reports))
+
+    marks = {
+        Mark.REORDERED for first, mixed in unlike if spot_checks.was_reordered(rows(first).first, rows(mixed).mixed)
+    }
+    return marks.union(*(spot_checks.second_pass([seen(passes[n]) for n in sorted(passes)]) for passes in suspects))

@@ -5,118 +5,142 @@ import os
 from typing import Any, NamedTuple
 
 from ...distributed import Peers
+from ...distributed.transport import world_size
 from ...errors import SyncError
 from ..state.columns import is_bookkeeping
-from ..state.state import Mode, State, Stream, StreamState, difference, mixed_modes
+from ..state.state import State, difference, mixed_modes
+from ..state.streams import Mode, Stream
 from ..state.totalling import Spec
-from . import coverage
-from .coverage import Report
-from .cursor import Source
+from . import coverage, reports
+from .marks import Mark
+from .reports import PassReport, Report
+
+
+class Request(NamedTuple):
+    """What a metric brings to reconciling, besides its state."""
+
+    whole_job: bool  # False if this rank computes alone, and rows that are elsewhere are not missed
+    keep_first: bool  # duplicates="first"
+    path: str | None = None  # of the metric in its module or collection, if known
+    claims: tuple[Any, ...] = ()  # each comes back in `JobSummary.agreed` if all ranks make it alike
 
 
 class JobSummary(NamedTuple):
-    """What follows from the ranks' reports alone. Do not write to it."""
+    """What follows from the ranks' reports alone. Simulated ranks share one, so do not write to it."""
 
     mode: Mode | None
     specs: dict[str, Spec]
     facts: dict[str, Any]
+    keeps_rows: bool  # whether the metric has columns of its own
     streams: dict[Stream, int]  # numbered in their order
-    counted: dict[int, list[int]]  # by rank, the places of the shares that count
-    arrived: int  # rows, padding included
+    passes: list[tuple[int, int, PassReport]]  # each with its rank, and its place in that rank's state
+    counted: list[Report]
+    arrived: int  # samples, padding included
     expected: int | None
-    too_many_copies: int
-    partial: bool
-    unguarded: bool
+    covered: int
+    explained_copies: int | None  # indexed: how many padding or a resume could explain; None in a lone process
+    marks: frozenset[str]
     warnings: tuple[str, ...]
-    keeps_rows: bool
     token: int  # names this meeting of the ranks
-    agreed: list[Any]  # each of the `claims` that all ranks made alike, else None
+    agreed: tuple[Any, ...]
 
 
-def summarise_job(state: State, peers: Peers, whole_job: bool, keep_first: bool, claims: list[Any]) -> JobSummary:
+class _Manifest(NamedTuple):
+    mode: Mode | None
+    specs: dict[str, Any]
+    facts: dict[str, Any]
+    keeps_rows: bool
+    rows: list[Any]
+    path: str | None
+    token: int
+    claims: list[Any]
+
+
+def summarise_job(state: State, peers: Peers, request: Request) -> JobSummary:
     """Collective, in one header as a rule."""
-    manifest: list[Any] = [state.mode, state.specs, state.facts, [_report(share) for share in state.shares]]
-    chunks = (chunk for share in state.shares for chunk in share.chunks[:1])
+    chunks = (chunk for stream in state.streams for chunk in stream.chunks[:1])
     keeps_rows = any(not is_bookkeeping(name, state.specs) for chunk in chunks for name in chunk)
-    manifest += [int(keeps_rows), int.from_bytes(os.urandom(4), "little"), claims]
-    return peers.decide(manifest, functools.partial(_conclude, whole_job=whole_job, keep_first=keep_first))
+    token = int.from_bytes(os.urandom(4), "little")
+    described = reports.describe(state)
+    manifest = [state.mode, state.specs, state.facts, keeps_rows, described, request.path, token, list(request.claims)]
+    return peers.decide(manifest, functools.partial(_conclude, request=request, alone=world_size() == 1))
 
 
-def _conclude(manifests: list[list[Any]], whole_job: bool, keep_first: bool) -> JobSummary:
+def _conclude(received: list[list[Any]], request: Request, alone: bool) -> JobSummary:
+    manifests = [_Manifest(*fields) for fields in received]
+    _check_paths(manifests)
     mode, specs, facts = _common_form(manifests)
-    reports = _once_each(manifests)
-    verdict = (
-        coverage.judge(reports, whole_job, keep_first) if mode == "tracked" else coverage.Verdict(reports, None, [])
-    )
-    counted: dict[int, list[int]] = {}
-    for rank, place in (report.holder for report in verdict.counted):
-        counted.setdefault(rank, []).append(place)
+    passes, streams = reports.read([manifest.rows for manifest in manifests])
+    if mode == "tracked":
+        verdict = coverage.judge(passes, streams, request.whole_job, request.keep_first)
+    else:
+        verdict = coverage.Verdict()
+        verdict.counted, verdict.expected = streams, None
+    marks = verdict.marks.union(*(stream.marks for stream in streams))
+    if mode == "anonymous" and _unguarded(streams, len(manifests)):
+        marks.add(Mark.UNGUARDED)
+    counted = {(stream.rank, stream.place): stream for stream in verdict.counted}
+    samples = sum(counted.get((stream.rank, stream.place), stream).samples for stream in streams)
     return JobSummary(
         mode,
         specs,
         facts,
-        streams={stream: n for n, stream in enumerate(sorted({r.stream for r in reports}, key=_stream_order))},
-        counted=counted,
-        arrived=sum(report.rows + (report.padding if mode == "tracked" else 0) for report in reports),
+        keeps_rows=any(manifest.keeps_rows for manifest in manifests),
+        streams={key: n for n, key in enumerate(sorted({stream.key for stream in streams}, key=_stream_order))},
+        passes=passes,
+        counted=verdict.counted,
+        arrived=samples + (sum(stream.padding for stream in streams) if mode == "tracked" else 0),
         expected=verdict.expected,
-        too_many_copies=_too_many_copies(reports),
-        partial=any("partial" in report.marks for report in reports),
-        unguarded=mode == "anonymous" and _unguarded(reports, len(manifests)),
-        warnings=tuple(verdict.warnings),
-        keeps_rows=any(manifest[4] for manifest in manifests),
-        token=manifests[0][5],
-        agreed=[made[0] if len(set(made)) == 1 else None for made in zip(*(m[6] for m in manifests), strict=True)],
+        covered=verdict.covered,
+        explained_copies=None if alone and Mark.MERGED not in marks else _explained_copies(streams),
+        marks=frozenset(marks),
+        warnings=tuple(dict.fromkeys(verdict.warnings)),
+        token=manifests[0].token,
+        agreed=tuple(
+            made[0] if len(set(made)) == 1 else None for made in zip(*(each.claims for each in manifests), strict=True)
+        ),
     )
 
 
-def _too_many_copies(reports: list[Report]) -> int:
+def _explained_copies(streams: list[Report]) -> int:
     """Padding is less than a batch on each rank, and after a resume any restored row may come again."""
-    replayable = sum(report.rows for report in reports if report.restored)
-    return replayable + max(1, sum(report.padding for report in reports if not report.restored))
+    replayable = sum(stream.samples for stream in streams if stream.restored)
+    return replayable + max(0, sum(stream.padding for stream in streams if not stream.restored) - 1)
 
 
-def _unguarded(reports: list[Report], ranks: int) -> bool:
-    if any("unguarded" in report.marks for report in reports):
-        return True
-    if len(reports) == 1 and reports[0].restored:  # the rows of one process, however many ranks restored them
+def _unguarded(streams: list[Report], ranks: int) -> bool:
+    if len(streams) == 1 and streams[0].restored:  # the rows of one process, however many ranks restored them
         return False
-    return ranks > 1 and any("training" not in report.marks for report in reports)
+    return ranks > 1 and any(Mark.TRAINING not in stream.marks for stream in streams)
 
 
-def _report(share: StreamState) -> list[Any]:
-    common = [list(share.stream), share.rows, share.padding, sorted(share.marks), share.restored]
-    if share.origin is None or share.origin.source is None:
-        return common
-    evidence = None if share.evidence is None else int(share.evidence)
-    return [*common, share.checksum, evidence, share.origin.finished, share.origin.source]
+def _check_paths(manifests: list[_Manifest]) -> None:
+    """One rank may have reached a metric from further up in the module than another, so only the ends must agree."""
+    known = [(rank, manifest.path) for rank, manifest in enumerate(manifests) if manifest.path]
+    first, longest = max(known, key=lambda entry: len(entry[1]), default=(0, ""))
+    for rank, path in known:
+        if not f".{longest}".endswith(f".{path}"):
+            raise SyncError(
+                f"The ranks disagree: rank {first} is computing {longest!r}, but rank {rank} is computing {path!r}. "
+                "Every rank must compute the same metrics in the same order, also those that got no rows on it: loop "
+                "over all of them, sorted by name."
+            )
 
 
-def _once_each(manifests: list[list[Any]]) -> list[Report]:
-    """Every rank's reports, in rank order; a restored share only from the first rank that holds it."""
-    reports: dict[Any, Report] = {}
-    for rank, manifest in enumerate(manifests):
-        for place, (stream, *fields) in enumerate(manifest[3]):
-            if len(fields) > 4:
-                fields[-1] = Source(*fields[-1])
-            report = Report((rank, place), tuple(stream), *fields)
-            reports.setdefault(report.restored or report.holder, report)
-    return list(reports.values())
-
-
-def _common_form(manifests: list[list[Any]]) -> tuple[Mode | None, dict[str, Spec], dict[str, Any]]:
+def _common_form(manifests: list[_Manifest]) -> tuple[Mode | None, dict[str, Spec], dict[str, Any]]:
     """The mode, specs and facts of the ranks that have rows. Ranks without learn them here."""
-    fed = [(rank, manifest[:3]) for rank, manifest in enumerate(manifests) if manifest[0] is not None]
+    fed = [(rank, manifest) for rank, manifest in enumerate(manifests) if manifest.mode is not None]
     if not fed:
         return None, {}, {}
-    first, (mode, specs, facts) = fed[0]
-    for rank, (other_mode, other_specs, other_facts) in fed[1:]:
-        if other_mode != mode:
-            raise mixed_modes(mode, other_mode)
-        if (found := difference((specs, facts), (other_specs, other_facts))) is not None:
+    first, ours = fed[0]
+    for rank, theirs in fed[1:]:
+        if theirs.mode != ours.mode:
+            raise mixed_modes(ours.mode, theirs.mode)  # type: ignore[arg-type]
+        if (found := difference((ours.specs, ours.facts), (theirs.specs, theirs.facts))) is not None:
             what, here, there = found
             raise SyncError(f"{what} is {here} on rank {first} but {there} on rank {rank}. It must be the same.")
-    return mode, {name: Spec(*spec) for name, spec in specs.items()}, facts
+    return ours.mode, {name: Spec(*spec) for name, spec in ours.specs.items()}, ours.facts
 
 
-def _stream_order(stream: Stream) -> list[tuple[int, Any]]:
-    return [(0, 0) if item is None else (2 if isinstance(item, str) else 1, item) for item in stream]
+def _stream_order(key: Stream) -> list[tuple[int, Any]]:
+    return [(0, 0) if item is None else (2 if isinstance(item, str) else 1, item) for item in key]

@@ -21,14 +21,15 @@ POSITION = "#position"  # in the order in which the sampler would feed one proce
 ROLE = "#role"  # rows of different roles are never copies of each other
 DIGEST = "#digest"  # of the target
 STREAM = "#stream"  # which loader, part and update the row came in, numbered alike on every rank
-KEYS = (ID, STREAM, ROLE, POSITION)  # what rows are ordered by
+SUBROW = "#subrow"  # a row's number within its sample, where `owner=` was given; else absent, and 0
+KEYS = (ID, STREAM, ROLE, POSITION)  # what rows are ordered by; those of one sample stay as they arrived
 
 _SMALL = 2**18  # bytes; joining larger chunks would cost more than it saves
 
 
 def is_bookkeeping(name: str, terms: Container[str]) -> bool:
     """Whether a column is the core's own, or holds one of the `terms` of indexed rows."""
-    return name in (*KEYS, DIGEST) or name.rpartition(".")[0] in terms
+    return name in (*KEYS, DIGEST, SUBROW) or name.rpartition(".")[0] in terms
 
 
 def length(chunk: Chunk) -> int:

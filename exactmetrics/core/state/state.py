@@ -5,104 +5,54 @@ free, and the members of a `MetricCollection` can share one.
 """
 
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from ...errors import CoverageError, InputError
 from ..identity.cursor import Pass
-from ..identity.hashing import MODULUS
-from . import columns
-from .columns import Chunk
-from .totalling import Spec, Total, settled
-
-Mode = Literal["anonymous", "indexed", "tracked"]
-Stream = tuple[Any, ...]  # () if anonymous, (part,) if indexed, (pass, part, update of the batch) if tracked
-
-_PACK_EVERY = 64
-
-
-class StreamState(NamedTuple):
-    """The rows that one stream has brought to this rank."""
-
-    mode: Mode
-    stream: Stream
-    rows: int = 0
-    padding: int = 0  # tracked: rows dropped; indexed: how many copies padding could explain
-    checksum: int = 0  # of the tracked ids
-    evidence: Tensor | None = None  # tracked: tells ranks with the same shard from ranks with other data
-    totals: dict[str, Any] = {}  # noqa: RUF012  each a `Total`, or counts in NumPy
-    packed: tuple[tuple[Chunk, ...], ...] = ()
-    fresh: tuple[Chunk, ...] = ()
-    marks: frozenset[str] = frozenset()  # "partial", "training", "repeated", "targetless", "unguarded"
-    origin: Pass | None = None
-    step: int = -1  # the last tracked batch
-    restored: str = ""  # names a stored share; however many ranks hold it, it counts once
-
-    @property
-    def chunks(self) -> list[Chunk]:
-        return [chunk for run in (*self.packed, self.fresh) for chunk in run]
-
-    def holding(self, chunks: list[Chunk]) -> "StreamState":
-        return self._replace(packed=(tuple(chunks),), fresh=())
-
-    def plus(self, later: "StreamState", specs: Mapping[str, Spec], padding: int | None = None) -> "StreamState":
-        """This share followed by another of its stream."""
-        mode, stream, rows, dropped, checksum, evidence, totals, packed, fresh, marks, origin, _, _ = self
-        totals = totals.copy()
-        for name, total in later.totals.items():
-            totals[name] = specs[name].combine(unstashed(totals[name]), unstashed(total)) if name in totals else total
-        if later.packed:
-            packed, fresh = (*packed, fresh, *later.packed), ()
-        fresh += later.fresh
-        if len(fresh) >= _PACK_EVERY:
-            packed, fresh = (*packed, columns.pack(fresh)), ()
-        if later.evidence is not None:
-            evidence = later.evidence if evidence is None else evidence.to(later.evidence.device) + later.evidence
-        if later.marks != marks:  # one row from outside training is enough to need the warning
-            marks = (marks | later.marks) - ({"training"} - (marks & later.marks))
-        rows, checksum = rows + later.rows, (checksum + later.checksum) % MODULUS
-        padding = dropped + later.padding if padding is None else padding
-        return StreamState(
-            mode, stream, rows, padding, checksum, evidence, totals, packed, fresh, marks, origin, later.step
-        )
-
-    def sums(self) -> dict[str, Tensor]:
-        """The totals, with whatever was pending in them."""
-        return {name: settled(unstashed(total)) for name, total in self.totals.items()}
-
-    def to(self, device: torch.device | str) -> "StreamState":
-        parts = {"evidence": self.evidence, "totals": self.sums(), "packed": self.packed, "fresh": self.fresh}
-        return self._replace(**columns.moved(parts, device))
-
-
-def unstashed(total: Total | np.ndarray) -> Total:
-    return torch.from_numpy(total) if isinstance(total, np.ndarray) else total
+from ..identity.marks import Mark
+from .streams import Mode, Stream, StreamState
+from .totalling import Spec
 
 
 class State(NamedTuple):
     mode: Mode | None = None
     specs: dict[str, Spec] = {}  # noqa: RUF012
     facts: dict[str, Any] = {}  # noqa: RUF012  what all rows must have in common, such as the kind of id
-    closed: tuple[StreamState, ...] = ()  # restored or merged in, and kept apart
+    closed: tuple[StreamState, ...] = ()  # restored or merged in; no update adds to these
     live: dict[Stream, StreamState] = {}  # noqa: RUF012
-    passes: int = 0  # tracked passes begun; ranks number their loaders by it, even ranks that get no row
-    current: Pass | None = None
+    passes: tuple[tuple[int, Pass], ...] = ()  # every tracked pass with its number, even one that brought no row
+    begun: int = 0  # how many numbers are taken
 
     @property
-    def shares(self) -> list[StreamState]:
+    def streams(self) -> list[StreamState]:
         return [*self.closed, *self.live.values()]
 
     def begin(self, origin: Pass) -> "State":
-        return self._replace(passes=self.passes + 1, current=origin)
+        return self._replace(passes=(*self.passes, (self.begun, origin)), begun=self.begun + 1)
 
     def number_of(self, origin: Pass) -> int | None:
-        """Which pass this is. Another may have begun since, in a loop within its loop."""
-        if origin is self.current:
-            return self.passes - 1
-        return next((share.stream[0] for share in self.live.values() if share.origin is origin), None)
+        return next((number for number, known in reversed(self.passes) if known is origin), None)
+
+    def resume(self, origin: Pass) -> "State":
+        """Makes a pass that starts from a checkpoint go on with the latest unfinished pass over its dataset, if any."""
+        assert origin.source is not None
+        for number, earlier in reversed(self.passes):
+            source = earlier.source
+            if (
+                earlier is not origin
+                and earlier.status != "finished"
+                and source
+                and source.dataset == origin.source.dataset
+            ):
+                interrupted = tuple(stream for stream in self.live.values() if stream.key[0] == number)
+                return self._replace(
+                    closed=self.closed + interrupted,
+                    live={key: stream for key, stream in self.live.items() if key[0] != number},
+                    passes=(*(entry for entry in self.passes if entry[1] is not origin), (number, origin)),
+                )
+        return self
 
     def admit(self, mode: Mode, specs: dict[str, Spec], facts: dict[str, Any]) -> "State":
         """Checks that rows of this form may join those held."""
@@ -111,7 +61,8 @@ class State(NamedTuple):
         if self.mode is None:
             return self._replace(mode=mode, specs=specs, facts=facts)
         if mode != self.mode:
-            raise mixed_modes(self.mode, mode)
+            read_ahead = mode == "anonymous" and any(origin.began_late for _, origin in self.passes[-1:])
+            raise CoverageError(READ_AHEAD) if read_ahead else mixed_modes(self.mode, mode)
         if (found := difference((self.specs, self.facts), (specs, facts))) is not None:
             what, before, now = found
             raise InputError(
@@ -119,49 +70,66 @@ class State(NamedTuple):
             )
         return self
 
-    def with_share(self, share: StreamState) -> "State":
-        live = {**self.live, share.stream: share}
-        return State(self.mode, self.specs, self.facts, self.closed, live, self.passes, self.current)
+    def with_stream(self, stream: StreamState) -> "State":
+        live = {**self.live, stream.key: stream}
+        return State(self.mode, self.specs, self.facts, self.closed, live, self.passes, self.begun)
 
     def merge(self, other: "State") -> "State":
         """This state and another, as if they had been those of two ranks."""
         if other.mode is None:
             return self
-        merged = self.admit(other.mode, other.specs, other.facts)
+        merged, other = self.admit(other.mode, other.specs, other.facts).from_elsewhere(), other.from_elsewhere()
         if other.mode == "tracked":
             return merged._merge_passes(other)
         merged = merged._replace(closed=merged.closed + other.closed)
-        for stream, share in other.live.items():
-            held = merged.live.get(stream)
-            merged = merged.with_share(share if held is None else held.plus(share, other.specs))
+        for key, stream in other.live.items():
+            held = merged.live.get(key)
+            merged = merged.with_stream(stream if held is None else held.plus(stream, other.specs))
         return merged
+
+    def from_elsewhere(self) -> "State":
+        """Marks the rows as possibly those of several processes, or of an earlier run."""
+
+        def marked(stream: StreamState) -> StreamState:
+            return stream._replace(marks=stream.marks - {Mark.DISTRIBUTED} | {Mark.MERGED})
+
+        return self._replace(
+            closed=tuple(map(marked, self.closed)), live={key: marked(each) for key, each in self.live.items()}
+        )
 
     def _merge_passes(self, other: "State") -> "State":
         """Another shard of a loader keeps that loader's number. Anything else is a further loader."""
+        known = {stream.restored for stream in self.closed if stream.restored}
+        arriving = [stream for stream in other.streams if stream.restored not in known]
         numbers: dict[int, int] = {}
         incoming = []
-        for share in other.shares:
-            number, origin = share.stream[0], share.origin
+        for stream in arriving:
+            number, origin = stream.key[0], stream.origin
             assert origin is not None and origin.source is not None
-            held = [mine.origin.source for mine in self.shares if mine.stream[0] == number and mine.origin]
-            fits = all(mine and mine[:2] == origin.source[:2] and mine != origin.source for mine in held)
-            if share.restored and any(mine.restored == share.restored for mine in self.closed):
-                continue
-            numbers.setdefault(number, number if fits else self.passes + number)
-            again = origin.loader is not None and any(origin.repeats(mine.origin) for mine in self.shares)
-            marks = share.marks | {"repeated"} if again and not fits else share.marks
-            incoming.append(share._replace(stream=(numbers[number], *share.stream[1:]), marks=marks))
-        passes = max(self.passes, *(number + 1 for number in numbers.values()), 0)
-        return self._replace(closed=(*self.closed, *incoming), passes=passes, current=None)
+            held = [mine.origin.source for mine in self.streams if mine.key[0] == number and mine.origin]
+            fits = all(mine and mine.dataset == origin.source.dataset and mine != origin.source for mine in held)
+            numbers.setdefault(number, number if fits else self.begun + number)
+            again = origin.loader is not None and any(origin.repeats(mine.origin) for mine in self.streams)
+            marks = stream.marks | {Mark.REPEATED} if again and not fits else stream.marks
+            incoming.append(stream._replace(key=(numbers[number], *stream.key[1:]), marks=marks))
+        passes = tuple((numbers[number], origin) for number, origin in other.passes if number in numbers)
+        begun = max(self.begun, *(number + 1 for number in numbers.values()), 0)
+        return self._replace(closed=(*self.closed, *incoming), passes=(*passes, *self.passes), begun=begun)
 
     def to(self, device: torch.device | str) -> "State":
         return self._replace(
-            closed=tuple(share.to(device) for share in self.closed),
-            live={stream: share.to(device) for stream, share in self.live.items()},
+            closed=tuple(stream.to(device) for stream in self.closed),
+            live={key: stream.to(device) for key, stream in self.live.items()},
         )
 
 
 Form = tuple[Mapping[str, Spec], Mapping[str, Any]]
+
+READ_AHEAD = (
+    "The updates lag behind the tracked loader: its first batch got none, and they go on after its last. Something "
+    "is reading ahead, such as a prefetcher. A metric must see each batch before the next is asked for, so loop over "
+    "em.track(...) itself (the DataLoader's workers prefetch safely), or pass index= to update."
+)
 
 
 def difference(a: Form, b: Form) -> tuple[str, Any, Any] | None:
@@ -184,6 +152,6 @@ def mixed_modes(first: Mode, second: Mode) -> CoverageError:
     }
     return CoverageError(
         f"This metric got both {words[first]} and {words[second]}, so copies among them cannot be found. Feed it "
-        "in one way on every rank, and call reset() before changing over. In Lightning, use one metric for "
-        "training and another for validation."
+        "in one way on every rank, and call reset() before changing over. Under track(), update within the loop, with "
+        "nothing reading ahead of it. In Lightning, use one metric for training and another for validation."
     )

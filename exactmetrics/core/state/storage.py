@@ -1,7 +1,8 @@
 """The stored form of a state, shared by snapshots, state dicts and pickles.
 
-Version 1 is one row of bytes: the SHA-256 of the rest, then `codec.encode` of a dict with the version, the
-metric's name and configuration, and the shares. Every later release opens it; tests/fixtures holds one of each.
+It is one row of bytes: the SHA-256 of the rest, then `codec.encode` of a dict with the version, the metric's name and
+configuration, its passes and its streams. `upgrades.py` brings older versions up to date, and tests/fixtures holds
+states of each. A field that this release does not know is refused, never ignored.
 """
 
 import hashlib
@@ -13,34 +14,30 @@ from torch import Tensor
 
 from ...distributed import Peers, codec
 from ...errors import InputError
+from ...kernels.arrays import host
 from ..identity.cursor import Pass, Source
-from ..identity.reconcile import Ledger
+from ..identity.fingerprints import Evidence
+from ..identity.marks import Mark
+from ..identity.reconcile import Reconciled
+from ..identity.scalars import Scalars
 from . import columns
-from .state import State, Stream, StreamState
+from .state import State
+from .streams import Stream, StreamState
 from .totalling import Spec
+from .upgrades import UPGRADES
 
 FORMAT = "exactmetrics"
-VERSION = 1
+VERSION = 2
 _SEAL = 32
-_PLAIN = ("mode", "stream", "rows", "padding", "checksum", "evidence", "totals", "restored")
+_TOP_FIELDS = ("version", "metric", "config", "holder", "mode", "specs", "facts", "begun", "passes", "closed", "live")
+_PASS_FIELDS = ("start", "status", "steps", "handed", "filtered")  # these, and the next, are stored as they are
+_STREAM_FIELDS = ("mode", "key", "rows", "samples", "padding", "covered", "checksum", "restored")
+_CONVERTED_FIELDS = ("totals", "chunks", "marks", "origin", "evidence", "scalars")
 
 
 def dump(state: State, metric: str, config: dict[str, str], holder: int = 0) -> Tensor:
     """`holder` keeps apart the states of two ranks that happen to be equal."""
-    body = codec.encode(
-        {
-            "version": VERSION,
-            "metric": metric,
-            "config": config,
-            "holder": holder,
-            "mode": state.mode,
-            "specs": state.specs,
-            "facts": state.facts,
-            "passes": state.passes,
-            "closed": [_plain(share) for share in state.closed],
-            "live": [_plain(share) for share in state.live.values()],
-        }
-    )
+    body = codec.encode({"version": VERSION, "metric": metric, "config": config, "holder": holder, **_plain(state)})
     return torch.from_numpy(np.concatenate([np.frombuffer(hashlib.sha256(body.data).digest(), np.uint8), body]))
 
 
@@ -52,7 +49,7 @@ def load(stored: Any, owner: tuple[str, dict[str, str]] | None = None, shared: b
     if isinstance(stored, bytearray):
         raw = np.frombuffer(stored, np.uint8).copy()
     elif isinstance(stored, Tensor) and stored.dtype == torch.uint8 and stored.ndim == 1:
-        raw = columns.host(stored).copy()
+        raw = host(stored).copy()
     else:
         raise _damaged("its state is not a row of bytes")
     seal, body = raw[:_SEAL].tobytes(), raw[_SEAL:]
@@ -60,31 +57,45 @@ def load(stored: Any, owner: tuple[str, dict[str, str]] | None = None, shared: b
         raise _damaged("its checksum does not match")
     content = codec.decode(body)
     _check_version(content["version"])
+    for version in range(content["version"], VERSION):
+        content = UPGRADES[version](content)
+    _check_fields(content)
     if owner is not None:
         _check_metric(content["metric"], content["config"], *owner)
-    closed, live = ([_revive(share) for share in content[key]] for key in ("closed", "live"))
-    if shared:
-        name = seal.hex()[:16]
-        closed = [share._replace(restored=share.restored or f"{name}/{n}") for n, share in enumerate(closed + live)]
-        live = []
-    specs = {name: Spec(*spec) for name, spec in content["specs"].items()}
-    streams = {share.stream: share for share in live}
-    return State(content["mode"], specs, content["facts"], tuple(closed), streams, content["passes"])
+    state = _revived(content).from_elsewhere()
+    if not shared:
+        return state
+    name = seal.hex()[:16]
+    named = (each._replace(restored=each.restored or f"{name}/{n}") for n, each in enumerate(state.streams))
+    return state._replace(closed=tuple(named), live={})
 
 
-def whole_job(ledger: Ledger, peers: Peers) -> State:
+def whole_job(state: State, job: Reconciled, peers: Peers) -> State:
     """Collective. One state with the rows that all ranks own."""
-    shares = [_revive(share) for rank in peers.gather([_plain(s) for s in ledger.shares]) for share in rank]
-    if ledger.mode != "tracked":  # tracked shares stay apart, each with its proof of coverage
-        streams: dict[Stream, StreamState] = {}
-        for share in shares:
-            held = streams.get(share.stream)
-            streams[share.stream] = share if held is None else held.plus(share, ledger.specs)
-        shares = list(streams.values())
-    passes = 1 + max(share.stream[0] for share in shares) if ledger.mode == "tracked" else 0
-    marks = {"unguarded"} if ledger.unguarded else set()  # so that the warning outlives the ranks
-    closed = tuple(share._replace(restored="", marks=share.marks | marks) for share in shares)
-    return State(ledger.mode, ledger.specs, ledger.facts, closed, {}, passes)
+    ledger = job.ledger
+    passes = tuple(
+        (each.number, state.passes[place][1]) for rank, place, each in job.summary.passes if rank == peers.rank
+    )
+    own = State(ledger.mode, ledger.specs, ledger.facts, tuple(ledger.owned), {}, passes)
+    states = [_revived(content) for content in peers.gather(_plain(own))]
+    streams = [stream for each in states for stream in each.closed]
+    if ledger.mode != "tracked":  # tracked streams stay apart, each with its proof of coverage
+        joined: dict[Stream, StreamState] = {}
+        for stream in streams:
+            held = joined.get(stream.key)
+            joined[stream.key] = stream if held is None else held.plus(stream, ledger.specs)
+        streams = list(joined.values())
+    # Of the passes without rows, one of each kind is enough: every rank may hold copies from an earlier snapshot.
+    fed = {id(stream.origin) for stream in streams}
+    distinct = {
+        id(origin) if id(origin) in fed else (number, str(_plain_pass(number, origin))): (number, origin)
+        for each in states
+        for number, origin in each.passes
+    }
+    found = job.marks - {mark for stream in streams for mark in stream.marks} - {Mark.TRAINING}  # to outlive the ranks
+    closed = tuple(stream._replace(restored="", marks=stream.marks | found) for stream in streams)
+    begun = 1 + max((number for number, _ in distinct.values()), default=-1)
+    return own._replace(closed=closed, passes=tuple(distinct.values()), begun=begun)
 
 
 def wrap(stored: Tensor) -> dict[str, Any]:
@@ -99,21 +110,56 @@ def unwrap(snapshot: Any) -> Any:
     return snapshot.get("state")
 
 
-def _plain(share: StreamState) -> dict[str, Any]:
-    origin = share.origin
+def _plain(state: State) -> dict[str, Any]:
+    places = {(number, id(origin)): place for place, (number, origin) in enumerate(state.passes)}
+
+    def stream(each: StreamState) -> dict[str, Any]:
+        return {
+            **{field: getattr(each, field) for field in _STREAM_FIELDS},
+            "totals": each.sums(),
+            "chunks": list(columns.pack(each.chunks)),
+            "marks": sorted(each.marks - {Mark.DISTRIBUTED, Mark.MERGED}),
+            "origin": each.origin and places[each.key[0], id(each.origin)],
+            "evidence": each.evidence,
+            "scalars": each.scalars and [sorted(each.scalars.pairs()), each.scalars.beside_padding],
+        }
+
     return {
-        **{field: getattr(share, field) for field in _PLAIN},
-        "totals": share.sums(),
-        "chunks": list(columns.pack(share.chunks)),
-        "marks": sorted(share.marks),
-        "origin": None if origin is None else [origin.finished, origin.source],
+        "mode": state.mode,
+        "specs": state.specs,
+        "facts": state.facts,
+        "begun": state.begun,
+        "passes": [_plain_pass(*entry) for entry in state.passes],
+        "closed": list(map(stream, state.closed)),
+        "live": list(map(stream, state.live.values())),
     }
 
 
-def _revive(plain: dict[str, Any]) -> StreamState:
-    origin = plain["origin"] and Pass(finished=plain["origin"][0], source=Source(*plain["origin"][1]))
-    share = StreamState(**{field: plain[field] for field in _PLAIN}, marks=frozenset(plain["marks"]), origin=origin)
-    return share.holding(plain["chunks"])
+def _plain_pass(number: int, origin: Pass) -> dict[str, Any]:
+    return {"number": number, "source": origin.source, **{field: getattr(origin, field) for field in _PASS_FIELDS}}
+
+
+def _revived(content: dict[str, Any]) -> State:
+    passes = tuple(
+        (each["number"], Pass(source=each["source"] and Source(*each["source"]), **{f: each[f] for f in _PASS_FIELDS}))
+        for each in content["passes"]
+    )
+
+    def stream(each: dict[str, Any]) -> StreamState:
+        scalars = each["scalars"]
+        return StreamState(
+            **{field: each[field] for field in _STREAM_FIELDS},
+            totals=each["totals"],
+            step=-1,
+            marks=frozenset(each["marks"]),
+            origin=None if each["origin"] is None else passes[each["origin"]][1],
+            evidence=each["evidence"] and Evidence(*each["evidence"]),
+            scalars=scalars and Scalars(frozenset(scalars[0]), beside_padding=scalars[1]),
+        ).holding(each["chunks"])
+
+    specs = {name: Spec(*spec) for name, spec in content["specs"].items()}
+    closed, live = tuple(map(stream, content["closed"])), {each["key"]: stream(each) for each in content["live"]}
+    return State(content["mode"], specs, content["facts"], closed, live, passes, content["begun"])
 
 
 def _check_version(version: Any) -> None:
@@ -124,6 +170,15 @@ def _check_version(version: Any) -> None:
             f"This state has format version {version}, newer than the {VERSION} that this release reads. "
             "Upgrade exactmetrics."
         )
+
+
+def _check_fields(content: dict[str, Any]) -> None:
+    """So a later release can add a field, where it uses one, without this release misreading such a state."""
+    unknown = set(content) - set(_TOP_FIELDS)
+    unknown.update(*(set(each) - {"number", "source", *_PASS_FIELDS} for each in content["passes"]))
+    unknown.update(*(set(each) - {*_STREAM_FIELDS, *_CONVERTED_FIELDS} for each in content["closed"] + content["live"]))
+    if unknown:
+        raise InputError(f"This state holds {sorted(unknown)}, which this release cannot read. Upgrade exactmetrics.")
 
 
 def _check_metric(stored: str, stored_config: dict[str, str], metric: str, config: dict[str, str]) -> None:

@@ -33,7 +33,8 @@ class Regression(ExactMetric):
         if preds.shape != target.shape or not preds.ndim:
             preds, target = _same_shape(preds, target)
         if mask is None and preds_mask is None and target_mask is None:
-            self.accumulate(self.contribute(preds, target), target=target, facts=self._facts(preds), **rows)
+            terms = self.contribute(preds, target)
+            self.accumulate(terms, preds=preds, target=target, facts=self._facts(preds), **rows)
             return
         valid = masks.as_mask(True if mask is None else mask, preds)
         for array_mask in preds_mask, target_mask:

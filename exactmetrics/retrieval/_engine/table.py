@@ -7,7 +7,7 @@ import torch
 
 from ...core import Job
 from ...core.state import columns
-from ...core.state.columns import ID, POSITION, ROLE, STREAM, Column
+from ...core.state.columns import ID, POSITION, ROLE, STREAM, SUBROW, Column
 from ...errors import InputError
 
 QUERY, GALLERY = 1, 2
@@ -36,15 +36,19 @@ class Table:
         self.queries = order[role[order] & QUERY != 0]
         self.symmetric = bool((role == QUERY | GALLERY).all())
         self.gallery = self.queries if self.symmetric else order[role[order] & GALLERY != 0]
-        self.ids = self._sides(keys[ID]) if ID in keys else None
+        self.ids = self._sides(keys[ID]) if job.has_ids else None
         # A row is itself, and so are the repeats that a sampler made of it.
         self.selves = None
         if (role == QUERY | GALLERY).any():
-            new = np.ones(len(order), bool)
-            if POSITION in keys:
-                new[1:] = np.any([np.diff(keys[name][order]) != 0 for name in (ID, STREAM, ROLE)], axis=0)
             selves = np.empty(len(order), np.int64)
-            selves[order] = np.cumsum(new)
+            if POSITION in keys and job.has_ids:
+                same = [keys[ID], keys[STREAM], role]
+                if (subrows := self._gather(SUBROW)) is not None and subrows.any():
+                    same.append(subrows)
+                    order = np.lexsort(same)
+                selves[order] = np.cumsum(np.append(True, np.any([np.diff(key[order]) != 0 for key in same], axis=0)))
+            else:
+                selves[order] = np.arange(len(order))
             self.selves = self._sides(narrow(selves))
 
     def column(self, name: str) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,56 @@
+"""What can be noted about a stream of rows, and the warning that some notes lead to."""
+
+from collections.abc import Container
+
+
+class Mark:
+    """Stored states hold these strings, so they keep their spelling."""
+
+    PARTIAL = "partial"  # the loop was cut short on purpose
+    TRAINING = "training"  # every row is meant to count, padding and all
+    MERGED = "merged"  # by `merge_state`, or loaded from a pickle
+    DISTRIBUTED = "distributed"  # the rows came while a process group of several ranks was up; never stored
+    NUMBERS = "numbers"  # an aggregator was given a number without any dimension
+    VECTORS = "vectors"  # an aggregator was given several values at once
+    UNGUARDED = "unguarded"  # rows came on several ranks, neither tracked nor with ids
+    REPEATED = "repeated"
+    UNLIKE_REPLICAS = "unlike replicas"
+    REORDERED = "reordered"
+    SHUFFLED = "shuffled"
+    GATHERED = "gathered"
+    READ_AHEAD = "read ahead"
+
+
+_WARNINGS = {
+    Mark.REPEATED: (
+        "This metric holds a second pass over the same loader or the same samples, so they count twice. Call reset() "
+        "between epochs and before a retry; Lightning does if you log the metric itself, not metric.compute(). If "
+        "both passes are meant to count, give each its own part=. To resume from a stored state, use a "
+        "StatefulDataLoader or feed rows with index=."
+    ),
+    Mark.UNLIKE_REPLICAS: (
+        "Ranks with the same indices brought different values, and only the first of them counts. If each rank's "
+        "loader holds other samples, pass presharded=True to track() or ExactEvaluation(). If they are the same "
+        'samples and differ by chance (dropout, random crops), build the metric with duplicates="first".'
+    ),
+    Mark.REORDERED: (
+        "The rows of an update were not in the order of their batch, so a real sample was dropped in place of the "
+        "padding. If the loop or the collate function sorts a batch, pass trim=True to track() or ExactEvaluation()."
+    ),
+    Mark.SHUFFLED: (
+        "The rows of an update were not in the order of their batch, so the result lists them under the wrong "
+        "samples. Pass owner=, the position in the batch of each row's sample: after x[order], that is order."
+    ),
+    Mark.GATHERED: (
+        "Every rank brought the same rows, so they count once for each rank. Update with each rank's own rows, without "
+        "gathering them first, and pass presharded=True only if the ranks' loaders hold different samples."
+    ),
+    Mark.READ_AHEAD: (
+        "The first batch got no update and the last got two, so something is reading ahead of the loop, such as a "
+        "prefetcher, and real samples may have been taken for padding. Loop over em.track(...) itself, or pass index=."
+    ),
+}
+
+
+def warnings_for(marks: Container[str]) -> list[str]:
+    return [message for mark, message in _WARNINGS.items() if mark in marks]

@@ -1,0 +1,235 @@
+"""The rules for one tracked update: which of its rows are padding, and which samples the others belong to.
+
+An update *lines up* if it has one row for each sample of the batch in hand, or says with `owner=` whose each row is.
+Its rows then have ids, and its padding is dropped row by row. Any other update is taken whole, without ids, or
+ignored whole if the batch is all padding. That is right unless a batch can be partly padding, and then it is refused.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...distributed.transport import world_size
+from ...errors import InputError
+from ...kernels.arrays import host
+from ..state import columns
+from ..state.batch import Batch
+from ..state.columns import ID, POSITION, ROLE, SUBROW
+from ..state.state import State
+from ..state.streams import NO_IDS, Stream, StreamState
+from .cursor import Cursor, Placement
+from .fingerprints import evidence
+from .marks import Mark
+from .reordering import is_shuffled_field
+from .scalars import Scalars
+from .spot_checks import FIRST_ROWS, NO_ID, Probe
+
+_USE_TRIM = "Pass trim=True to track() or ExactEvaluation(), which takes the padding out before a batch is loaded"
+_CHECKED_STEPS = 3  # in which the order of the rows is compared with the batch's own
+
+
+def tracked_stream(state: State, batch: Batch, cursor: Cursor, needs_ids: bool) -> tuple[State, StreamState | None]:
+    """The state, ready for these rows, and the stream that holds them alone; None if there is none to add."""
+    placement, origin = cursor.placement(), cursor.origin
+    if not batch.size:
+        origin.filtered = True
+        return state, None
+    owner = _owners(batch, cursor, placement, needs_ids)
+    state = state.admit("tracked", batch.specs, batch.facts)
+    marks: set[str] = {Mark.PARTIAL} if origin.partial else set()
+    if state.number_of(origin) is None:  # reset within the loop: the rows before are gone on purpose
+        state = state.begin(origin)
+        marks |= {Mark.PARTIAL} if cursor.step else set()
+    if origin.start and not any(stream.origin is origin for stream in state.live.values()):
+        state = state.resume(origin)
+    number = state.number_of(origin)
+    feed = [stream for key, stream in state.live.items() if key[:2] == (number, batch.part)]
+    key, fed = _view(
+        state, (number, batch.part), cursor.step, None if batch.owner is None else owner, owner is not None
+    )
+    held = state.live.get(key)
+
+    if owner is None:
+        real = None if len(placement.positions) else np.zeros(0, np.int64)
+        rows = samples = batch.size if real is None else 0
+        new_step = held is None or held.step != cursor.step
+        padding = (len(placement.indices) - len(placement.positions)) * new_step
+    else:
+        is_real = np.ones(len(placement.indices), bool)
+        if placement.real is not None:
+            is_real = np.isin(np.arange(len(is_real)), placement.real)
+        real = None if placement.real is None else np.flatnonzero(is_real[owner])
+        rows = batch.size if real is None else len(real)
+        samples = rows if batch.owner is None else int(is_real[np.unique(owner)].sum())
+        padding = batch.samples() - samples
+
+    if held is None:
+        marks |= _first_marks(state, batch, cursor, key, feed)
+    if batch.given is not None:
+        marks |= (
+            {Mark.NUMBERS} if batch.given == "number" and owner is None else {Mark.VECTORS} if batch.size > 1 else set()
+        )
+    if needs_ids and batch.owner is None and owner is not None and cursor.step < _CHECKED_STEPS:
+        marks |= {Mark.SHUFFLED} if is_shuffled_field(batch.columns.values(), cursor.batch) else set()
+    first_update = all(stream.step != cursor.step for stream in feed)
+    stream = StreamState(
+        rows,
+        samples,
+        batch.totals(real) if rows else {},
+        len(placement.positions) * first_update,
+        placement.checksum * first_update,
+        cursor.step,
+        "tracked",
+        key,
+        padding,
+        fresh=(_kept(batch, placement, owner, real),) if rows and batch.columns else (),
+        marks=frozenset(marks),
+        origin=origin,
+        fed=fed,
+        probes=_probes(batch, cursor, placement, owner, held) if rows or placement.real is not None else (),
+    )
+    if rows and cursor.replicated:
+        ids = np.zeros(batch.size, np.int64) if owner is None else placement.indices[owner]
+        stream = stream._replace(evidence=evidence(batch.fingerprints(real), ids if real is None else ids[real]))
+    if rows and owner is None and _is_scalar(batch):
+        counts = (held and held.scalars) or Scalars()
+        mixed = placement.real is not None
+        stream = stream._replace(scalars=counts.plus_one(cursor.step, max(1, len(placement.indices)), mixed))
+    return state, stream
+
+
+def _is_scalar(batch: Batch) -> bool:
+    return (
+        batch.given is not None
+        and batch.owner is None
+        and batch.size == next(iter(batch.terms.values())).elements.numel() == 1
+    )
+
+
+def _owners(batch: Batch, cursor: Cursor, placement: Placement, needs_ids: bool) -> np.ndarray | None:
+    """For each row, the position of its sample in the batch; None if the update does not line up but is taken."""
+    plan, size = cursor.plan, len(placement.indices)
+    if plan.source.presharded:
+        if needs_ids and world_size() > 1:
+            raise InputError(
+                "This metric lists its samples in id order, and with presharded=True no sample has an id that holds "
+                "across the ranks. Pass index= to update."
+            )
+        return None
+    drops_by_row = plan.padded and not plan.trimmed
+    lines_up = batch.owner is not None or batch.size == size
+    order_matters = drops_by_row or bool(batch.columns) or cursor.replicated
+    fault = cursor.collate_fault() if order_matters and (lines_up or drops_by_row or needs_ids) else None
+    if lines_up and fault is None:
+        if batch.owner is not None and batch.owner[-1] >= size:
+            raise InputError(
+                f"`owner` holds {batch.owner[-1]}, but the tracked batch has {size} samples. Pass each row's position "
+                f"in the batch, from 0 to {size - 1}, not its sample's id; ids go in index=."
+            )
+        return np.arange(size) if batch.owner is None else batch.owner
+    if needs_ids or (drops_by_row and not _is_scalar(batch)):
+        raise _refusal(batch.size, size, fault, needs_ids, cursor.origin.began_late)
+    return None
+
+
+def _refusal(rows: int, size: int, fault: str | None, needs_ids: bool, began_late: bool) -> InputError:
+    owner = "pass owner=, the position in the batch of each row's sample"
+    if fault is not None:
+        cause, fix = f"The rows of this loader cannot be tracked: {fault}", "pass index= with ids from the batch itself"
+    else:
+        cause, fix = f"This update has {rows} rows, but the tracked batch has {size}", f"{owner}, or index="
+    if needs_ids:
+        message = f"{cause}. This metric lists its samples in id order, so it must know whose each row is: {fix}."
+    else:
+        message = f"{cause}, so the sampler's padding cannot be told from the samples. {_USE_TRIM}; or {fix}."
+    if fault is None and rows > size and rows % size == 0 and rows // size == world_size():
+        message += " Do not gather other ranks' rows first."
+    if fault is None and began_late:
+        message += " The first batch got no update: if a prefetcher is reading ahead of the loop, remove that instead."
+    return InputError(message)
+
+
+def _view(
+    state: State, feed: Stream, step: int, owner: np.ndarray | None, has_ids: bool
+) -> tuple[Stream, frozenset[int] | None]:
+    """The first stream that has none of these samples yet, and the samples of the batch that it will then have."""
+    if not has_ids:
+        return (*feed, NO_IDS), None
+    samples = None if owner is None else frozenset(np.unique(owner).tolist())
+    view = 0
+    while (held := state.live.get((*feed, view))) is not None and held.step == step:
+        if samples is not None and held.fed is not None and samples.isdisjoint(held.fed):
+            return (*feed, view), samples | held.fed
+        view += 1
+    return (*feed, view), samples
+
+
+def _first_marks(state: State, batch: Batch, cursor: Cursor, key: Stream, feed: list[StreamState]) -> set[str]:
+    """The marks of a stream that begins with these rows."""
+    origin, roles, streams = cursor.origin, _roles(batch), state.streams
+    earlier = [
+        stream
+        for stream in streams
+        if stream.key[0] != key[0]
+        and stream.key[1] == key[1]
+        and not (roles and stream.probes and roles.isdisjoint(stream.probes[0].roles))
+    ]
+    lagging = origin.began_late and origin.status == "finished" and key[2] == 1 and cursor.plan.padded
+    found = {
+        Mark.PARTIAL: any(stream.origin is origin and Mark.PARTIAL in stream.marks for stream in streams),
+        Mark.REPEATED: any(origin.repeats(stream.origin) for stream in earlier),
+        # The late updates of a prefetcher make up exactly for the batch that it missed.
+        Mark.READ_AHEAD: lagging and batch.owner is None and len(feed) == 1 and feed[0].samples > batch.size,
+    }
+    return {mark for mark, holds in found.items() if holds}
+
+
+def _roles(batch: Batch) -> frozenset[int]:
+    roles = batch.columns.get(ROLE)
+    return frozenset(np.unique(host(roles)).tolist()) if isinstance(roles, Tensor) else frozenset()
+
+
+def _kept(batch: Batch, placement: Placement, owner: np.ndarray | None, real: np.ndarray | None) -> columns.Chunk:
+    """The real rows of the batch's columns, with those that order them. Rows without ids take the batch's position."""
+    if owner is None:
+        return {**batch.own_columns(), POSITION: torch.from_numpy(np.full(batch.size, placement.positions[0]))}
+    positions = placement.positions
+    if placement.real is not None:
+        positions = np.zeros(len(placement.indices), np.int64)
+        positions[placement.real] = placement.positions
+    keys = {ID: placement.indices[owner], POSITION: positions[owner]}
+    if batch.owner is not None:
+        keys[SUBROW] = batch.subrows()
+    chunk = {**batch.own_columns(), **{name: torch.from_numpy(key) for name, key in keys.items()}}
+    return chunk if real is None else columns.take_all(chunk, real)
+
+
+def _probes(
+    batch: Batch, cursor: Cursor, placement: Placement, owner: np.ndarray | None, held: StreamState | None
+) -> tuple[Probe, ...]:
+    """The fingerprints that `spot_checks` needs of this update, which are none as a rule."""
+    if not len(placement.positions):
+        return ()
+    plan, before = cursor.plan, 0 if held is None else held.rows
+    by_row = plan.padded and not plan.trimmed and owner is not None and batch.owner is None
+    ids = np.full(batch.size, NO_ID) if owner is None else placement.indices[owner]
+    if batch.owner is not None and owner is not None:
+        ids = np.where(batch.subrows() == 0, ids, NO_ID)
+    chosen: dict[str, np.ndarray] = {}
+    if before < FIRST_ROWS:
+        chosen["first"] = np.arange(batch.size if by_row and held is None else min(batch.size, FIRST_ROWS - before))
+    if owner is not None:
+        chosen["landmarks"] = np.flatnonzero(cursor.landmarks(ids) & (ids != NO_ID))[:FIRST_ROWS]
+    elif held is None and batch.size > FIRST_ROWS:
+        chosen["spread"] = np.linspace(0, batch.size - 1, FIRST_ROWS).astype(np.int64)
+    padding = 0
+    if by_row and placement.real is not None:
+        chosen["mixed"] = np.arange(batch.size)
+        padding = int(np.setdiff1d(chosen["mixed"], placement.real)[0])
+    if held is not None and len(held.probes) >= 4 * FIRST_ROWS:  # a sampler may repeat a landmark without end
+        chosen.pop("landmarks", None)
+    return tuple(
+        Probe(kind, ids[rows], batch.fingerprints(rows), padding, _roles(batch) if kind == "first" else frozenset())  # type: ignore[arg-type]
+        for kind, rows in chosen.items()
+        if len(rows)
+    )

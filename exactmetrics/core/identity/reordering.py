@@ -1,0 +1,42 @@
+"""Notices that a loop has put the rows of its batch in another order, by finding them again in the batch itself."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._nested import leaves
+from ...kernels.arrays import host
+from ..state.columns import Column
+from .hashing import digest
+
+_FEWEST_INTEGERS = 8  # fewer can be a permutation of others by chance: labels, say, of the indices
+_LARGEST = 2**16  # elements; the smaller fields of a batch tell as much
+
+
+def is_shuffled_field(kept: Iterable[Column], batch: Any) -> bool:
+    """Whether a column has the rows of a field of `batch` in another order, and those of no field in their own."""
+    fields = [host(digest(field)) for _, field in leaves(batch, _is_strings) if _is_telling(field)]
+    for column in filter(_is_telling, kept):
+        rows = host(digest(column))
+        few = len(np.unique(rows)) < (_FEWEST_INTEGERS if _is_whole(column) else 2)
+        matches = [] if few else [field for field in fields if np.array_equal(np.sort(field), np.sort(rows))]
+        if matches and not any(np.array_equal(field, rows) for field in matches):
+            return True
+    return False
+
+
+def _is_whole(column: Column) -> bool:
+    return isinstance(column, Tensor) and not (column.is_floating_point() and bool((column != column.round()).any()))
+
+
+def _is_strings(value: Any) -> bool:
+    return isinstance(value, (list, tuple)) and bool(value) and all(isinstance(item, str) for item in value)
+
+
+def _is_telling(field: Any) -> bool:
+    if not isinstance(field, Tensor):
+        return _is_strings(field)
+    return field.layout == torch.strided and not field.is_nested and field.ndim > 0 and field.numel() <= _LARGEST

@@ -1,0 +1,121 @@
+"""What each rank tells the others about the rows that it holds, in a few hundred bytes."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from ..state.state import State
+from ..state.streams import NO_IDS, Stream, StreamState
+from . import spot_checks
+from .cursor import Pass, Samples, Source, Status
+from .spot_checks import Hints
+
+
+class PassReport(NamedTuple):
+    """How far one pass over a loader has come on one rank. The fields are those of `Pass`."""
+
+    number: int
+    status: Status
+    start: int
+    steps: int
+    handed: Samples
+    computed: bool
+    filtered: bool
+    source: Source | None
+
+
+class Report(NamedTuple):
+    """One stream of one rank. The other fields are those of `StreamState`."""
+
+    rank: int
+    place: int  # among the streams of that rank's state
+    key: Stream
+    samples: int
+    padding: int
+    marks: list[str]
+    restored: str
+    origin: Any = None  # tracked: a `PassReport`
+    covered: Samples = (0, 0)
+    evidence: list[Any] | None = None
+    hints: Hints = Hints()
+    scalars: Any = None  # the (batch size, numbers) pairs, and whether any came beside padding
+
+    @property
+    def has_ids(self) -> bool:
+        return self.origin is None or self.key[2] != NO_IDS
+
+
+def describe(state: State) -> list[Any]:
+    """This rank's passes and streams, as plain lists."""
+    places = {(number, id(origin)): place for place, (number, origin) in enumerate(state.passes)}
+    passes = [_describe_pass(*entry) for entry in state.passes] if state.mode in (None, "tracked") else []
+    return [state.begun, passes, [_describe_stream(stream, places) for stream in state.streams]]
+
+
+def _describe_pass(number: int, origin: Pass) -> list[Any]:
+    source = origin.source and [list(field) if isinstance(field, tuple) else field for field in origin.source]
+    flags = origin.computed + 2 * origin.filtered
+    return [number, origin.status, origin.start, origin.steps, *origin.handed, flags, source]
+
+
+def _describe_stream(stream: StreamState, places: dict[tuple[int, int], int]) -> list[Any]:
+    common = [list(stream.key), stream.samples, stream.padding, sorted(stream.marks), stream.restored]
+    if stream.origin is None:
+        return common
+    hints = spot_checks.hints(stream.probes, stream.key[2] != NO_IDS)
+    return [
+        *common,
+        places[stream.key[0], id(stream.origin)],
+        [stream.covered, stream.checksum],
+        stream.evidence and stream.evidence.numbers(),
+        [list(hint) if isinstance(hint, tuple) else hint for hint in hints],
+        stream.scalars and [sorted(stream.scalars.pairs()), stream.scalars.beside_padding],
+    ]
+
+
+def read(described: list[list[Any]]) -> tuple[list[tuple[int, int, PassReport]], list[Report]]:
+    """Every rank's passes, each with its rank and place, and its streams; a restored one only from its first holder.
+
+    Passes are numbered alike on all ranks.
+    """
+    aligned = len({begun for begun, _, _ in described}) == 1
+    passes = [[_read_pass(*fields) for fields in own] for _, own, _ in described]
+    if not aligned:
+        passes = _renumbered(passes, [{fields[5] for fields in own if len(fields) > 5} for _, _, own in described])
+    reports: dict[Any, Report] = {}
+    for rank, (_, _, streams) in enumerate(described):
+        for place, (key, *fields) in enumerate(streams):
+            report = Report(rank, place, tuple(key), *fields)
+            if report.origin is not None:
+                origin = passes[rank][report.origin]
+                report = report._replace(
+                    key=(origin.number, *key[1:]), origin=origin, covered=tuple(fields[5]), hints=Hints(*report.hints)
+                )
+            reports.setdefault(report.restored or (rank, place), report)
+    fed = {report.origin.number for report in reports.values() if report.origin}
+    listed = [(rank, place, each) for rank, own in enumerate(passes) for place, each in enumerate(own)]
+    return [entry for entry in listed if entry[2].number in fed], list(reports.values())
+
+
+def _read_pass(
+    number: int, status: Status, start: int, steps: int, count: int, checksum: int, flags: int, source: Any
+) -> PassReport:
+    source = source and Source(*source)._replace(shard=tuple(source[2]))
+    return PassReport(number, status, start, steps, (count, checksum), bool(flags & 1), bool(flags & 2), source)
+
+
+def _renumbered(passes: list[list[PassReport]], with_rows: list[set[int]]) -> list[list[PassReport]]:
+    """For ranks that began different numbers of passes, as when one peeks at a batch.
+
+    Passes then match by their dataset and their order, and those that brought no row are left out, as number -1.
+    """
+    numbers: dict[Any, int] = {}
+    result = []
+    for own, fed in zip(passes, with_rows, strict=True):
+        datasets = {own[place].number: source.dataset for place in fed if (source := own[place].source)}
+        seen: dict[Any, int] = defaultdict(int)
+        new = {}
+        for number, dataset in sorted(datasets.items(), key=lambda item: item[0]):
+            seen[dataset] += 1
+            new[number] = numbers.setdefault((dataset, seen[dataset]), len(numbers))
+        result.append([each._replace(number=new.get(each.number, -1)) for each in own])
+    return result

@@ -1,0 +1,138 @@
+"""One update's contributions, checked and sorted into terms and columns."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...errors import InputError
+from ..identity.fingerprints import Fingerprints, fingerprints
+from ..inputs import as_ids, as_owner, as_part, common_rows, same_rows
+from . import columns
+from .columns import ID, SUBROW, Chunk, Column
+from .streams import StreamState
+from .totalling import Spec, Term, Total
+
+# What an aggregator was given: a number without any dimension, or a tensor.
+Given = Literal["number", "tensor"] | None
+
+
+class Batch:
+    """What the rows of one update contribute, and what the user said of who they are.
+
+    Attributes:
+        size: the number of rows.
+        ids: those of `index=`: one for each row, or with `owner` one for each sample.
+        owner: for each row, the position of its sample. The rows have been sorted by it.
+    """
+
+    __slots__ = (
+        "columns",
+        "facts",
+        "given",
+        "ids",
+        "ignore",
+        "owner",
+        "part",
+        "preds",
+        "size",
+        "specs",
+        "target",
+        "terms",
+    )
+
+    def __init__(
+        self,
+        contributions: Mapping[str, Term | Column],
+        preds: Column | None,
+        target: Column | None,
+        ignore: int | None,
+        rows: Mapping[str, Any],
+        facts: dict[str, Any],
+        given: Given = None,
+    ) -> None:
+        self.terms: dict[str, Term] = {}
+        self.columns: Chunk = {}
+        self.specs: dict[str, Spec] = {}
+        self.preds, self.target, self.ignore, self.facts, self.given = preds, target, ignore, facts, given
+        index, part, owner = rows.get("index"), rows.get("part"), rows.get("owner")
+        self.ids = None if index is None else as_ids(index)
+        self.part = None if part is None else as_part(part)
+        self.owner = None if owner is None else as_owner(owner, None if self.ids is None else len(self.ids))
+        per_row = self.ids if self.owner is None else self.owner
+        inputs: list[Any] = [preds, target, per_row]
+        for name, item in contributions.items():
+            if isinstance(item, Term):
+                self.terms[name], self.specs[name] = item, item.spec
+                inputs.append(item.elements)
+            elif isinstance(item, (Tensor, list)):
+                self.columns[name] = item
+                inputs.append(item)
+            else:
+                raise InputError(f"{name!r} is a {type(item).__name__}; contribute a Sum, a Count or a tensor.")
+        self.size = common_rows(inputs) or self._checked_size(contributions)
+        if self.owner is not None and (self.owner[1:] < self.owner[:-1]).any():
+            self._sort(np.argsort(self.owner, kind="stable"))
+
+    def _checked_size(self, contributions: Mapping[str, Term | Column]) -> int:
+        named = {f"the batch's {name}": item for name, item in contributions.items()}
+        size = same_rows(target=self.target, preds=self.preds, **named, owner=self.owner)
+        if self.owner is None and self.ids is not None and size not in (-1, len(self.ids)):
+            raise InputError(
+                f"This update has {size} rows but `index` has {len(self.ids)}. Pass an id for each row or, where a "
+                "sample has several rows, one for each sample and also owner=, the position in `index` of each row's "
+                "sample."
+            )
+        return max(size, 0)
+
+    def _sort(self, order: np.ndarray) -> None:
+        assert self.owner is not None
+        self.owner, self.columns = self.owner[order], columns.take_all(self.columns, order)
+        self.terms = {name: term.take(order) for name, term in self.terms.items()}
+        self.preds, self.target = (
+            None if each is None else columns.take(each, order) for each in (self.preds, self.target)
+        )
+
+    def samples(self) -> int:
+        return self.size if self.owner is None else int(np.count_nonzero(np.diff(self.owner, prepend=-1)))
+
+    def subrows(self) -> np.ndarray:
+        """Each row's number within its sample."""
+        assert self.owner is not None
+        return np.arange(self.size) - np.searchsorted(self.owner, self.owner)
+
+    def keys(self) -> Chunk:
+        """The columns that say who the rows are, by `index=`."""
+        if self.ids is None:
+            return {}
+        if self.owner is None:
+            return {ID: self.ids}
+        return {ID: columns.take(self.ids, self.owner), SUBROW: torch.from_numpy(self.subrows())}
+
+    def totals(self, rows: np.ndarray | None = None) -> dict[str, Total]:
+        return {name: (term if rows is None else term.take(rows)).deferred() for name, term in self.terms.items()}
+
+    def own_columns(self) -> Chunk:
+        """Copies without a graph, since the caller may overwrite its buffers."""
+        return {name: _owned(column) for name, column in self.columns.items()}
+
+    def fingerprints(self, rows: np.ndarray | None) -> Fingerprints:
+        """Where `accumulate` was not given the predictions, the contributions stand in for them."""
+        kept = [column for name, column in self.columns.items() if name != columns.ROLE]
+        inputs = [*(term.elements for term in self.terms.values()), *kept] if self.preds is None else [self.preds]
+        detached = [each.detach() if isinstance(each, Tensor) else each for each in inputs]
+        return fingerprints(detached, self.target, self.ignore, rows)
+
+    def as_given(self) -> StreamState:
+        """These rows alone, padding and all."""
+        totals = {name: term.total() for name, term in self.terms.items()}
+        fresh = ({**self.own_columns(), **self.keys()},) if self.columns else ()
+        return StreamState(self.size, self.size, totals, 0, 0, -1, "anonymous", (), 0, (), fresh)
+
+
+def _owned(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().clone(memory_format=torch.contiguous_format)
+    return [_owned(row) if isinstance(row, Tensor) else row for row in value]
