@@ -3,8 +3,6 @@
 tests/loaders/ and tests/frameworks/ run each of these against the real library.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -51,29 +49,3 @@ def index_source(loader: DataLoader[Any]) -> Any:
 def set_index_source(loader: DataLoader[Any], source: Any) -> None:
     for owner, name in _sockets(loader):
         vars(owner)[name] = source
-
-
-def before_loaders_open(trainer: Any, action: Callable[[list[Any]], None] | None) -> None:
-    """Has each of Lightning's evaluation loops call `action(loaders)` before it opens them; None undoes it.
-
-    The earliest hook of a callback comes too late: by then workers have drawn from the first sampler.
-    """
-    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
-        vars(loop).pop("reset", None)
-        if action is not None:
-            loop.reset = functools.partial(_reset, loop, action)
-
-
-def _reset(loop: Any, action: Callable[[list[Any]], None]) -> None:
-    action(loop._combined_loader.flattened)
-    type(loop).reset(loop)
-
-
-def is_stepwise(trainer: Any) -> bool:
-    """Whether the running loop hands each step one batch of one loader."""
-    loop = trainer._active_loop
-    return loop._combined_loader._mode == "sequential" and not is_a(loop._data_fetcher, "_DataLoaderIterDataFetcher")
-
-
-def is_last_batch(trainer: Any) -> bool:
-    return bool(trainer._active_loop.batch_progress.is_last_batch)

@@ -163,3 +163,8 @@ def test_the_tuner_runs_loops_of_its_own(tmp_path):
     model = module(Rows, batch_size=2, val_dataloader=lambda self: numbers(11, self.batch_size, shuffle=True))
     trainer(devices=1, callbacks=[BatchSizeFinder(max_trials=1)], default_root_dir=tmp_path).validate(model)
     assert model.counted[-1] == ALL
+
+
+def test_a_pickle_of_the_first_release_loads_and_checkpoints_keep_their_key():
+    callback = pickle.loads(b"cexactmetrics.lightning\nExactEvaluation\n)R.")
+    assert callback.state_key == "ExactEvaluation"

@@ -7,17 +7,15 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from .core import ExactMetric
-from .core.identity.cursor import Cursor, Pass, Plan
-from .errors import InputError
-from .loaders import internals
-from .loaders.indexed import length
-from .loaders.probe import collate_fault
-from .loaders.samplers import unplaceable
-from .loaders.tracking import Tracked, exact_metrics
-from .loaders.watch import Watch, loader_fault
-
-__all__ = ["ExactEvaluation"]
+from ..core import ExactMetric
+from ..core.identity.cursor import Cursor, Pass, Plan
+from ..errors import InputError
+from ..loaders.indexed import length
+from ..loaders.probe import collate_fault
+from ..loaders.samplers import unplaceable
+from ..loaders.tracking import Tracked, exact_metrics
+from ..loaders.watch import Watch, loader_fault
+from . import internals
 
 
 def _callback_classes() -> list[type]:
