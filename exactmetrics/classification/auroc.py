@@ -13,16 +13,12 @@ from ._shared.threshold_counts import ThresholdCounts
 
 class _AUROC(Area):
     max_fpr: float | None = None
+    _area_name = "area"
 
     def finish(self, data: Data) -> np.ndarray:
-        classes = self._class_counts(data)
-        for side in ("positives", "negatives"):
-            self._warn_of_absent(data, classes, side, "the area counts as 0")
-        return self._summarised(classes, self._area)
+        return self._summarised(data, self._area, ("positives", "negatives"), absent=0.0)
 
     def _area(self, counts: ThresholdCounts) -> float:
-        if not (counts.positives and counts.negatives):
-            return 0.0
         limit = self.max_fpr or 1.0
         if limit == 1 and counts.tied is not None:
             beaten = (2 * (counts.negatives - counts.fp) + counts.tied).astype(np.float64)
@@ -79,8 +75,9 @@ class MultilabelAUROC(_AUROC, MultilabelArea):
 class AUROC(TaskWrapper):
     """The chance that a positive scores above a negative; a tie counts half.
 
-    A class without positives or without negatives has 0, also in averages, with a warning. For a binary task,
-    `max_fpr` gives the area up to that false positive rate, scaled so that chance is 0.5 and the best is 1.
+    A class without positives or without negatives has 0, also in averages, with a warning. With `skip_absent=True`
+    such a class or label has NaN, and averages leave it out. For a binary task, `max_fpr` gives the area up to that
+    false positive rate, scaled so that chance is 0.5 and the best is 1.
 
     Examples:
         >>> AUROC(task="binary")([0.9, 0.8, 0.3, 0.7, 0.2], [0, 1, 0, 1, 0])
@@ -99,6 +96,8 @@ class AUROC(TaskWrapper):
         max_fpr: float | None = None,
         ignore_index: int | None = None,
         validate_args: bool = True,
+        *,
+        skip_absent: bool = False,
         **kwargs: Any,
     ) -> Any:
         return cls._build(locals())

@@ -12,12 +12,11 @@ from ._shared.threshold_counts import ThresholdCounts
 
 
 class _AveragePrecision(Area):
+    _area_name = "average precision"
+
     def finish(self, data: Data) -> np.ndarray:
-        classes = self._class_counts(data)
-        skips = self.task == "multiclass" and self.thresholds is None
-        outcome = "is NaN there and left out of averages" if skips else "counts as 0"
-        self._warn_of_absent(data, classes, "positives", f"the average precision {outcome}")
-        return self._summarised(classes, lambda counts: _area(counts) if counts.positives else np.nan if skips else 0.0)
+        absent = np.nan if self.task == "multiclass" and self.thresholds is None else 0.0
+        return self._summarised(data, _area, ("positives",), absent)
 
 
 def _area(counts: ThresholdCounts) -> float:
@@ -43,6 +42,7 @@ class AveragePrecision(TaskWrapper):
 
     Equal scores form one threshold, as in scikit-learn's `average_precision_score`. Without a positive the
     value is 0, with a warning; an exact multiclass metric gives such a class NaN and averages the others.
+    With `skip_absent=True`, every multiclass and multilabel metric does that, without a warning.
 
     Examples:
         >>> metric = AveragePrecision(task="binary")
@@ -61,6 +61,8 @@ class AveragePrecision(TaskWrapper):
         average: Average = "macro",
         ignore_index: int | None = None,
         validate_args: bool = True,
+        *,
+        skip_absent: bool = False,
         **kwargs: Any,
     ) -> Any:
         return cls._build(locals())

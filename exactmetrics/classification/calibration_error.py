@@ -1,13 +1,14 @@
 """Calibration error.
 
-"as_probabilities" and "as_logits" sum confidence minus outcome in each bin of confidence. A last bin of the
-first takes the entries that have a score outside [0, 1].
+"as_probabilities" and "as_logits" sum confidence minus outcome in each bin of confidence. Two more bins follow: one
+for a confidence of exactly 1, and one for the entries that have a score outside [0, 1].
 """
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ..core import Data, Job, Sum
@@ -69,8 +70,11 @@ class _CalibrationError(ClassificationMetric):
 
     def finish(self, data: Data) -> float:
         name = "as_logits" if self._are_logits(data) else "as_probabilities"
-        counts = data.count(name)
-        gaps, shares = divide(abs(data[name].numpy()), counts), divide(counts, counts.sum())
+        counts, sums = data.count(name).copy(), data.exact(name)
+        last = self.n_bins - 1
+        for totals in counts, sums:  # a confidence of exactly 1 belongs to the last bin
+            totals[last], totals[last + 1] = totals[last] + totals[last + 1], 0
+        gaps, shares = divide(abs(sums.astype(np.float64)), counts), divide(counts, counts.sum())
         if self.norm == "max":
             return gaps.max()
         return math.fsum(gaps * shares) if self.norm == "l1" else math.sqrt(math.fsum(gaps * gaps * shares))
@@ -113,8 +117,8 @@ class CalibrationError(TaskWrapper):
     """How far the mean confidence lies from the share of positive outcomes, in `n_bins` bins of equal width.
 
     `norm` takes the mean of these gaps, weighted by the bins' sizes (`"l1"`, the expected calibration error), their
-    root mean square (`"l2"`) or the largest (`"max"`). A bin holds its lower edge, so a probability of exactly 1
-    has a bin of its own, as in TorchMetrics. The state has constant size.
+    root mean square (`"l2"`) or the largest (`"max"`). A bin holds its lower edge, and the last bin
+    also holds 1. The state has constant size.
 
     Examples:
         >>> CalibrationError(task="binary", n_bins=2)([0.25, 0.25, 0.55, 0.75, 0.75], [0, 0, 1, 1, 1])

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from ..core import Data
 from ._shared.base import TaskWrapper, divide
 from ._shared.counting import Outcomes, Rate
 from ._shared.options import Average, Task
@@ -17,11 +16,10 @@ class _JaccardIndex(Rate):
     def _rate(self, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray) -> np.ndarray:
         return divide(tp, tp + fp + fn, self.zero_division)
 
-    def _outcomes(self, data: Data) -> Outcomes:
-        outcomes = super()._outcomes(data)
-        if self.average != "micro":
-            return outcomes
-        return Outcomes(*(counts[self._not_ignored()] for counts in outcomes))
+    def _value(self, outcomes: Outcomes) -> np.ndarray:
+        if self.average == "micro":
+            outcomes = Outcomes(*(counts[self._not_ignored()] for counts in outcomes))
+        return super()._value(outcomes)
 
 
 class BinaryJaccardIndex(_JaccardIndex, task="binary"):

@@ -8,8 +8,6 @@ from ._shared.base import TaskWrapper
 from ._shared.counting import Counting
 from ._shared.options import Task
 
-_EPSILON = 2.0**-23
-
 
 class _MatthewsCorrCoef(Counting):
     higher_is_better = True
@@ -24,13 +22,7 @@ class _MatthewsCorrCoef(Counting):
         right, total = hits.sum(), support.sum()
         covariance = right * total - (support * predicted).sum()
         variances = (total**2 - (support**2).sum()) * (total**2 - (predicted**2).sum())
-        if variances:
-            return math.copysign(math.sqrt(covariance**2 / variances), covariance)
-        if len(hits) > 2 or not total:
-            return 0.0
-        if right in (0, total):
-            return 1.0 if right else -1.0
-        return (2 * right - total) * math.sqrt(_EPSILON / math.prod(n + _EPSILON for n in (*support, *predicted)))
+        return math.copysign(math.sqrt(covariance**2 / variances), covariance) if variances else 0.0
 
 
 class BinaryMatthewsCorrCoef(_MatthewsCorrCoef, task="binary"):
@@ -82,9 +74,7 @@ class MultilabelMatthewsCorrCoef(_MatthewsCorrCoef, task="multilabel"):
 class MatthewsCorrCoef(TaskWrapper):
     """The correlation between one-hot targets and one-hot predictions.
 
-    Where either is constant, the rule is TorchMetrics': 0 with more than two classes. With two it is 1 if all
-    decisions are right, -1 if all are wrong, and otherwise (right - wrong) over the root of the product of the
-    three margins that are not 0. Ties are as in `Accuracy`.
+    It is 0 if all targets or all predictions are of one class, as in scikit-learn. Ties are as in `Accuracy`.
 
     Examples:
         >>> MatthewsCorrCoef(task="binary")([0, 1, 0, 0], [1, 1, 0, 0])

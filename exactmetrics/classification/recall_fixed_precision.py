@@ -13,12 +13,9 @@ from ._shared.threshold_counts import ThresholdCounts
 class _RecallAtFixedPrecision(OperatingPoint):
     min_precision: float
 
-    def _point(self, counts: ThresholdCounts) -> tuple[float, float]:
+    def _best(self, counts: ThresholdCounts) -> int | None:
         found = counts.tp * (divide(counts.tp, counts.tp + counts.fp) >= self.min_precision)
-        if not found.any():
-            return 0.0, np.nan
-        best = np.flatnonzero(found == found.max())[-1]
-        return found[best] / counts.positives, counts.thresholds[best]
+        return np.flatnonzero(found == found.max())[-1] if found.any() else None
 
 
 class BinaryRecallAtFixedPrecision(_RecallAtFixedPrecision, task="binary"):

@@ -13,12 +13,12 @@ from ._shared.threshold_counts import ThresholdCounts
 class _SensitivityAtSpecificity(OperatingPoint):
     min_specificity: float
 
-    def _point(self, counts: ThresholdCounts) -> tuple[float, float]:
+    def _best(self, counts: ThresholdCounts) -> int | None:
         allowed = divide(counts.negatives - counts.fp, counts.negatives, 1.0) >= self.min_specificity
-        if not allowed.any():
-            return 0.0, 1.0 if self.thresholds is None else 1e6
-        best = np.flatnonzero(counts.tp == counts.tp[allowed].max())[-1]
-        return counts.tp[best] / max(counts.positives, 1), counts.thresholds[best]
+        return np.flatnonzero(counts.tp == counts.tp[allowed].max())[-1] if allowed.any() else None
+
+    def _no_threshold(self) -> float:
+        return 1.0 if self.thresholds is None else 1e6
 
 
 class BinarySensitivityAtSpecificity(_SensitivityAtSpecificity, task="binary"):

@@ -15,7 +15,9 @@ class _StatScores(Counting):
     _needs_negatives = True
 
     def finish(self, data: Data) -> np.ndarray:
-        outcomes = self._outcomes(data)
+        return self._from_outcomes(data, self._value)
+
+    def _value(self, outcomes: Outcomes) -> np.ndarray:
         support = outcomes.tp + outcomes.fn
         table = np.stack([*outcomes, support], -1)
         if self.task == "binary":

@@ -111,7 +111,7 @@ def calibration_error(task, options, preds, target, counted):
     if task == "multiclass":
         preds, target = preds.max(1), preds.argmax(1) == target
     confidence, outcome = preds[counted], target[counted]
-    bins = np.floor(confidence * options.get("n_bins", 15))
+    bins = np.floor(confidence * options.get("n_bins", 15)).clip(max=options.get("n_bins", 15) - 1)
     gaps = np.array([abs(confidence[bins == b].mean() - outcome[bins == b].mean()) for b in bins])
     return {"l1": gaps.mean(), "l2": np.sqrt((gaps**2).mean()), "max": gaps.max()}[options.get("norm", "l1")]
 

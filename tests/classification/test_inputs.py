@@ -148,12 +148,24 @@ def test_a_curve_finds_nan_that_was_not_validated():
         (lambda: em.BinaryROC(thresholds=[[0.5]]), "flat list"),
         (lambda: em.BinaryROC(thresholds=[0.5, 2.0]), "from_logits=False"),
         (lambda: em.BinaryROC(normalization=None, from_logits=True), "cannot be True"),
+        (lambda: em.BinaryROC(thresholds=10**9), "limit is 10,000,000.*thresholds=None"),
+        (lambda: em.BinaryROC(thresholds=torch.zeros(1).expand(10**9)), "limit is 10,000,000"),
+        (lambda: em.MulticlassAUROC(50_000, thresholds=10_000), "limit is 268,435,456 in all"),
+        (lambda: em.BinaryCalibrationError(10**9), "limit is 1,000,000"),
+        (lambda: em.MulticlassConfusionMatrix(50_257), "20 GB; the limit is 32,768 classes"),
+        (lambda: em.MulticlassCohenKappa(50_257, weights="linear"), "limit is 32,768 classes"),
+        (lambda: em.MulticlassAUROC(3, skip_absent="yes"), "`skip_absent`"),
         (lambda: type("Mine", (em.Accuracy,), {})("binary"), "Subclass BinaryAccuracy"),
     ],
 )
 def test_bad_arguments(build, message):
     with pytest.raises(em.InputError, match=message):
         build()
+
+
+def test_the_counts_of_each_class_need_no_matrix():
+    counts = em.MulticlassStatScores(50_257, average=None)([50_256, 3], [50_256, 4])
+    assert counts[[3, 4, 50_256]].tolist() == [[0, 1, 1, 0, 0], [0, 0, 1, 1, 1], [1, 0, 1, 0, 1]]
 
 
 def test_a_found_threshold_can_be_passed_on():

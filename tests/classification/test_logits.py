@@ -31,6 +31,7 @@ def test_a_batch_of_logits_within_the_unit_interval_is_still_logits():
 
 
 @pytest.mark.parametrize("make", [*BINARY.values(), *MULTICLASS.values()])
+@pytest.mark.filterwarnings("ignore:.*only 1 of 12 predictions")
 def test_one_logit_on_one_rank_decides_for_all(make):
     preds, target = torch.tensor([0.2, 0.9, 0.4, 0.6, 0.3, 1.5]), torch.tensor([0, 1, 1, 0, 1, 0])
     preds = preds if make in BINARY.values() else torch.stack([torch.tensor([0.1, 1, 0, 0.9, 0.2, 0.1]), preds], 1)

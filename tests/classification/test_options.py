@@ -71,6 +71,8 @@ def test_torchmetrics_value(name):
         if options.get("average") == "micro" and options.get("thresholds") is not None and "Multiclass" in name:
             continue  # its state has the wrong shape
         expected = alone(getattr(stock, name)(**options), inputs)
+        if name.endswith("MatthewsCorrCoef") and len(counted):  # TorchMetrics is wrong where a side is constant
+            expected = reference.value(name, options, **inputs)
         assert_close(alone(getattr(em, name)(**options), inputs), expected, 1e-5)
         compared += 1
     assert compared >= 12

@@ -1,8 +1,11 @@
 """Ignored and absent classes, ties, and the order of samplewise results."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
+from sklearn import metrics as sk
 
 import exactmetrics as em
 from tests.classification import reference
@@ -47,6 +50,47 @@ def test_nothing_but_ignored_entries(thresholds):
     assert alone(em.BinaryRecallAtFixedPrecision(0.5, thresholds, -1), inputs)[0] == 0
     for metric in em.BinaryAccuracy, em.BinaryMatthewsCorrCoef, em.BinaryCalibrationError:
         assert alone(metric(ignore_index=-1), inputs) == 0
+
+
+@pytest.mark.usefixtures("quietly")
+def test_matthews_of_a_constant_side_is_zero():
+    assert em.BinaryMatthewsCorrCoef()([0] * 1000, [1] + [0] * 999) == 0
+    for preds, target in itertools.product(itertools.product([0, 1], repeat=3), repeat=2):
+        expected = sk.matthews_corrcoef(target, preds)
+        for metric in em.BinaryMatthewsCorrCoef(), em.MulticlassMatthewsCorrCoef(2), em.MulticlassMatthewsCorrCoef(40):
+            assert_close(metric(preds, target), expected)
+        assert_close(em.MultilabelMatthewsCorrCoef(3)([preds], [target]), expected)
+
+
+@pytest.mark.parametrize("norm", ["l1", "l2", "max"])
+def test_a_confidence_of_one_lies_in_the_last_bin(norm):
+    """In bins of their own, the gap of 0.5 and that of -0.2 would not offset each other."""
+    confidence, outcome, expected = np.array([1, 1, 0.8, 0.8]), [1, 0, 1, 1], 0.15
+    assert_close(em.BinaryCalibrationError(4, norm)(confidence, outcome), expected)
+    assert_close(em.BinaryCalibrationError(4, norm)([np.inf, np.inf, np.log(4), np.log(4)], outcome), expected)
+    assert_close(em.MulticlassCalibrationError(2, 4, norm)(np.c_[1 - confidence, confidence], outcome), expected)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("task", ["multiclass", "multilabel"])
+@pytest.mark.parametrize("thresholds", [None, 11])
+@pytest.mark.parametrize("make", [em.AUROC, em.AveragePrecision])
+def test_absent_classes_can_be_left_out(make, thresholds, task):
+    labels = torch.tensor([0, 1, 3, 0, 1, 3])
+    one_hot = torch.nn.functional.one_hot(labels)
+    inputs = {"preds": 0.05 + 0.8 * one_hot, "target": labels if task == "multiclass" else one_hot}
+    options = {"task": task, "thresholds": thresholds, "num_classes": 4, "num_labels": 4}
+    with pytest.warns(UserWarning, match="1 of 4 .*skip_absent=True"):
+        alone(make(**options), inputs)
+    for average, expected in ("macro", 1), ("weighted", 1), (None, [1, 1, np.nan, 1]):
+        assert_close(alone(make(**options, average=average, skip_absent=True), inputs), expected)
+
+
+def test_leaving_out_every_class_warns():
+    for average in "macro", "weighted":
+        metric = em.MultilabelAUROC(2, average, skip_absent=True)
+        with pytest.warns(UserWarning, match="the targets hold no"):
+            assert alone(metric, {"preds": [[0.2, 0.7]], "target": [[0, 1]]}).isnan()
 
 
 def test_a_zero_division_of_nan_leaves_the_class_out():

@@ -1,11 +1,13 @@
 """What is kept and what is moved, and the code that only large inputs reach."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
 
 import exactmetrics as em
-from exactmetrics.classification._shared import kept_scores, threshold_counts
+from exactmetrics.classification._shared import counting, kept_scores, samplewise, threshold_counts
 from exactmetrics.distributed import Peers, codec
 from exactmetrics.kernels import sorted_counts, threads
 from tests.classification import reference
@@ -25,6 +27,45 @@ def test_a_thousand_indexed_images_keep_a_few_megabytes(classes):
         metric.update(preds, target, index=torch.arange(4) + 4 * step)
         sizes.append(stored_bytes(metric))
     assert (sizes[1] - sizes[0]) / 4 * 1000 < 3e6
+
+
+@pytest.mark.parametrize(("average", "bytes_per_sentence"), [("micro", 50), ("macro", 600)])
+def test_samplewise_state_does_not_grow_with_the_vocabulary(average, bytes_per_sentence):
+    tokens = torch.randint(32_000, (200, 64), generator=torch.Generator().manual_seed(0))
+    metric = em.MulticlassAccuracy(32_000, average=average, multidim_average="samplewise")
+    metric.update(tokens, tokens)
+    assert stored_bytes(metric) < 200 * bytes_per_sentence
+    tracemalloc.start()
+    values, (_, peak) = metric.compute(), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert values.tolist() == [1] * 200
+    assert peak < 10e6
+
+
+@pytest.mark.parametrize("family", ["Accuracy", "Specificity", "StatScores"])
+@pytest.mark.parametrize("average", ["micro", "macro", "weighted", None])
+def test_every_form_of_samplewise_rows_gives_the_same_bits(family, average, monkeypatch):
+    options = {"num_classes": 40, "average": average, "multidim_average": "samplewise", "ignore_index": -1, "top_k": 2}
+    make, rng = getattr(em, f"Multiclass{family}"), np.random.default_rng(0)
+    batches = [draw(rng, 4, "multiclass", options, "logits", shape) for shape in [(9,), (9,), (3, 4), (60,), (20,)]]
+    with monkeypatch.context() as patch:
+        patch.setattr(counting, "_FEW_CLASSES", 100)  # every sample keeps counts by class, as in version 0.1.0
+        by_class = make(**options)
+        snapshots = []
+        for number, batch in enumerate(batches):
+            by_class.update(**batch, index=torch.arange(4) * 5 + number)
+            snapshots.append(by_class.snapshot())
+    monkeypatch.setattr(samplewise, "_BLOCK", 100)
+
+    def evaluate(rank):
+        metric = make(**options)
+        if rank == 0:
+            metric.restore(snapshots[0])
+        for number in range(1 + rank, 5, 2):
+            metric.update(**batches[number], index=torch.arange(4) * 5 + number)
+        return bits(metric.compute())
+
+    assert em.testing.simulate(2, evaluate) == [bits(by_class.compute())] * 2
 
 
 @pytest.mark.parametrize("classes", [19, 300])

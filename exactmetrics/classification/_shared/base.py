@@ -13,6 +13,7 @@ from ...core.inputs import no_argument, one_of, suggestion
 from ...errors import InputError
 from . import batches
 from .options import CHECKS, Average, Task
+from .score_checks import mostly_probabilities
 
 
 class ClassificationMetric(ExactMetric):
@@ -76,8 +77,18 @@ class ClassificationMetric(ExactMetric):
         return {"logits": outside > 0, "scores outside": outside, "scores": total}
 
     def _are_logits(self, data: Data) -> bool:
-        """What `derive` decided."""
+        """What `derive` decided. Warns if that rests on a few scores."""
+        self._warn_of_stray_scores(data)
         return data.facts["logits"]
+
+    def _warn_of_stray_scores(self, data: Data) -> None:
+        outside, total = data.facts.get("scores outside", 0), data.facts.get("scores", 0)
+        if mostly_probabilities(outside, total) and not data.partial:  # an untrained model's logits can look so
+            data.warn(
+                f"{type(self).__name__}: only {outside} of {total} predictions lie outside [0, 1], yet that makes all "
+                "of them count as logits. If they are probabilities, clamp them to [0, 1] and pass from_logits=False. "
+                "If they are logits, pass from_logits=True."
+            )
 
     @property
     def _columns(self) -> int:

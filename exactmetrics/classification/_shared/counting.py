@@ -6,7 +6,8 @@ Multiclass: "pairs" is the confusion matrix. With many classes, "targets" (by cl
 "predictions" hold just its diagonal and margins.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +18,13 @@ from ...core import Count, Data, Job
 from ...core.state.state import State
 from ...errors import InputError
 from ...kernels.arrays import Array, bits, host, native, tensor
-from . import batches, logit_rules
+from . import batches, logit_rules, samplewise
 from .base import ClassificationMetric, TaskWrapper
-from .options import Average, Multidim, Task
+from .options import MAX_MATRIX_CLASSES, Average, Multidim, Task
 
 _FEW_CLASSES = 32  # up to here a whole matrix is small, and one histogram is faster than two
+
+Margins = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class Outcomes(NamedTuple):
@@ -37,16 +40,28 @@ class Outcomes(NamedTuple):
 
 
 class Counting(ClassificationMetric):
-    """Keeps the counts. A subclass finishes from `_outcomes` or `_matrix`."""
+    """Keeps the counts. A subclass finishes with `_from_outcomes`, `_margins` or `_matrix`."""
 
     threshold = 0.5
     top_k = 1
     multidim_average: Multidim = "global"
     zero_division = 0.0
+    _pools_classes = False  # whether each sample keeps only its hits and misses; see `samplewise`
     _decisions_term = "cells"  # the term that counts binary decisions, both as logits and as probabilities
 
     def _check_together(self) -> None:
         self._check_top_k(self.num_classes)
+        classes = self.num_classes or 0
+        self._pools_classes = classes > _FEW_CLASSES and (self.average, self.multidim_average) == (
+            "micro",
+            "samplewise",
+        )
+        if classes > MAX_MATRIX_CLASSES and self._needs_matrix():
+            raise InputError(
+                f"{type(self).__name__} would keep a confusion matrix of {classes:,} x {classes:,} counts, "
+                f"{8 * classes**2 / 1e9:.0f} GB; the limit is {MAX_MATRIX_CLASSES:,} classes. For the counts of each "
+                "class, use MulticlassStatScores(average=None), or map the labels to fewer classes."
+            )
 
     def _check_top_k(self, classes: int | None) -> None:
         if classes is not None and self.top_k > classes:
@@ -66,9 +81,9 @@ class Counting(ClassificationMetric):
                 'multidim_average="samplewise" needs a further axis, of pixels or tokens, within each sample; '
                 f"got `target` of shape {tuple(target.shape)}."
             )
-        return {
-            name: term.spec.visible(term.per_sample().movedim(0, -1)).movedim(-1, 0) for name, term in terms.items()
-        }
+        many = "targets" in terms and self.num_classes > _FEW_CLASSES and not self._pools_classes
+        as_bins = many and math.prod(batch.target.shape[1:]) < self.num_classes
+        return {name: (samplewise.as_bins if as_bins else samplewise.as_counts)(term) for name, term in terms.items()}
 
     def _terms(self, batch: batches.Labelled) -> dict[str, Count]:
         where = batch.where
@@ -79,6 +94,9 @@ class Counting(ClassificationMetric):
         classes, target, predicted = self.num_classes, batch.target, self._predicted(batch)
         if classes is None:  # a micro average needs only hits and misses: call every target 0 and every miss 1
             return {"pairs": Count(tensor(bits(predicted != target)), 4, where=where)}
+        if self._pools_classes:
+            hits = tensor(bits(predicted == target))
+            return {"targets": Count(hits, 2, where=where), "predictions": Count(hits * 0, 1, where=where)}
         if self._keeps_matrix():
             return {"pairs": Count(tensor(target * classes + predicted), classes**2, where=where)}
         return {
@@ -129,7 +147,7 @@ class Counting(ClassificationMetric):
 
     def update_key(self) -> tuple[Any, ...]:
         layouts = self._keeps_matrix(), self._starts_matrix()  # now, and after a reset
-        return *super().update_key(), self.threshold, self.top_k, self.multidim_average, layouts
+        return *super().update_key(), self.threshold, self.top_k, self.multidim_average, layouts, self._pools_classes
 
     def lists_samples(self) -> bool:
         return self.multidim_average == "samplewise"
@@ -161,21 +179,32 @@ class Counting(ClassificationMetric):
         pairs, classes = self._counts(data, "pairs"), self.num_classes or 2
         return pairs.reshape(*pairs.shape[:-1], classes, classes)
 
-    def _outcomes(self, data: Data) -> Outcomes:
+    def _from_outcomes(self, data: Data, formula: Callable[[Outcomes], np.ndarray]) -> np.ndarray:
+        """Applies a formula to the outcomes; to those of a few samples at a time, if each sample has many."""
         if self.task != "multiclass":
             matrix = self._matrix(data)
-            return Outcomes(matrix[..., 1, 1], matrix[..., 0, 1], matrix[..., 0, 0], matrix[..., 1, 0])
-        hits, support, predicted = self._margins(data)
-        others = support.sum(-1, keepdims=True) - support
+            return formula(Outcomes(matrix[..., 1, 1], matrix[..., 0, 1], matrix[..., 0, 0], matrix[..., 1, 0]))
+        if self.multidim_average == "global" or "pairs" in data:
+            return formula(self._outcomes(*self._margins(data)))
+        blocks = samplewise.count_blocks(data, self.num_classes)
+        return np.concatenate([formula(self._outcomes(*_as_margins(*block))) for block in blocks])
+
+    def _outcomes(self, hits: np.ndarray, support: np.ndarray, predicted: np.ndarray) -> Outcomes:
+        """From the margins of each class, or those of all classes together."""
+        copies = self.num_classes if hits.shape[-1] == 1 else 1  # an entry is a negative for each other class
+        others = copies * support.sum(-1, keepdims=True) - support
         return Outcomes(hits, predicted - hits, others - (predicted - hits), support - hits)
 
-    def _margins(self, data: Data) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _margins(self, data: Data) -> Margins:
         """The diagonal of the confusion matrix, the sums of its rows, and those of its columns."""
         if self.task != "multiclass" or "pairs" in data:
             matrix = self._matrix(data)
             return matrix.diagonal(0, -2, -1), matrix.sum(-1), matrix.sum(-2)
-        targets = self._counts(data, "targets")
-        return targets[..., 1::2], targets[..., ::2] + targets[..., 1::2], self._counts(data, "predictions")
+        return _as_margins(data["targets"].numpy(), data["predictions"].numpy())
+
+
+def _as_margins(targets: np.ndarray, predictions: np.ndarray) -> Margins:
+    return targets[..., 1::2], targets[..., ::2] + targets[..., 1::2], predictions
 
 
 class Rate(Counting):
@@ -193,7 +222,9 @@ class Rate(Counting):
         return outcomes.tp + outcomes.fp + outcomes.fn > 0
 
     def finish(self, data: Data) -> np.ndarray:
-        outcomes = self._outcomes(data)
+        return self._from_outcomes(data, self._value)
+
+    def _value(self, outcomes: Outcomes) -> np.ndarray:
         if self.task == "binary":
             return self._rate(*outcomes)
         if self.average == "micro":

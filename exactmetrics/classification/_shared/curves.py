@@ -18,10 +18,10 @@ from ...core.compat.plotting import require_matplotlib
 from ...core.state.columns import moved
 from ...errors import InputError
 from ...kernels.arrays import tensor
-from . import batches, logit_rules, threshold_counts
+from . import batches, logit_rules, score_checks, threshold_counts
 from .base import ClassificationMetric, TaskWrapper, divide
 from .kept_scores import ClassScores, LabelScores, Pooled
-from .options import Average, Task, ThresholdsArgument
+from .options import FEWER_THRESHOLDS, MAX_CLASS_THRESHOLDS, Average, Task, ThresholdsArgument
 from .threshold_counts import ThresholdCounts
 
 Points = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -37,12 +37,21 @@ class Ranked(ClassificationMetric):
     _returns_thresholds: ClassVar[bool] = True
 
     def _check_together(self) -> None:
+        if self._columns * self._grid_size > MAX_CLASS_THRESHOLDS:
+            raise InputError(
+                f"{self._grid_size:,} thresholds for each of {self._columns:,} classes or labels are too many: the "
+                f"limit is {MAX_CLASS_THRESHOLDS:,} in all. {FEWER_THRESHOLDS}"
+            )
         given = self.thresholds if isinstance(self.thresholds, tuple) else (0,)
         if self.from_logits is not False and not 0 <= min(given) <= max(given) <= 1:
             raise InputError(
                 f"`thresholds` are probabilities, but these run from {min(given)} to {max(given)}. To compare them "
                 "with raw scores, pass from_logits=False."
             )
+
+    @property
+    def _grid_size(self) -> int:
+        return len(self.thresholds) if isinstance(self.thresholds, tuple) else self.thresholds or 0
 
     def update_key(self) -> tuple[Any, ...]:
         return *super().update_key(), self.thresholds, None if self.thresholds is None else self.from_logits
@@ -64,7 +73,7 @@ class Ranked(ClassificationMetric):
     def _binned(
         self, scores: Tensor, positive: Tensor, where: Tensor | None, thresholds: logit_rules.Thresholds
     ) -> dict[str, Count]:
-        size = 2 * (1 + (thresholds if isinstance(thresholds, int) else len(thresholds)))
+        size = 2 * (1 + self._grid_size)
         bins = {}
         if self.from_logits is not True:
             bins["as_probabilities"] = logit_rules.levels(scores, thresholds, logits=False).mul_(2).add_(positive)
@@ -114,25 +123,53 @@ class Ranked(ClassificationMetric):
     def _class_counts(self, data: Data) -> list[ThresholdCounts]:
         """The counts of each class, or of all together for a micro average. See `_as_returned` for the thresholds."""
         if self.thresholds is None:
+            if self.task == "multiclass":  # the scores were ranked by their softmax if they passed for logits
+                self._warn_of_stray_scores(data)
             return list(data.ordered(self._counts_at)[self._counts_at])
-        name = "as_logits" if self._are_logits(data) else "as_probabilities"
-        counts = data[name].numpy()[..., :-1].reshape(self._columns, -1, 2)
+        logits = self._are_logits(data)
+        counts = data["as_logits" if logits else "as_probabilities"].numpy()[..., :-1].reshape(self._columns, -1, 2)
         if self.average == "micro":
             counts = counts.sum(0, keepdims=True)
         grid, reached = np.sort(logit_rules.grid(self.thresholds)), counts[:, ::-1].cumsum(1)[:, ::-1]
-        return [
+        classes = [
             ThresholdCounts(grid, each[1:, 1], each[1:, 0], None, int(each[0, 1]), int(each[0, 0])) for each in reached
         ]
+        if not (data.is_batch or data.partial):
+            self._warn_if_off_grid(data, classes, logits)
+        return classes
 
-    def _as_returned(self, data: Data, classes: list[ThresholdCounts]) -> list[ThresholdCounts]:
-        """The same counts with thresholds as users get them: in new arrays, and never as logits."""
-        if self.thresholds is not None:
-            return classes
-        if self._are_logits(data):
-            probabilities = (ClassScores if self.task == "multiclass" else LabelScores).probabilities
-            return [each._replace(thresholds=probabilities(each.thresholds)) for each in classes]
+    def _warn_if_off_grid(self, data: Data, classes: list[ThresholdCounts], logits: bool) -> None:
+        if logits and score_checks.saturated_on_grid(classes, softmax=self.task == "multiclass"):
+            cause = f"were read as logits, and the {self._squashing} takes so many of them to nearly 0 or 1"
+        elif self.from_logits is False and score_checks.beyond_grid(classes):
+            cause = "lie at or beyond the ends of the thresholds, 0 and 1, so often"
+        else:
+            return
+        data.warn(
+            f"{type(self).__name__}: the scores {cause} that `thresholds` cannot tell them apart. Pass thresholds=None "
+            "and from_logits=False to rank raw scores exactly, or from_logits=False with a list of thresholds on the "
+            "scores' own scale. For real logits, pass only thresholds=None."
+        )
+
+    def _as_returned(self, data: Data, thresholds: np.ndarray) -> np.ndarray:
+        """The thresholds of `_class_counts` as users get them: in a new array, and never as logits."""
+        if self._has_logit_thresholds(data):
+            return (ClassScores if self.task == "multiclass" else LabelScores).probabilities(thresholds)
         # Adding 0 turns -0 into 0: which of the two stands for both depends on the order of the rows.
-        return [each._replace(thresholds=np.add(each.thresholds, 0.0, dtype=np.float64)) for each in classes]
+        return np.add(thresholds, 0.0, dtype=np.float64) if self.thresholds is None else thresholds.copy()
+
+    def _has_logit_thresholds(self, data: Data) -> bool:
+        return self.thresholds is None and self._are_logits(data)
+
+    def _warn_of_saturated_thresholds(self, data: Data) -> None:
+        data.warn(
+            f"{type(self).__name__}: the scores were read as logits, and are so large that the {self._squashing} turns "
+            "the returned thresholds into 0 or 1. Pass from_logits=False to get thresholds on the scores' own scale."
+        )
+
+    @property
+    def _squashing(self) -> str:
+        return "softmax" if self.task == "multiclass" else "sigmoid"
 
     def _warn_of_absent(self, data: Data, classes: list[ThresholdCounts], side: str, outcome: str) -> None:
         """Warns of the classes that have no `side`, "positives" or "negatives"."""
@@ -148,13 +185,33 @@ class Area(Ranked):
     """One number for each class's curve, or their average."""
 
     higher_is_better = True
+    skip_absent = False
     _returns_thresholds = False
+    _area_name: ClassVar[str]
 
-    def _summarised(self, classes: list[ThresholdCounts], area: Callable[[ThresholdCounts], float]) -> np.ndarray:
-        areas = np.array([area(counts) for counts in classes], np.float64)
-        if self.task == "binary" or self.average == "micro":
+    def _summarised(
+        self, data: Data, area: Callable[[ThresholdCounts], float], needs: tuple[str, ...], absent: float
+    ) -> np.ndarray:
+        """The areas, or their average.
+
+        Args:
+            data: as given to `finish`.
+            area: the area of a class that has all that it `needs`.
+            needs: "positives", and perhaps "negatives".
+            absent: the value of any other class, unless `skip_absent` makes that NaN.
+        """
+        classes, single = self._class_counts(data), self.task == "binary" or self.average == "micro"
+        absent = np.nan if self.skip_absent else absent
+        defined = [all(getattr(counts, side) for side in needs) for counts in classes]
+        areas = np.array([area(counts) if ok else absent for counts, ok in zip(classes, defined, strict=True)], float)
+        if not all(defined) and not (self.skip_absent and any(defined)):
+            outcome = "is NaN there and left out of averages" if np.isnan(absent) else "counts as 0"
+            advice = ". Pass skip_absent=True to leave those out without this warning" * (not single and any(defined))
+            for side in needs:
+                self._warn_of_absent(data, classes, side, f"the {self._area_name} {outcome}{advice}")
+        if single:
             return areas[0]
-        empty = 0.0 if self.average == "weighted" else np.nan
+        empty = 0.0 if self.average == "weighted" and not self.skip_absent else np.nan
         return self._averaged(areas, np.array([counts.positives for counts in classes]), empty=empty)
 
 
@@ -169,7 +226,13 @@ class Curve(Ranked):
         raise NotImplementedError
 
     def _curves(self, data: Data, classes: list[ThresholdCounts]) -> Any:
-        classes = self._as_returned(data, classes)
+        if (
+            not data.is_batch
+            and self._has_logit_thresholds(data)
+            and any(map(score_checks.saturated_thresholds, classes))
+        ):
+            self._warn_of_saturated_thresholds(data)
+        classes = [each._replace(thresholds=self._as_returned(data, each.thresholds)) for each in classes]
         if isinstance(self.thresholds, tuple):  # back in the order in which they were given
             given = np.argsort(np.argsort(self.thresholds))
             classes = [c._replace(thresholds=c.thresholds[given], tp=c.tp[given], fp=c.fp[given]) for c in classes]
@@ -198,7 +261,7 @@ class Curve(Ranked):
     def undefined_value(self) -> Any:
         if self.thresholds is None:
             return tuple([[np.nan] * self._columns] * 3 if self._per_class else [np.nan] * 3)
-        thresholds = np.full(len(logit_rules.grid(self.thresholds)), np.nan)
+        thresholds = np.full(self._grid_size, np.nan)
         points = len(thresholds) + (not self._descends)
         return *np.full((2, self._columns, points) if self._per_class else (2, points), np.nan), thresholds
 
@@ -235,15 +298,26 @@ class Curve(Ranked):
 
 
 class OperatingPoint(Ranked):
-    """The best value that a condition allows and the threshold that gives it. A subclass gives `_point`."""
+    """The best recall that a condition allows, and the threshold that gives it. A subclass gives `_best`."""
 
-    def _point(self, counts: ThresholdCounts) -> tuple[float, float]:
+    def _best(self, counts: ThresholdCounts) -> int | None:
+        """The position of the best threshold, or None if none meets the condition."""
         raise NotImplementedError
 
+    def _no_threshold(self) -> float:
+        """What stands for the threshold if none meets the condition."""
+        return np.nan
+
     def finish(self, data: Data) -> tuple[np.ndarray, np.ndarray]:
-        classes = self._as_returned(data, self._class_counts(data))
-        values, thresholds = np.array([self._point(counts) for counts in classes], np.float64).T.copy()
-        return values, thresholds
+        classes = self._class_counts(data)
+        recalls, thresholds, found = np.zeros(len(classes)), np.zeros(len(classes)), np.zeros(len(classes), bool)
+        for number, counts in enumerate(classes):
+            if (best := self._best(counts)) is not None:
+                recalls[number] = counts.tp[best] / max(counts.positives, 1)
+                thresholds[number], found[number] = counts.thresholds[best], True
+        if self._has_logit_thresholds(data) and score_checks.saturated(thresholds).any():
+            self._warn_of_saturated_thresholds(data)
+        return recalls, np.where(found, self._as_returned(data, thresholds), self._no_threshold())
 
     def undefined_value(self) -> Any:
         return super().undefined_value(), super().undefined_value()
@@ -290,6 +364,7 @@ class MulticlassArea(Area, task="multiclass"):
         validate_args: bool = True,
         *,
         from_logits: bool | None = None,
+        skip_absent: bool = False,
         **kwargs: Any,
     ) -> None:
         self._initialise(locals())
@@ -305,6 +380,7 @@ class MultilabelArea(Area, task="multilabel"):
         validate_args: bool = True,
         *,
         from_logits: bool | None = None,
+        skip_absent: bool = False,
         **kwargs: Any,
     ) -> None:
         self._initialise(locals())

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.arrays import HALVES, Array
+from ...kernels.dispatch import send
 
 Thresholds = int | tuple[float, ...]
 
@@ -51,14 +52,19 @@ def levels(scores: Tensor, thresholds: Thresholds, logits: bool) -> Tensor:
 
 @functools.lru_cache(64)
 def _grid_cuts(thresholds: Thresholds, logits: bool, dtype: torch.dtype, device: torch.device) -> Tensor:
-    cuts = sorted(grid(thresholds).tolist())
+    """The ascending values that a score of this dtype must reach, one for each threshold."""
+    probabilities = np.sort(grid(thresholds))
     if logits:
-        cuts = [_at_least(_logit(cut), dtype) for cut in cuts]
+        exact = torch.from_numpy(np.fromiter(map(_logit, probabilities.tolist()), np.float64))
+        cuts = exact.to(dtype)
+        cuts = torch.where(cuts.double() >= exact, cuts, cuts.nextafter(cuts.new_tensor(math.inf)))
     else:
+        given = torch.from_numpy(probabilities)
         if isinstance(thresholds, int) and dtype == torch.float32:  # TorchMetrics' grid, to the last bit
-            cuts = torch.linspace(0, 1, thresholds, dtype=dtype, device="cpu").tolist()
-        cuts = sorted(cut or _at_least(LOWEST, dtype) for cut in cuts)  # every probability reaches 0
-    return torch.tensor(cuts, dtype=dtype, device="cpu").to(device)
+            given = torch.linspace(0, 1, thresholds, dtype=dtype, device="cpu")
+        cuts = given.to(dtype).masked_fill(given == 0, _at_least(LOWEST, dtype))  # every probability reaches 0
+        cuts = torch.from_numpy(np.sort(cuts.numpy()))
+    return send(cuts, device)
 
 
 def _logit(probability: float) -> float:

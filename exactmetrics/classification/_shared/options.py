@@ -21,6 +21,12 @@ Normalize = Literal["true", "pred", "all", "none"] | None
 ThresholdsArgument = int | Sequence[float] | Tensor | None
 Weights = Literal["linear", "quadratic", "none"] | None
 
+MAX_THRESHOLDS = 10**7
+MAX_BINS = 10**6
+MAX_MATRIX_CLASSES = 2**15  # a matrix of 8.6 GB
+MAX_CLASS_THRESHOLDS = 2**28  # classes times thresholds; again 8.6 GB of counts
+FEWER_THRESHOLDS = "Pass fewer, or thresholds=None for the exact curve."
+
 
 def _fraction(value: Any, name: str) -> float:
     if getattr(value, "ndim", None) == 0:
@@ -46,10 +52,22 @@ def _zero_division(value: Any, name: str) -> float:
     return float(value)
 
 
+def _at_most(count: int, limit: int, name: str, fix: str) -> int:
+    if count > limit:
+        raise InputError(f"`{name}` asks for {count:,} bins, but the limit is {limit:,}. {fix}")
+    return count
+
+
+def _n_bins(value: Any, name: str) -> int:
+    return _at_most(whole_number(value, name), MAX_BINS, name, "A bin needs many samples; 10 to 100 bins are usual.")
+
+
 def _thresholds(value: Any, name: str) -> Thresholds:
     if isinstance(value, numbers.Integral):
-        return whole_number(value, name, 2)
-    values = as_tensor(value, name).cpu().double().numpy()
+        return _at_most(whole_number(value, name, 2), MAX_THRESHOLDS, name, FEWER_THRESHOLDS)
+    given = as_tensor(value, name)
+    _at_most(given.numel(), MAX_THRESHOLDS, name, FEWER_THRESHOLDS)
+    values = given.cpu().double().numpy()
     if values.ndim != 1 or not len(values) or np.isnan(values).any():
         raise InputError(f"`{name}` must be None, an integer from 2 up, or a flat list of numbers, got {value!r}.")
     return tuple(values.tolist())
@@ -71,12 +89,13 @@ CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "min_precision": _fraction,
     "min_specificity": _fraction,
     "multidim_average": _choice("global", "samplewise"),
-    "n_bins": whole_number,
+    "n_bins": _n_bins,
     "norm": _choice("l1", "l2", "max"),
     "normalization": _choice("sigmoid", None),
     "normalize": _choice("true", "pred", "all", "none", None),
     "num_classes": partial(whole_number, minimum=2),
     "num_labels": whole_number,
+    "skip_absent": _choice(False, True),
     "threshold": _fraction,
     "thresholds": _optional(_thresholds),
     "top_k": whole_number,
