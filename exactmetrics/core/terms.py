@@ -72,12 +72,12 @@ class Max(Term):
 
 
 def weighted(values: Tensor, weights: Tensor | None) -> Term:
-    """Two totals: of the exact products with the weights (by default ones), and of the weights. Dtypes may vary."""
+    """Two exact totals: the sum of values times weights (by default ones), and the sum of the weights."""
     return Term(_WEIGHTED, values, None, weights)
 
 
 def moments(x: Tensor, y: Tensor) -> Term:
-    """For each column of two (samples, columns) tensors, five totals: of x, y and the exact xx, xy and yy."""
+    """Five exact totals for each column of two (samples, columns) tensors: the sums of x, y, xx, xy and yy."""
     return Term(Spec("moments", x.shape[1], 5), x, None, y)
 
 

@@ -1,4 +1,4 @@
-"""Everything that crosses ranks. No other package touches `torch.distributed`."""
+"""All communication between ranks. No other package touches `torch.distributed`."""
 
 from .gather import all_gather
 from .peers import Peers

@@ -1,4 +1,4 @@
-"""Nested plain data to bytes and back, without pickle.
+"""Converts nested plain data to bytes and back, without pickle.
 
 The layout is an 8-byte length, that much JSON, then the raw bytes of each array, all aligned to 16 bytes.
 In the JSON, an object with one key stands for what JSON lacks: a tuple, a dict, bytes or an array.
@@ -34,7 +34,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def encode(value: Any) -> np.ndarray:
-    """Packs numbers, strings, None, tensors and arrays, in any nest of lists, tuples and dicts."""
+    """Packs numbers, strings, None, tensors and arrays, nested in lists, tuples and dicts."""
     buffers: list[tuple[int, np.ndarray]] = []
     end = 0
 

@@ -1,4 +1,4 @@
-"""Waiting for the ranks of a process group, without harm to the group if one of them never comes."""
+"""Waits for all ranks of a process group and detects dead ones. The group stays usable if a rank never arrives."""
 
 import contextlib
 import logging
@@ -18,7 +18,7 @@ EVERY_RANK = (
 
 _PATIENCE = 60.0  # seconds of waiting before the log says why; a group's own timeout is often half an hour
 _UNUSED_TAG = 0x6578_6163
-_roll_calls: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()  # completed ones
+_roll_calls: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()  # how many so far
 
 
 def backends(group: dist.ProcessGroup) -> dict[str, str]:
@@ -34,7 +34,7 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
 
 
 def own_timeout(group: dist.ProcessGroup) -> float:
-    """The seconds that the group was built to wait. torch has no public way to ask; the store's is a close guess."""
+    """The seconds that the group was built to wait. That is private in torch; the fallback is the store's."""
     try:
         limit = group._get_backend(torch.device(next(iter(backends(group))))).options._timeout
     except (AttributeError, RuntimeError):
@@ -43,10 +43,10 @@ def own_timeout(group: dist.ProcessGroup) -> float:
 
 
 class LivenessCheck:
-    """One wait for other ranks. Now and then it looks whether they are still alive."""
+    """Times one wait for other ranks, and checks at growing intervals whether they are still alive."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group, self.start, self.next_look = group, time.monotonic(), 1.0
+        self.group, self.start, self.next_check = group, time.monotonic(), 1.0
 
     @property
     def waited(self) -> float:
@@ -54,16 +54,16 @@ class LivenessCheck:
 
     def dead_rank(self) -> int | None:
         """A rank whose connection has closed. A slow rank is never taken for a dead one."""
-        if self.waited < self.next_look:
+        if self.waited < self.next_check:
             return None
-        self.next_look = self.waited + min(self.waited / 2, 30)
+        self.next_check = self.waited + min(self.waited / 2, 30)
         # Only gloo can be asked, and not while it checks sequence numbers or connects on demand.
         special = dist.get_debug_level() == dist.DebugLevel.DETAIL or "TORCH_GLOO_LAZY_INIT" in os.environ
         if special or backends(self.group).get("cpu") != "gloo":
             return None
         for rank, source in enumerate(dist.get_process_group_ranks(self.group)):
             try:
-                if source != dist.get_rank():  # nothing is ever sent with this tag, but a closed socket refuses
+                if source != dist.get_rank():  # nothing is ever sent with this tag, but a closed socket raises
                     dist.irecv(torch.empty(1, device="cpu"), source, self.group, _UNUSED_TAG)
             except RuntimeError:
                 return rank
@@ -71,16 +71,16 @@ class LivenessCheck:
 
 
 def roll_call(group: dist.ProcessGroup, timeout: float | None) -> None:
-    """Returns once every rank has come.
+    """Returns once every rank has called it.
 
-    A collective that was posted cannot be taken back, and would pair up with whatever the other ranks post
+    A collective that has started cannot be cancelled, and would be matched with whichever one the other ranks start
     next. So the ranks first meet at a counter in the group's store, where giving up is harmless.
     """
-    # A counter for each call: what a killed job left in a store that outlives it then holds nobody up.
+    # Each call has its own counter, so a count left in the store by a killed job cannot block later calls.
     store, number, size = store_of(group), _roll_calls.get(group, 0), group.size()
     key, liveness_check = f"exactmetrics/roll call {number}", LivenessCheck(group)
     limit = own_timeout(group) if timeout is None else timeout
-    arrived, told = store.add(key, 1), False
+    arrived, logged = store.add(key, 1), False
     try:
         while arrived < size:
             if (dead := liveness_check.dead_rank()) is not None:
@@ -90,7 +90,7 @@ def roll_call(group: dist.ProcessGroup, timeout: float | None) -> None:
                     f"Only {arrived} of {size} ranks came within {limit:g} s: the others died, are slow "
                     f"(raise `timeout=`), or did not make this call. {EVERY_RANK}"
                 )
-            if not told and (told := liveness_check.waited > _PATIENCE):
+            if not logged and (logged := liveness_check.waited > _PATIENCE):
                 waiting = f"Rank {group.rank()} is still waiting for {size - arrived} of {size} ranks."
                 logging.getLogger("exactmetrics").warning("%s %s", waiting, EVERY_RANK)
             time.sleep(min(0.1, 1e-4 + liveness_check.waited / 20))
@@ -108,10 +108,10 @@ def roll_call(group: dist.ProcessGroup, timeout: float | None) -> None:
 
 
 def _withdraw(store: dist.Store, key: str, group: dist.ProcessGroup) -> bool:
-    """Takes this rank off the count, unless the last rank has come meanwhile."""
+    """Subtracts this rank from the counter. Returns False instead if all ranks have arrived in the meantime."""
     while int(seen := store.get(key).decode()) < group.size():
-        # The store's reply to a swap is ambiguous if two ranks write the same value. Leading zeros sign it.
-        signed = "0" * (group.rank() + 1) + str(int(seen) - 1)
-        if store.compare_set(key, seen, signed).decode() == signed:
+        # If two ranks wrote the same value, neither would know whose swap won. Leading zeros identify the writer.
+        marked = "0" * (group.rank() + 1) + str(int(seen) - 1)
+        if store.compare_set(key, seen, marked).decode() == marked:
             return True
     return False

@@ -1,7 +1,7 @@
-"""A conversation among ranks in which nobody is left waiting.
+"""Collectives in which an error on one rank is raised on all ranks, so that none is left waiting.
 
-Every step opens with a header of one fixed size from every rank. Whatever point the others have reached,
-a header is therefore what they wait for, and a rank that fails can tell them in its own.
+Every step starts by gathering a fixed-size header from every rank. Whichever step the other ranks have reached, they
+are therefore waiting for a header, and a rank that fails reports its error in the header that it sends.
 """
 
 import hashlib
@@ -46,13 +46,13 @@ class Peers:
         self.transport, self.topic, self.confirm = transport, topic, confirm
         self.rank, self.size = transport.rank, transport.size
         self._code = int.from_bytes(hashlib.sha256(topic.encode()).digest()[:7], "little")
-        self._listening = self.size > 1  # false while in the transport, and after a failure known to all
+        self._can_report = self.size > 1  # False during a collective, and once all ranks know of a failure
 
     def __enter__(self) -> "Peers":
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        if not self._listening:
+        if not self._can_report:
             return
         if error is None and self.confirm:
             self._open(_Step.DONE)
@@ -76,9 +76,9 @@ class Peers:
         return self.transport.alike(lambda: rule([codec.decode(message) for message in messages]))
 
     def reduce(self, values: np.ndarray, reduction: Reduction = "sum", announced: bool = False) -> np.ndarray:
-        """The sum or maximum over ranks of an int64 array. Integers add up alike in any order.
+        """The sum or maximum over ranks of an int64 array. Integer sums do not depend on the order.
 
-        `announced` saves the header, straight after a `gather` that has settled the array's shape.
+        Pass `announced` to skip the header, directly after a `gather` in which the ranks agreed on the array's shape.
         """
         if self.size == 1:
             return values
@@ -87,7 +87,7 @@ class Peers:
             self._agree(_Step.REDUCE, list(values.shape))
         if not len(flat):
             return values
-        return self._carry(self.transport.all_reduce, flat, reduction).cpu().numpy().reshape(values.shape)
+        return self._run(self.transport.all_reduce, flat, reduction).cpu().numpy().reshape(values.shape)
 
     def route(self, rows: np.ndarray, destinations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Sends each entry of a 1-D array to a rank. Returns the entries received and their senders.
@@ -101,44 +101,44 @@ class Peers:
         raw = torch.from_numpy(rows[order].view(np.uint8).reshape(len(rows), rows.itemsize))
         self._agree(_Step.ROUTE, rows.itemsize)
         ones = [1] * self.size
-        receive = self._carry(self.transport.all_to_all, torch.from_numpy(send), ones, ones).tolist()
-        received = self._carry(self.transport.all_to_all, raw, send.tolist(), receive).cpu().numpy()
+        receive = self._run(self.transport.all_to_all, torch.from_numpy(send), ones, ones).tolist()
+        received = self._run(self.transport.all_to_all, raw, send.tolist(), receive).cpu().numpy()
         return received.reshape(-1).view(rows.dtype), np.repeat(np.arange(self.size), receive)
 
     def gather_bytes(self, raw: Tensor, sizes: list[int], same_device_type: bool = False) -> list[Tensor]:
-        """Every rank's row of bytes, straight after a `gather` that has settled their `sizes`.
+        """Every rank's row of bytes, directly after a `gather` in which the ranks exchanged their `sizes`.
 
         With `same_device_type`, known to hold on all ranks, the bytes need not pass through the host.
         """
         transport = self.transport.near(raw.device) if same_device_type else self.transport
         width = codec.aligned(max(sizes))
-        if width * self.size > 2 * sum(sizes) + 2**20:  # padding would dwarf the content
+        if width * self.size > 2 * sum(sizes) + 2**20:  # padding to one size would cost more than the content
             rows = [raw if rank == self.rank else raw.new_empty(size) for rank, size in enumerate(sizes)]
-            return [self._carry(transport.broadcast, row, rank) if len(row) else row for rank, row in enumerate(rows)]
+            return [self._run(transport.broadcast, row, rank) if len(row) else row for rank, row in enumerate(rows)]
         if not width:
             return [raw] * self.size
         padded = raw if len(raw) == width else torch.nn.functional.pad(raw, (0, width - len(raw)))
-        gathered = self._carry(transport.all_gather, padded)
+        gathered = self._run(transport.all_gather, padded)
         return [row[:size] for row, size in zip(gathered, sizes, strict=True)]
 
-    def _agree(self, step: _Step, terms: Any) -> None:
-        messages = self._open(step, terms)
+    def _agree(self, step: _Step, form: Any) -> None:
+        messages = self._open(step, form)
         if self.transport.alike(lambda: len({message.tobytes() for message in messages})) > 1:
             raise SyncError(f"The ranks hold statistics of different shapes in {self.topic}.")
 
     def _open(self, step: _Step, value: Any = None) -> Any:
-        """Opens a step and returns every rank's message. Raises, on every rank alike, if they cannot go on."""
+        """Starts a step and returns every rank's message. If one failed or is in another step, all ranks raise."""
         fields, messages = self._exchange(step, value)
         topics, steps = fields[:, 0], fields[:, 1]
         if (steps == _Step.FAILED).any():
-            self._listening = False
+            self._can_report = False
             rank = int(np.argmax(steps == _Step.FAILED))
             kind, text = codec.decode(messages[rank])
             raise _RELAYED.get(kind, SyncError)(f"Rank {rank} failed with {kind}: {text}")
         if (differs := (topics != topics[0]) | (steps != steps[0])).any():
             rank = int(np.argmax(differs))
             _, names = self._exchange(step, self.topic)
-            self._listening = False
+            self._can_report = False
             raise SyncError(
                 f"The ranks disagree: rank 0 is in {codec.decode(names[0])}, but rank {rank} is in "
                 f"{codec.decode(names[rank])}. Every rank must build the same metrics with the same arguments, "
@@ -153,15 +153,15 @@ class Peers:
         header[:_FIELD_BYTES].view(np.int64)[:3] = self._code, step, len(message)
         if len(message) <= room:
             header[_FIELD_BYTES : _FIELD_BYTES + len(message)] = message
-        headers = self._carry(self.transport.all_gather, torch.from_numpy(header)).cpu().numpy()
+        headers = self._run(self.transport.all_gather, torch.from_numpy(header)).cpu().numpy()
         fields = headers[:, :_FIELD_BYTES].view(np.int64)
         if fields[:, 2].max() <= room:
             return fields, headers[:, _FIELD_BYTES:]
         rows = self.gather_bytes(torch.from_numpy(message), fields[:, 2].tolist())
         return fields, [row.cpu().numpy() for row in rows]
 
-    def _carry(self, collective: Callable[..., Tensor], *args: Any) -> Tensor:
-        listening, self._listening = self._listening, False  # if it breaks, there is nobody left to tell
+    def _run(self, collective: Callable[..., Tensor], *args: Any) -> Tensor:
+        can_report, self._can_report = self._can_report, False  # if it raises, no header can be sent any more
         result = collective(*args)
-        self._listening = listening
+        self._can_report = can_report
         return result

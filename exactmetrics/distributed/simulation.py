@@ -1,4 +1,4 @@
-"""Many ranks in one process: a thread for each, and shared memory for a transport."""
+"""Simulates many ranks in one process. Each is a thread, and they exchange data through shared memory."""
 
 import numbers
 import threading
@@ -44,12 +44,12 @@ def simulate(world_size: int, fn: Callable[[int], T]) -> list[T]:
         simulated.set(_ThreadTransport(world, rank))
         world.turns[rank].acquire()
         try:
-            callers_filters.__exit__(None, None, None)  # the rank before may be waiting under filters of its own
+            callers_filters.__exit__(None, None, None)  # start from the caller's filters, not the previous rank's
             with warnings.catch_warnings():
                 results[rank] = fn(rank)
         except BaseException as error:
             errors.append(error)
-        world.gone.add(rank)
+        world.finished.add(rank)
         world.pass_turn(rank)
 
     threads = [threading.Thread(target=run, args=(rank,), daemon=True) for rank in range(world_size)]
@@ -66,13 +66,13 @@ def simulate(world_size: int, fn: Callable[[int], T]) -> list[T]:
 
 
 class _World:
-    """Hands one turn round the ranks. A collective is complete when the turn has been round once."""
+    """Lets one rank run at a time, in rank order. A collective is complete when every rank has had its turn."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.turns = [threading.Semaphore(0) for _ in range(size)]
-        self.gone: set[int] = set()
-        self.offers: list[Any] = []
+        self.finished: set[int] = set()
+        self.inputs: list[Any] = []
         self.outcome: list[Any] = []
         self.alike: list[Any] = []
 
@@ -80,21 +80,21 @@ class _World:
         for step in range(1, self.size + 1):
             following = (rank + step) % self.size
             if following == 0:
-                self.offers, self.outcome, self.alike = [], [], []
-            if following not in self.gone:
+                self.inputs, self.outcome, self.alike = [], [], []
+            if following not in self.finished:
                 self.turns[following].release()
                 return
 
-    def meet(self, rank: int, offer: Any, combine: Callable[[list[Any]], T]) -> T:
-        offers, outcome = self.offers, self.outcome
-        offers.append(offer)
-        if len(offers) == self.size:
-            outcome.append(combine(offers))
+    def meet(self, rank: int, given: Any, combine: Callable[[list[Any]], T]) -> T:
+        inputs, outcome = self.inputs, self.outcome
+        inputs.append(given)
+        if len(inputs) == self.size:
+            outcome.append(combine(inputs))
         with warnings.catch_warnings():  # puts this rank's filters back when its turn comes again
             self.pass_turn(rank)
             self.turns[rank].acquire()
         if not outcome:
-            raise SyncError(f"Rank {min(self.gone)} ended without making this call. {EVERY_RANK}")
+            raise SyncError(f"Rank {min(self.finished)} ended without making this call. {EVERY_RANK}")
         return outcome[0]
 
 
@@ -103,7 +103,7 @@ class _ThreadTransport(Transport):
         self.world, self.rank, self.size = world, rank, world.size
 
     def alike(self, work: Callable[[], Any]) -> Any:
-        # Done by every rank, work that grows with the ranks would make a large world take minutes.
+        # Do it once for all ranks. It grows with the world size, so repeating it on each would take minutes.
         if not self.world.alike:
             self.world.alike.append(work())
         return self.world.alike[0]
@@ -112,22 +112,22 @@ class _ThreadTransport(Transport):
         return self.world.meet(self.rank, row.cpu(), torch.stack).clone()
 
     def all_reduce(self, values: Tensor, reduction: Reduction) -> Tensor:
-        def reduce(offers: list[Tensor]) -> Tensor:
-            total = offers[0].clone()
-            for offer in offers[1:]:
-                (torch.add if reduction == "sum" else torch.maximum)(total, offer, out=total)
+        def reduce(inputs: list[Tensor]) -> Tensor:
+            total = inputs[0].clone()
+            for given in inputs[1:]:
+                (torch.add if reduction == "sum" else torch.maximum)(total, given, out=total)
             return total
 
         return self.world.meet(self.rank, values.cpu(), reduce).clone()
 
     def all_to_all(self, values: Tensor, send: list[int], receive: list[int]) -> Tensor:
-        def deal(offers: list[tuple[Tensor, np.ndarray]]) -> tuple[Tensor, ...]:
-            rows, destinations = (torch.cat([torch.as_tensor(offer[i]) for offer in offers]) for i in (0, 1))
+        def deal(inputs: list[tuple[Tensor, np.ndarray]]) -> tuple[Tensor, ...]:
+            rows, destinations = (torch.cat([torch.as_tensor(given[i]) for given in inputs]) for i in (0, 1))
             sizes = destinations.bincount(minlength=self.size).tolist()
             return rows[destinations.argsort(stable=True)].split(sizes)
 
-        offer = (values.cpu(), np.repeat(np.arange(self.size), send))
-        return self.world.meet(self.rank, offer, deal)[self.rank]
+        given = (values.cpu(), np.repeat(np.arange(self.size), send))
+        return self.world.meet(self.rank, given, deal)[self.rank]
 
     def broadcast(self, values: Tensor, source: int) -> Tensor:
-        return self.world.meet(self.rank, values.cpu(), lambda offers: offers[source].clone()).clone()
+        return self.world.meet(self.rank, values.cpu(), lambda inputs: inputs[source].clone()).clone()

@@ -1,4 +1,4 @@
-"""One body of code for two kinds of array: NumPy's on a CPU, where they are several times faster, else torch's."""
+"""Lets one piece of code run on NumPy arrays on the host, where they are several times faster, and else on tensors."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ SMALL = 2**14  # entries; below this, calls cost more than arithmetic
 
 
 def native(values: Tensor) -> Array:
-    """The array to work on. Half precision becomes float32, which holds the same values."""
+    """A NumPy view of a tensor on the host, else the tensor. Half precision becomes float32, without rounding."""
     if values.dtype in HALVES:
         values = values.float()
     return values.numpy() if can_read(values) else values
@@ -34,7 +34,7 @@ def bits(*masks: Array) -> Array:
 
 
 def winners(scores: Array) -> Array:
-    """The first place of the highest score along the second axis."""
+    """The argmax along the second axis; of tied scores, the first."""
     if scores.ndim == 2 or type(scores) is not np.ndarray:
         return scores.argmax(1)
     # An argmax would first transpose the whole array. Maxima along an outer axis run at the speed of memory.

@@ -1,8 +1,8 @@
-"""The fast way to exact sums on the CPU.
+"""Fast exact sums on the CPU.
 
-The floats of one block seldom span more than a hundred bits. Cut at common places they become a few arrays of
-small whole numbers, which float64 adds and multiplies without rounding, in whatever order NumPy or BLAS likes.
-`add_sums` and `add_products` return False, having added nothing, for a block that spans too many.
+The floats of one block seldom span more than a hundred bits. Splitting them all at the same bit positions gives a few
+arrays of small whole numbers, the *digits*. float64 adds and multiplies those without rounding, in whatever order NumPy
+or BLAS chooses. For a block that spans too many bits, `add_sums` and `add_products` add nothing and return False.
 """
 
 import functools
@@ -67,7 +67,7 @@ def add_integer(limbs: np.ndarray, whole: int, position: int) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _pairings(counts: tuple[int, ...], pairs: Pairs) -> tuple[np.ndarray, ...]:
-    """Each digit's factor and its place in it; then, for each product of two digits, its pair and the two."""
+    """Index arrays: each digit's factor and place; then each needed product's pair, left digit and right digit."""
     owner = np.repeat(np.arange(len(counts)), counts)
     place = np.concatenate([np.arange(count) for count in counts])
     return owner, place, *np.nonzero([np.outer(owner == a, owner == b) for a, b in pairs])
@@ -81,7 +81,7 @@ def _deposit(limbs: np.ndarray, starts: np.ndarray, wholes: np.ndarray, position
 
 
 def _cut(values: np.ndarray, bits: int) -> tuple[int, np.ndarray] | None:
-    """An exponent, and whole numbers of at most 2**bits in size, digit d weighing 2**(exponent + bits * d).
+    """Splits values into digits of at most 2**bits. Returns (e, digits), where digit d weighs 2**(e + bits * d).
 
     No step rounds: the scales are powers of two, and a float less its nearest whole number is again a float.
     """
@@ -91,9 +91,9 @@ def _cut(values: np.ndarray, bits: int) -> tuple[int, np.ndarray] | None:
         values = values.astype(np.float64)
     elif values.itemsize < 4:
         values = values.astype(np.float32)
-    if (reach := _reach(values)) is None:
+    if (exponents := _exponent_range(values)) is None:
         return None
-    low, high = reach
+    low, high = exponents
     if low < -80 or high > 40:  # float32 could underflow, or not hold the scale
         values = values.astype(np.float64, copy=False)
     last = (high - low - 1) // bits
@@ -105,15 +105,15 @@ def _cut(values: np.ndarray, bits: int) -> tuple[int, np.ndarray] | None:
     return low, digits
 
 
-def _reach(values: np.ndarray) -> tuple[int, int] | None:
-    """Exponents (a, b), if they are moderate, such that every value is a multiple of 2**a and below 2**b in size."""
+def _exponent_range(values: np.ndarray) -> tuple[int, int] | None:
+    """Exponents (a, b) such that every value is a multiple of 2**a and below 2**b in size; None if extreme."""
     unsigned, fraction, bias = _FORMATS[values.itemsize]
     sizes = values.view(unsigned) << unsigned(1)  # without the sign, bits sort as sizes do
     largest, smallest = sizes.item(sizes.argmax()), sizes.item(sizes.argmin())
     if not largest:
         return 0, 1
     if not smallest:
-        sizes -= unsigned(1)  # zeros wrap round, out of the way
+        sizes -= unsigned(1)  # zeros wrap round to the largest integer, so argmin skips them
         smallest = sizes.item(sizes.argmin()) + 1
     low, high = (smallest >> fraction + 1) - bias - fraction, (largest >> fraction + 1) - bias + 1
     finite = high <= bias + 1

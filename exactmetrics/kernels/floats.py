@@ -1,8 +1,9 @@
 """Exact sums of floats and of their products, as int64 limbs that can be SUM-reduced in any order.
 
-Every finite float64 is an integer multiple of 2**-1075. A total is that integer in base 2**32: limb i weighs
-2**(32 * i - 1075). The top limbs leave room for 2**64 addends of the largest float, and four plain counters
-follow them. A wide total, for products, has twice the limbs and a unit of 2**-2150.
+Every finite float64 is an integer multiple of 2**-1075. A total is that integer in base 2**32, and its digits are
+called *limbs*: limb i weighs 2**(32 * i - 1075). The top limbs leave room for 2**64 addends of the largest float.
+Four counters follow them, of the finite, NaN, +inf and -inf addends. A wide total, for products, has twice the limbs
+and a unit of 2**-2150.
 
 No limb of a total that leaves this module exceeds 2**43 in size, so 2**20 ranks can add theirs in int64.
 After `carry` none exceeds 2**33.
@@ -29,8 +30,8 @@ ONE, X, Y = range(3)  # the factors that `products` can pair
 
 _POINT = 1075
 _LOW = 2**32 - 1
-_LOOSE = 2**43
-_SHORT = 2**6  # so few addends leave the limbs below _LOOSE, and so few blocks leave them within int64
+_LARGEST_LIMB = 2**43  # limbs may grow to this before they are carried
+_CARRY_EVERY = 2**6  # this many addends keep the limbs below _LARGEST_LIMB, and this many blocks keep them within int64
 _HOST_BLOCK, _DEVICE_BLOCK = 2**16, 2**24  # elements; the first is the most that `digits` takes
 
 
@@ -96,7 +97,7 @@ def _unpack(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _deposit(totals: Tensor, starts: Tensor, mantissa: Tensor, position: Tensor) -> None:
-    """Shifted to a limb's edge, a mantissa spans three limbs."""
+    """Adds each `mantissa * 2**position` to its total. Aligned to limb boundaries, a mantissa spans three limbs."""
     flat, limb, shift = totals.view(-1), (starts + (position >> 5)).reshape(-1), position & 31
     low, high = ((mantissa & _LOW) << shift).reshape(-1), ((mantissa >> 32) << shift).reshape(-1)
     flat.index_add_(0, limb, low & _LOW)
@@ -145,7 +146,7 @@ def products(x: Tensor, y: Tensor | None, pairs: Pairs) -> Tensor:
 def add(a: Tensor, b: Tensor) -> Tensor:
     """The sum of two arrays of totals. The host can see whether a carry is needed; a device always carries."""
     totals = a.numpy() + b.numpy()
-    if totals.size and max(totals.item(totals.argmax()), -totals.item(totals.argmin())) > _LOOSE:
+    if totals.size and max(totals.item(totals.argmax()), -totals.item(totals.argmin())) > _LARGEST_LIMB:
         carry(totals)
     return torch.from_numpy(totals)
 
@@ -209,7 +210,7 @@ def _blocks(rows: int, length: int, elements: int) -> Iterator[tuple[slice, slic
             yield slice(row, row + step), slice(start, start + elements)
 
 
-# On the host: by digits where a block allows it, else as on a device.
+# On the host: with `digits` where a block allows it, else with the code of the device versions.
 
 
 def _sum_on_host(values: np.ndarray, cells: np.ndarray | None, size: int, width: int) -> np.ndarray:
@@ -233,9 +234,9 @@ def _sum_on_host(values: np.ndarray, cells: np.ndarray | None, size: int, width:
         else:
             flat = (bins + np.arange(0, len(into) * size, size)[:, None]).ravel()
             into[:, :, COUNT] += np.bincount(flat, minlength=len(into) * size).reshape(-1, size)
-        if number % _SHORT == 0:
+        if number % _CARRY_EVERY == 0:
             carry(into)
-    return result if length <= _SHORT else carry(result)
+    return result if length <= _CARRY_EVERY else carry(result)
 
 
 def _products_on_host(x: np.ndarray, y: np.ndarray, pairs: Pairs) -> np.ndarray:
@@ -259,7 +260,7 @@ def _products_on_host(x: np.ndarray, y: np.ndarray, pairs: Pairs) -> np.ndarray:
 
 
 def _set_product(total: np.ndarray, a: float, b: float) -> None:
-    """Makes an empty total that of one finite number. Python's integers do this in a fraction of NumPy's time."""
+    """Sets an empty total to the finite product a * b. Python's integers do this much faster than NumPy."""
     (a, a_scale), (b, b_scale) = a.as_integer_ratio(), b.as_integer_ratio()
     digits.add_integer(total, a * b, _point(len(total)) + 1 - (a_scale * b_scale).bit_length())
     total[COUNT] = 1

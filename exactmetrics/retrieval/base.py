@@ -18,7 +18,7 @@ from ..kernels import floats
 from ..kernels.arrays import host
 from ..search.pairs import places
 from ._engine import formulas
-from ._engine.formulas import EMPTY_ACTIONS, Ranks
+from ._engine.formulas import EMPTY_ACTIONS, Hits
 from ._engine.ties import TIES_DECIDE
 
 Aggregation = Literal["mean", "median", "min", "max"] | Callable[..., Any]
@@ -42,7 +42,7 @@ def _asks_for_indexes(update: Callable[..., None]) -> Callable[..., None]:
 
 
 class ScoreMetric(ExactMetric):
-    """Ranks the rows of each query by score, highest first. A query's rows may lie on several ranks.
+    """Orders the rows of each query by score, highest first. A query's rows may lie on several ranks.
 
     Equal scores go to the lower id, and scores of 0 or below rank as any other.
 
@@ -60,7 +60,7 @@ class ScoreMetric(ExactMetric):
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
     _graded = False
-    _formula: Callable[[Ranks, Any], np.ndarray]
+    _formula: Callable[[Hits, Any], np.ndarray]
 
     def __init__(
         self,
@@ -143,10 +143,10 @@ class ScoreMetric(ExactMetric):
         names, query = _numbered(codes[counted])
         sizes = np.bincount(query, minlength=len(names))
         relevant = np.flatnonzero(grades)
-        ranks = _ranks(query, scores, relevant, grades, sizes, self._graded)
+        hits = _hits(query, scores, relevant, grades, sizes, self._graded)
         if self._graded:
-            ranks.ideal = _ranks(query, grades, relevant, grades, sizes, False)
-        empty = ranks.positives == 0
+            hits.ideal = _hits(query, grades, relevant, grades, sizes, False)
+        empty = hits.positives == 0
         spelt = sorted(set(queries)) if isinstance(queries, list) else None
         ids = torch.from_numpy(names) if spelt is None else [spelt[name] for name in names.tolist()]
         if self.empty_target_action == "error" and empty.any() and not job.is_batch:
@@ -155,7 +155,7 @@ class ScoreMetric(ExactMetric):
         terms = {}
         for metric in job.metrics:
             with np.errstate(invalid="ignore", divide="ignore"):
-                values = type(metric)._formula(ranks, metric._depth(sizes, ranks.positives))
+                values = type(metric)._formula(hits, metric._depth(sizes, hits.positives))
             terms[metric._term_name()] = formulas.fill_empty(values, empty, self.empty_target_action)
         ties_decide = job.arbitrary_order and not self._graded and _mixed_ties(query, scores, grades)
         return Units(terms, ids, {"ties decide": ties_decide}, int(np.isnan(terms[self._term_name()]).sum()))
@@ -201,10 +201,10 @@ def _numbered(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.flatnonzero(present) + values.min(), (np.cumsum(present) - 1)[offsets]
 
 
-def _ranks(
+def _hits(
     query: np.ndarray, scores: np.ndarray, relevant: np.ndarray, grades: np.ndarray, sizes: np.ndarray, share_ties: bool
-) -> Ranks:
-    """Ranks the relevant rows by finding them among all, sorted as plain integers: far faster than an argsort."""
+) -> Hits:
+    """Looks the relevant rows up among all rows, sorted as plain integers, which is far faster than an argsort."""
     if scores.dtype in (np.float16, np.float32):
         bits = (scores.astype(np.float32) + np.float32(0)).view(np.int32)
         level = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).astype(np.int64)
@@ -217,15 +217,15 @@ def _ranks(
     relevant = relevant[np.argsort(keys[relevant], kind="stable")]
     wanted, starts = keys[relevant], (np.cumsum(sizes) - sizes)[query[relevant]]
     first, last = np.searchsorted(ordered, wanted) - starts + 1, np.searchsorted(ordered, wanted, "right") - starts
-    rank = first
+    position = first
     if not share_ties and len(tied := np.unique(wanted[first < last])):
         peers = np.flatnonzero(tied[np.searchsorted(tied, keys).clip(max=len(tied) - 1)] == keys)
         peers = peers[np.argsort(keys[peers], kind="stable")]
         behind = np.zeros(len(keys), np.int64)
         behind[peers] = places(keys[peers])
-        rank = first + behind[relevant]
+        position = first + behind[relevant]
     gain = grades[relevant].astype(np.float64)
     if share_ties:  # within a tie, add in an order that the rows' own order cannot change
         gain = gain[np.lexsort((gain, wanted))]
     positives = np.bincount(query[relevant], minlength=len(sizes))
-    return Ranks(query[relevant], rank, positives, sizes, gain, tied=(first, last) if share_ties else None)
+    return Hits(query[relevant], position, positives, sizes, gain, tied=(first, last) if share_ties else None)

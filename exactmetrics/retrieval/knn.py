@@ -33,7 +33,7 @@ from .embeddings import EmbeddingMetric
 
 
 class KNNAccuracy(EmbeddingMetric):
-    """The share of queries whose k nearest gallery rows vote for their label.
+    """The fraction of queries whose k nearest gallery rows vote for their label.
 
     A tied vote goes to the lowest label. A query whose label is not in the gallery has no positive, so it is
     skipped; `empty_target_action="neg"` counts it as wrong, as scikit-learn does.
@@ -76,11 +76,11 @@ class KNNAccuracy(EmbeddingMetric):
         k, right = min(self.k, relevance.size), np.zeros(len(own))
 
         def only(positive: bool) -> Exclusions:
-            hidden = relevance.hidden.test or (lambda q, g: np.zeros((), bool))
-            return Exclusions(lambda q, g: hidden(q, g) | ((own[q] == labels[g]) != positive), relevance.size)
+            excluded = relevance.exclusions.test or (lambda q, g: np.zeros((), bool))
+            return Exclusions(lambda q, g: excluded(q, g) | ((own[q] == labels[g]) != positive), relevance.size)
 
-        # To break ties by label, the nearest rows with the query's label and without it are found apart.
-        rules = [relevance.hidden] if ties == "index" else [only(True), only(False)]
+        # To break ties by label, the nearest rows with the query's label and without it are searched separately.
+        rules = [relevance.exclusions] if ties == "index" else [only(True), only(False)]
         for queries, found in placement.neighbours(np.arange(len(own)), k, *rules):
             if ties != "index":
                 late = (own[queries[found.query]] == labels[found.row]) == (ties == "pessimistic")
@@ -90,7 +90,7 @@ class KNNAccuracy(EmbeddingMetric):
             if self.temperature is not None:
                 similarity = placement.distance.similarity(found.key)
                 best = similarity[np.arange(len(weights)) - places(found.query)]
-                weights = np.exp((similarity - best) / self.temperature)  # relative to the best: it cannot overflow
+                weights = np.exp((similarity - best) / self.temperature)  # relative to the best, to avoid overflow
             classes, label = np.unique(labels[found.row], return_inverse=True)
             ballots, ballot = np.unique(found.query * len(classes) + label, return_inverse=True)
             votes = np.bincount(ballot, weights)

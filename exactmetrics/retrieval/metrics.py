@@ -41,7 +41,7 @@ class RankMetric(EmbeddingMetric):
                 f"query's positives in the top k, or for 'hit_rate@{k}', whether any is."
             )
         self.measure = measure
-        if formula.is_rank:
+        if formula.is_position:
             self._set(higher_is_better=False, plot_lower_bound=None, plot_upper_bound=None)
 
     def _siblings(self) -> list["RankMetric"]:
@@ -89,11 +89,11 @@ class RankMetric(EmbeddingMetric):
             table = placement.table
             found = np.zeros((len(table.queries), len(names) + 2))
             ranking = Ranking(relevance, placement, measures, ties, self.empty_target_action == "neg")
-            for queries, ranks in ranking:
-                found[queries] = np.stack([*(m(ranks) for m in measures), ranks.first(), ranks.positives], 1)
+            for queries, hits in ranking:
+                found[queries] = np.stack([*(m(hits) for m in measures), hits.first(), hits.positives], 1)
             found = placement.pool(found)
         first, empty = found[:, -2], found[:, -1] == 0
-        worst = np.array([relevance.size + 1.0 if m.formula.is_rank else 0.0 for m in measures])
+        worst = np.array([relevance.size + 1.0 if m.formula.is_position else 0.0 for m in measures])
         scored = self._scored(job, found[:, :-2], empty, table, worst)
         counted = ~np.isnan(scored[:, 0])
         first = np.where(empty & (self.empty_target_action == "pos"), 1, first)
@@ -102,8 +102,8 @@ class RankMetric(EmbeddingMetric):
         if self.average == "label" and relevance.labels is not None:
             _, label, sizes = np.unique(relevance.labels[0][counted], return_inverse=True, return_counts=True)
             weights /= sizes[label]
-        hits = np.bincount(first[counted].clip(max=depth + 1).astype(np.int64), weights, depth + 1)
-        recall_by_k = np.cumsum(hits[1 : depth + 1]) / weights.sum()
+        first_hits = np.bincount(first[counted].clip(max=depth + 1).astype(np.int64), weights, depth + 1)
+        recall_by_k = np.cumsum(first_hits[1 : depth + 1]) / weights.sum()
         return self._queries(dict(zip(names, scored.T, strict=True)), relevance, table, recall_by_k=recall_by_k)
 
     def _last_search(self, caller: str) -> Units:

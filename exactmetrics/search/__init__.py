@@ -1,12 +1,22 @@
-"""Neighbours and ranks of plain tensors. It knows no metric and no rank.
+"""Exact nearest-neighbour search on tensors, in one process.
 
-A fast search proposes and float64 decides. The *key* of a pair (see `distances`) is one fixed formula on that
-pair alone; a lower key ranks first, and of equal keys the earlier gallery row. Matrix products and libraries are
-trusted only outside their proven rounding bounds, so nothing about how a search is run shows in its result.
+Matrix products or a library propose candidates, and a float64 formula decides between them. Estimates are trusted only
+beyond their proven error bounds, so block sizes, threads and backends never change a result.
+
+| Word | Meaning |
+|---|---|
+| key | the number that orders a query's gallery rows, lowest first (`distances.py`); ties go to the earlier row |
+| position | a row's place in a query's ranking, counted from 1 |
+| exclusions | pairs that are left out of the rankings, such as a query with itself |
+| tile | estimated keys of a block of queries with a block of gallery rows |
+| slack | the most by which an estimate can lie below the true key |
+| part | the share of a search that one caller does, where several callers split it |
+
+There are three searches: `nearest`, `count_ahead` and `positions_by_sorting`.
 """
 
 from .distances import DISTANCES
-from .full_sort import rank_marked
+from .full_sort import positions_by_sorting
 from .libraries import BACKENDS, check_backend, choose_backend
 from .nearest import nearest
 from .pairs import NO_EXCLUSIONS, Exclusions, Pairs
@@ -27,5 +37,5 @@ __all__ = [
     "choose_backend",
     "count_ahead",
     "nearest",
-    "rank_marked",
+    "positions_by_sorting",
 ]

@@ -1,8 +1,8 @@
-"""The key of a pair: a fixed float64 formula of elementwise operations, in a fixed order.
+"""The distances. To add one, subclass `Distance` and list it in `DISTANCES`.
 
-So it has the same bits on any device and wherever the pair lies in a batch. Each key is, up to its own
-rounding, `|p|² + |r|² - 2 p·r` or `-2 p·r` for the *points* p and r of its two rows, which a matrix product can
-estimate for many pairs at once.
+The *key* of a query and a gallery row is a float64 formula of elementwise operations in a fixed order, so it has the
+same bits on any device and in any batch. Each distance also maps a row to a *point*. Up to rounding, the key is
+`|p|² + |r|² - 2 p·r` or `-2 p·r` for the two points p and r, which a matrix product can estimate for many pairs.
 """
 
 import math
@@ -18,34 +18,34 @@ ROUNDING = 2.0**-53
 
 
 class Distance:
-    """Rows are divided by `unit` first, which is exact.
+    """The base class of distances. Rows are first divided by `unit`, which does not round.
 
-    It is a power of two if squares would leave the range of float64. For rows of signs it is their one magnitude,
-    so that codes which are equally far apart tie exactly.
+    `unit` is usually 1. It is a power of two if squares would leave the range of float64. If all non-zero elements
+    have one magnitude, as in binary codes, it is that magnitude, so that codes equally far apart tie exactly.
     """
 
     euclidean = True  # whether the key is the squared distance of the points, or -2 times their product
 
     def __init__(self, sets: Sequence[tuple[float, float, bool]]) -> None:
-        """`sets` has the `extent` and `signs_only` of every set of rows in the search, wherever it lies."""
+        """`sets` has the `extent` and `signs_only` of every `Vectors` in the search, those of other parts too."""
         magnitudes = {max(-low, high) for low, high, _ in sets} - {0.0}
         exponent = math.frexp(max(magnitudes, default=1.0))[1]
         self.signs = len(magnitudes) == 1 and all(signs for _, _, signs in sets)
         self.unit = magnitudes.pop() if self.signs else 2.0 ** (exponent - 1) if abs(exponent) > 200 else 1.0
 
     def points(self, rows: Tensor) -> Tensor:
-        """Float64 points. Like all methods here it may overwrite `rows`."""
+        """The float64 point of each row. Like all methods here, it may overwrite `rows`."""
         rows = rows.double()
         if self.unit == 1:
             return rows
         return rows.sign_() if self.signs else rows.div_(rows.new_tensor([self.unit]))
 
-    def reach(self, largest: float) -> float:
+    def element_bound(self, largest: float) -> float:
         """Bounds the elements of the points, given a bound on those of the scaled rows."""
         return largest
 
-    def blank(self, points: Tensor) -> Tensor | None:
-        """What to add to the squared length of each point."""
+    def length_offset(self, points: Tensor) -> Tensor | None:
+        """What to add to the squared length of each point, if anything. Cosine adds 1 for a zero vector."""
         return None
 
     def error(self, dim: int) -> float:
@@ -60,14 +60,15 @@ class Distance:
         raise NotImplementedError
 
     def from_products(self, products: Tensor, left: Tensor, right: Tensor) -> Tensor:
-        """The same keys from exact products and squared lengths of the scaled rows; NaN where they do not tell."""
+        """The same keys from exact products and squared lengths of the scaled rows; NaN where those are too coarse."""
         raise NotImplementedError
 
     def measure(self, keys: np.ndarray) -> np.ndarray:
-        """What a user calls the distance or the similarity."""
+        """Converts keys to the distance or similarity that users see."""
         raise NotImplementedError
 
     def similarity(self, keys: np.ndarray) -> np.ndarray:
+        """Converts keys to a score that is higher for nearer rows."""
         return self.measure(keys)
 
 
@@ -107,8 +108,8 @@ class Dot(Distance):
 class Cosine(Distance):
     """`2 - 2 cos`, which is the squared distance of the unit vectors. A zero vector has cosine 0 with all.
 
-    The cosine is the root of one ratio, so integer rows whose cosines are equal tie exactly. Near 1 a cosine has
-    no digits left, so there the key is taken from the difference of the unit vectors instead.
+    The cosine is the square root of one ratio, so integer rows whose cosines are equal tie exactly. Near 1 a cosine
+    loses its precision, so there the key is taken from the difference of the unit vectors instead.
     """
 
     _NEAR = 2.0**-9
@@ -119,10 +120,10 @@ class Cosine(Distance):
         rows /= rows.abs().amax(1, keepdim=True).clamp_(min=5e-324)
         return rows.div_(row_sums(rows * rows).clamp_(min=1).sqrt_()[:, None])
 
-    def reach(self, largest: float) -> float:
+    def element_bound(self, largest: float) -> float:
         return 1.0
 
-    def blank(self, points: Tensor) -> Tensor:
+    def length_offset(self, points: Tensor) -> Tensor:
         return (~points.any(1)).double()
 
     def error(self, dim: int) -> float:
@@ -131,7 +132,7 @@ class Cosine(Distance):
         return 8 * (dim + 8) * ROUNDING / self._NEAR
 
     def keys(self, queries: Tensor, gallery: Tensor) -> Tensor:
-        left, right = (rows.double().sign_() if self.signs else _tamed(rows) for rows in (queries, gallery))
+        left, right = (rows.double().sign_() if self.signs else _rescaled(rows) for rows in (queries, gallery))
         keys = self.from_products(row_sums(left * right), row_sums(left * left), row_sums(right * right))
         if (near := keys.isnan()).any():
             difference = self.points(left[near]).sub_(self.points(right[near]))
@@ -147,7 +148,7 @@ class Cosine(Distance):
         return np.maximum(1 - keys / 2, -1)
 
 
-def _tamed(rows: Tensor) -> Tensor:
+def _rescaled(rows: Tensor) -> Tensor:
     """Float64 rows whose fourth powers stay in range. Dividing by a power of two changes no cosine."""
     if rows.dtype != torch.float64:
         return rows.double()

@@ -15,7 +15,7 @@ from .vectors import CACHE, on, spans
 
 Side = Literal["queries", "gallery"]
 
-SKEW = 2.0**-30  # covers, many times over, how far a sketch's axes are from orthonormal, and projecting on them
+SKEW = 2.0**-30  # a generous bound on how far a sketch's axes are from orthonormal, and on rounding in projections
 
 
 class Operand(NamedTuple):
@@ -34,27 +34,27 @@ class Operand(NamedTuple):
 
 
 class Estimator:
-    """Rounding errors grow with the points' lengths, so the origin moves into their midst first."""
+    """Prepares rows for estimating. It centres the points first, since rounding errors grow with their lengths."""
 
     def __init__(self, space: Space) -> None:
         self.space = space
         self.axes: Tensor | None = None
-        self.dtype = torch.float32  # of a sweep's operands
+        self.dtype = torch.float32  # of the operands in a sweep
         sides, distance = (space.queries, space.gallery), space.distance
         samples = [distance.points(side.take(side.sample(256))) for side in sides]
         centres = [sample.median(0).values for sample in samples]
         if distance.euclidean:
             centres[0] = centres[1]
         self.centres = dict(zip(("queries", "gallery"), centres, strict=True))
-        self.shift = 0.0 if distance.euclidean else -2 * float(centres[0] @ centres[1])  # what centring takes out
+        self.shift = 0.0 if distance.euclidean else -2 * float(centres[0] @ centres[1])  # what centring removes
         # A power of two brings the points to about 1, and none beyond 2**50: its square must fit float32.
-        spread = max(float((sample - centre).abs().max()) for sample, centre in zip(samples, centres, strict=True))
-        largest = distance.reach(max(abs(end) for side in sides for end in side.extent) / distance.unit)
-        self.zoom = 2.0 ** -math.frexp(max(spread, largest * 2.0**-48, 2.0**-400))[1]
+        radius = max(float((sample - centre).abs().max()) for sample, centre in zip(samples, centres, strict=True))
+        largest = distance.element_bound(max(abs(end) for side in sides for end in side.extent) / distance.unit)
+        self.zoom = 2.0 ** -math.frexp(max(radius, largest * 2.0**-48, 2.0**-400))[1]
 
     @property
     def width(self) -> int:
-        """Of a sweep's operand."""
+        """The number of columns of an operand in a sweep."""
         return self.space.dim + 2 if self.axes is None else self.axes.shape[1] + 3
 
     def sketched(self, axes: Tensor) -> "Estimator":
@@ -74,10 +74,10 @@ class Estimator:
         return (keys - self.shift) * self.zoom**2
 
     def centred(self, side: Side, numbers: np.ndarray) -> tuple[Tensor, Tensor | None]:
-        """The points, and what the distance adds to their squared lengths."""
+        """The centred and scaled points, and what the distance adds to their squared lengths."""
         points = self.space.distance.points(getattr(self.space, side).take(numbers))
-        blank = self.space.distance.blank(points)
-        return points.sub_(self.centres[side]).mul_(self.zoom), blank
+        length_offset = self.space.distance.length_offset(points)
+        return points.sub_(self.centres[side]).mul_(self.zoom), length_offset
 
     def operand(self, side: Side, numbers: np.ndarray, dtype: torch.dtype) -> Operand:
         """The given rows, ready for the product.
@@ -105,12 +105,12 @@ class Estimator:
         slack = np.empty(len(numbers))
         elements = min(tuned(space.tuned_for, host=4 * CACHE, accelerator=2**26), space.memory // 256)
         for span in spans(len(numbers), max(1, elements // dim)):
-            points, blank = self.centred(side, numbers[span])
+            points, length_offset = self.centred(side, numbers[span])
             squares = torch.linalg.vector_norm(points, dim=1).square_()
             if space.distance.euclidean:
-                offset = squares if blank is None else squares + blank * zoom**2
+                offset = squares if length_offset is None else squares + length_offset * zoom**2
                 error = relative * (squares + offset) + underflow
-            else:  # q·g = p·r + p·(g's centre) + r·(q's centre) + a constant; its own rounding sees no centring
+            else:  # q·g = p·r + p·(g's centre) + r·(q's centre) + a constant; the key's rounding ignores centring
                 offset = -2 * zoom * (points @ other)
                 uncentred = squares + zoom**2 * (own.square().sum() + other.square().sum())
                 error = relative * (squares + offset.abs()) + 8 * error_of_key * uncentred + underflow
@@ -128,14 +128,14 @@ class Estimator:
         return Operand(numbers, matrix, slack)
 
     def as_gallery(self, queries: Operand) -> Operand:
-        """In a set searched against itself, the gallery form of rows that are at hand as queries."""
+        """In a set searched against itself, turns an operand of queries into the gallery operand of the same rows."""
         matrix = queries.matrix * -2
         matrix[:, -2], matrix[:, -1] = 1, queries.matrix[:, -2]
         return queries._replace(matrix=matrix)
 
 
 def _roundoff(dtype: torch.dtype, device: torch.device, dim: int) -> float:
-    """The relative error of a product's entry. Torch may be allowed to cut float32 inputs to TF32 or bfloat16."""
+    """The relative error of a product's entry. Torch may be allowed to round float32 inputs to TF32 or bfloat16."""
     if dtype == torch.float64:
         return (dim + 8) * ROUNDING
     if dtype == torch.bfloat16:

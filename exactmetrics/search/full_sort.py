@@ -1,4 +1,4 @@
-"""The ranks of many given pairs, by sorting the whole gallery for each query."""
+"""The positions of many given pairs, found by sorting the whole gallery for each query."""
 
 import functools
 import itertools
@@ -22,13 +22,13 @@ from .vectors import CACHE, on, spans
 Marked = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
-def rank_marked(
-    space: Space, marked: Marked, hidden: Exclusions, ties: str
+def positions_by_sorting(
+    space: Space, marked: Marked, exclusions: Exclusions, ties: str
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Yields blocks of this part's queries, and for each marked pair its query's place in the block and its rank.
+    """Yields blocks of this part's queries and, per marked pair, its query's place in the block and its position.
 
     Args:
-        marked: gives the visible pairs to rank for a block of queries, as (place in the block, gallery row).
+        marked: gives the pairs of interest for a block of queries, none excluded, as (place in the block, gallery row).
         ties: among equal keys, marked rows come by number ("index"), first ("optimistic") or last ("pessimistic").
     """
     own, size = space.own_queries(), len(space.gallery)
@@ -36,12 +36,12 @@ def rank_marked(
     step = max(1, space.memory // (64 * size))
     for span in spans(len(own), tuned(space.tuned_for, host=min(step, 512), accelerator=step)):
         queries = own[span]
-        yield queries, *sorter.ranks(queries, marked, hidden)
+        yield queries, *sorter.positions(queries, marked, exclusions)
         space.advance(len(queries) / len(own))
 
 
 class _Sorter:
-    """Each value gives its lowest bits to a tag of its row's number and mark, so one plain sort orders both."""
+    """Replaces the lowest bits of each key with its row's number and mark, so that one integer sort orders all."""
 
     def __init__(self, space: Space, ties: str) -> None:
         self.space = space
@@ -57,11 +57,11 @@ class _Sorter:
 
     @functools.cached_property
     def first_operand(self) -> Operand:
-        """The one block of the gallery that there is room to keep prepared. Mostly it is the only one."""
+        """The first block of the gallery, which is often all of it. There is room to keep only one block prepared."""
         return self.estimator.operand("gallery", self.rows[: self.block], torch.float64)
 
     def values(self, queries: np.ndarray) -> tuple[Tensor, np.ndarray | None]:
-        """The true keys, if they come cheap. Else estimates, equal for equal rows, and each query's slack."""
+        """The true keys if those are fast to compute. Otherwise estimates (equal for equal rows) and their slack."""
         space = self.space
         matrices = (self.matrices(queries, rows) for rows in spans(len(space.gallery), self.block))
         parts = list(itertools.takewhile(lambda keys: keys is not None, matrices))
@@ -72,37 +72,37 @@ class _Sorter:
         for span in itertools.islice(spans(len(self.rows), self.block), 1, None):
             tiles.append(Tile.of(left, self.estimator.operand("gallery", self.rows[span], torch.float64)))
         values = _side_by_side([tile.values for tile in tiles])
-        if space.gallery.twins is not None:
+        if space.gallery.first_equal is not None:
             values = values.index_select(1, on(space.device, self.stand_in))
         return values, np.max([tile.slack() for tile in tiles], axis=0)
 
-    def ranks(self, queries: np.ndarray, marked: Marked, hidden: Exclusions) -> tuple[np.ndarray, np.ndarray]:
+    def positions(self, queries: np.ndarray, marked: Marked, exclusions: Exclusions) -> tuple[np.ndarray, np.ndarray]:
         values, slack = self.values(queries)
         size, device = values.shape[1], values.device
-        # Positive floats order as their bits do. Exclusions rows go to infinity, and come last with any tag.
+        # Positive floats order as their bits do. Excluded rows go to infinity, and come last with any tag.
         low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
         shifted = values - low if slack is None else values.sub_(low)
-        if hidden.test is not None:
-            shifted.masked_fill_(on(device, hidden.test(queries[:, None], np.arange(size))), torch.inf)
+        if exclusions.test is not None:
+            shifted.masked_fill_(on(device, exclusions.test(queries[:, None], np.arange(size))), torch.inf)
         packed = shifted.view(torch.int64).bitwise_and_(-(2**self.bits)).bitwise_or_(self.tags)
         place, rows = marked(queries)
         packed.view(-1)[on(device, place * size + rows)] ^= self.mark
-        # Two neighbours are surely in order unless they lie within the estimate's slack and the bits given up.
-        blur = (high - low).cpu().numpy()[:, 0] * 2.0 ** (self.bits - 50) + 2.0**-1000
-        blur = blur if slack is None else blur + slack
+        # Adjacent values are in their true order unless they are closer than the slack plus the replaced bits.
+        tolerance = (high - low).cpu().numpy()[:, 0] * 2.0 ** (self.bits - 50) + 2.0**-1000
+        tolerance = tolerance if slack is None else tolerance + slack
         ordered = sort_rows(packed).cpu().numpy()
         known = None if slack is not None else values.cpu().numpy()
 
         def finish(part: slice) -> np.ndarray:
             rows = ordered[part]
             with np.errstate(invalid="ignore"):
-                close = np.flatnonzero(np.diff(rows.view(np.float64)) <= blur[part, None])
+                close = np.flatnonzero(np.diff(rows.view(np.float64)) <= tolerance[part, None])
             if len(close):
                 keys = None if known is None else known[part].reshape(-1)
-                self._mend(queries[part], rows.reshape(-1), close + close // (size - 1), keys)
+                self._reorder(queries[part], rows.reshape(-1), close + close // (size - 1), keys)
             return np.flatnonzero((rows & self.mark) != self.mark * self.inverted) + part.start * size
 
-        # A few rows at a time stay in the cache, and NumPy lets go of the GIL for them.
+        # A few rows at a time stay in the cache, and NumPy releases the GIL for them.
         step = max(1, CACHE // size)
         found = in_threads(finish, [slice(start, start + step) for start in range(0, len(queries), step)])
         place, position = np.divmod(np.concatenate(found), size)
@@ -111,8 +111,8 @@ class _Sorter:
     def _row(self, packed: np.ndarray) -> np.ndarray:
         return (packed >> self.row_shift) & (2 ** (self.bits - 1) - 1)
 
-    def _mend(self, queries: np.ndarray, flat: np.ndarray, close: np.ndarray, known: np.ndarray | None) -> None:
-        """Puts runs of close neighbours in their true order. `close` has the first of each two."""
+    def _reorder(self, queries: np.ndarray, flat: np.ndarray, close: np.ndarray, known: np.ndarray | None) -> None:
+        """Puts runs of close values in their true order. `close` has the index of the first of each close pair."""
         size = len(self.space.gallery)
         first, second = self._row(flat[close]), self._row(flat[close + 1])
         if known is None:

@@ -1,4 +1,4 @@
-"""Shortlists from scikit-learn's KD-tree and from FAISS, each with a floor under every key that it leaves out."""
+"""Candidates from scikit-learn's KD-tree and from FAISS, with a lower bound on the keys of all other rows."""
 
 import importlib.util
 from collections.abc import Callable
@@ -26,7 +26,7 @@ def check_backend(backend: str) -> None:
 
 
 def choose_backend(backend: str, queries: int, rows: int, dim: int, k: int, distance: str, device: torch.device) -> str:
-    """A tree wins where it visits few of the rows: about 2**dim times k of them. Tiles win elsewhere."""
+    """Resolves "auto". A KD-tree visits about 2**dim * k rows, so it is faster only if the gallery has far more."""
     if backend != "auto":
         return backend
     visited = 2 ** min(dim, 40) * (k + 4) * 80
@@ -34,7 +34,7 @@ def choose_backend(backend: str, queries: int, rows: int, dim: int, k: int, dist
 
 
 class Library:
-    """An index over a space's whole gallery."""
+    """Another library's index of a space's whole gallery."""
 
     def __init__(self, space: Space) -> None:
         self.space = space
@@ -44,11 +44,11 @@ class Library:
         return 16 * (dim + 4)
 
     def propose(self, queries: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
-        """`width` gallery rows for each query, and a floor under the keys of all others."""
+        """`width` gallery rows for each query, and a lower bound on the keys of all other rows."""
         raise NotImplementedError
 
     def in_units(self, keys: np.ndarray) -> np.ndarray:
-        """True keys in the units of the floor."""
+        """True keys in the units of the lower bound that `propose` gives."""
         return keys
 
 
@@ -70,10 +70,10 @@ class KDTree(Library):
     def _points(self, vectors: Vectors, numbers: np.ndarray, axis: int) -> np.ndarray:
         distance = self.space.distance
         points = distance.points(vectors.take(numbers))
-        blank = distance.blank(points)
-        extra = points.new_zeros(len(points), 2 if blank is not None else int(not distance.euclidean))
-        if blank is not None:  # zero vectors stand at right angles to everything, each other included
-            extra[:, axis] = blank
+        length_offset = distance.length_offset(points)
+        extra = points.new_zeros(len(points), 2 if length_offset is not None else int(not distance.euclidean))
+        if length_offset is not None:  # zero vectors stand at right angles to everything, each other included
+            extra[:, axis] = length_offset
         return torch.cat([points, extra], 1).cpu().numpy()
 
     def propose(self, queries: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
@@ -92,7 +92,7 @@ class KDTree(Library):
 
 
 def query_in_threads(query: Callable[[np.ndarray], None], points: np.ndarray) -> None:
-    """Deals out the points' numbers. Neighbours go together, so that a tree's nodes stay in the cache."""
+    """Calls `query` in each thread with the numbers of some points. Nearby points go together, for the cache's sake."""
     if not len(points):
         return
     cells = np.zeros(len(points), np.int64)
@@ -104,7 +104,7 @@ def query_in_threads(query: Callable[[np.ndarray], None], points: np.ndarray) ->
 
 
 class Faiss(Library):
-    """A flat inner-product index of the operands of our own estimates, so that their bound holds for it."""
+    """A flat inner-product index. It multiplies the operands of `estimates.py`, so their error bound holds here too."""
 
     def __init__(self, space: Space) -> None:
         import faiss

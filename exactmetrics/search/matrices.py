@@ -1,6 +1,6 @@
-"""Whole matrices of true keys, where they come cheap: from few distinct rows, or from small integers.
+"""Whole matrices of true keys, for embeddings that have few distinct rows or consist of small integers.
 
-Those are the embeddings whose keys tie in droves, where no estimate can decide.
+Such embeddings have very many tied keys, which estimates cannot order. Their true keys are fast to compute, though.
 """
 
 import functools
@@ -17,10 +17,10 @@ from .vectors import Vectors, on
 class KeyMatrices:
     def __init__(self, space: Space) -> None:
         self.space = space
-        self.last: tuple[np.ndarray, Tensor, Tensor] | None = None  # gallery rows that were made ready
+        self.last: tuple[np.ndarray, Tensor, Tensor] | None = None  # the gallery block that was last converted
 
     def __call__(self, queries: np.ndarray, rows: np.ndarray) -> Tensor | None:
-        """The keys of all these pairs, or None if they would be dear."""
+        """The keys of all these pairs. Returns None when exact products would be slower than rescoring."""
         space = self.space
         (left, left_of), (right, right_of) = space.queries.distinct(queries), space.gallery.distinct(rows)
         if self.grid is not None:
@@ -30,13 +30,13 @@ class KeyMatrices:
             keys = on(space.device, flat).view(len(left), len(right))
         else:
             return None
-        if space.gallery.twins is not None:
+        if space.gallery.first_equal is not None:
             keys = keys.index_select(1, on(space.device, right_of))
-        return keys if space.queries.twins is None else keys.index_select(0, on(space.device, left_of))
+        return keys if space.queries.first_equal is None else keys.index_select(0, on(space.device, left_of))
 
     @functools.cached_property
     def grid(self) -> tuple[float, float] | None:
-        """A step of which all elements are multiples, and the largest multiple, if sums of products are exact."""
+        """A step of which all elements are multiples, and the largest multiple; None if dot products would round."""
         queries, gallery = self.space.queries, self.space.gallery
         if self.space.distance.signs:
             return self.space.distance.unit, 1
@@ -53,13 +53,13 @@ class KeyMatrices:
         dtype, width = (torch.float32, width) if largest <= 256 else (torch.float64, space.dim)
         unit = (step / space.distance.unit) ** 2
 
-        def ready(vectors: Vectors, numbers: np.ndarray) -> tuple[Tensor, Tensor]:
+        def as_integers(vectors: Vectors, numbers: np.ndarray) -> tuple[Tensor, Tensor]:
             integers = vectors.take(numbers).double().div_(step).round_()  # a GPU multiplies by 1 / step
             return integers.to(dtype, copy=True), integers.square_().sum(1) * unit
 
         if self.last is None or not np.array_equal(self.last[0], rows):
-            self.last = (rows, *ready(space.gallery, rows))
-        (left, left_squares), (right, right_squares) = ready(space.queries, queries), self.last[1:]
+            self.last = (rows, *as_integers(space.gallery, rows))
+        (left, left_squares), (right, right_squares) = as_integers(space.queries, queries), self.last[1:]
         parts = (a @ b.T for a, b in zip(left.split(width, 1), right.split(width, 1), strict=True))
         products = functools.reduce(Tensor.add_, parts, next(parts).double())
         keys = space.distance.from_products(products.mul_(unit), left_squares[:, None], right_squares)

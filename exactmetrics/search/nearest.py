@@ -11,32 +11,38 @@ from .tiles import Found, Tile
 from .vectors import spans
 
 
-def nearest(space: Space, k: int, hidden: Exclusions, backend: str) -> Pairs:
-    """At most k visible pairs of each query, with their true keys, in order.
+def nearest(space: Space, k: int, exclusions: Exclusions, backend: str) -> Pairs:
+    """The nearest k pairs of each query that are not excluded, with their true keys, in order.
 
-    The `best(k)` of all parts' pairs together are the k nearest.
+    If the search is split into parts, join their results and take `best(k)` to get the k nearest overall.
     """
     if not len(space.queries) or not len(space.gallery):
         return Pairs.join([])
     if not _many_equal(space, k):
-        return _search(space, k, hidden, backend)
-    # Equal queries share one list, from which each strikes what is hidden from it. Where too little is left, a
-    # longer list follows.
-    size, twins = len(space.gallery), space.gallery.twins
-    by_twin = np.arange(size) if twins is None else np.argsort(twins, kind="stable")
-    lists, queries, depth = [], space.own_queries(), k + min(hidden.most, k)
+        return _search(space, k, exclusions, backend)
+    # Equal queries share one list of neighbours, and each removes its own exclusions from that. Queries that are left
+    # with fewer than k are searched again with a longer list.
+    size, first_equal = len(space.gallery), space.gallery.first_equal
+    by_first_equal = np.arange(size) if first_equal is None else np.argsort(first_equal, kind="stable")
+    lists, queries, depth = [], space.own_queries(), k + min(exclusions.most, k)
     while len(queries):
-        # Of equal gallery rows, only the first few can make a list.
-        rows = by_twin if twins is None else np.sort(by_twin[places(twins[by_twin]) < depth])
+        # Of equal gallery rows, only the first few can be among the nearest.
+        rows = (
+            by_first_equal
+            if first_equal is None
+            else np.sort(by_first_equal[places(first_equal[by_first_equal]) < depth])
+        )
         gallery, short = space.gallery.subset(rows), []
         for span in spans(len(queries), max(1, space.memory // (160 * depth))):
             distinct, stand_in = space.queries.distinct(queries[span])
-            alone = Space(space.queries.subset(distinct), gallery, space.distance, space.memory, space.tuned_for)
-            shared = _search(alone, depth, NO_EXCLUSIONS, backend)
+            distinct_space = Space(
+                space.queries.subset(distinct), gallery, space.distance, space.memory, space.tuned_for
+            )
+            shared = _search(distinct_space, depth, NO_EXCLUSIONS, backend)
             counts = np.bincount(shared.query, minlength=len(distinct))
             place, source = ranges((np.cumsum(counts) - counts)[stand_in], counts[stand_in])
             found = Pairs(place, rows[shared.row[source]], shared.key[source])
-            found = found.take(hidden.visible(queries[span][place], found.row))
+            found = found.take(exclusions.visible(queries[span][place], found.row))
             complete = (np.bincount(found.query, minlength=len(span)) >= k) | (depth >= size)
             found = found.take(complete[found.query] & (places(found.query) < k))
             lists.append(found._replace(query=queries[span][found.query]))
@@ -47,17 +53,17 @@ def nearest(space: Space, k: int, hidden: Exclusions, backend: str) -> Pairs:
 
 
 def _many_equal(space: Space, k: int) -> bool:
-    """Whether equal rows would cost more than leaving them out does, which forgoes symmetry."""
-    if (twins := space.gallery.twins) is not None:
-        sizes = np.bincount(twins)
-        if np.dot(sizes, (sizes - k - 1).clip(min=0)) * 500 > len(twins) ** 2:
+    """Whether to skip repeated rows. That pays only if they are many, since the search loses its symmetry."""
+    if (first_equal := space.gallery.first_equal) is not None:
+        sizes = np.bincount(first_equal)
+        if np.dot(sizes, (sizes - k - 1).clip(min=0)) * 500 > len(first_equal) ** 2:
             return True
-    return space.queries.twins is not None and 2 * len(np.unique(space.queries.twins)) < len(space.queries)
+    return space.queries.first_equal is not None and 2 * len(np.unique(space.queries.first_equal)) < len(space.queries)
 
 
-def _search(space: Space, k: int, hidden: Exclusions, backend: str) -> Pairs:
+def _search(space: Space, k: int, exclusions: Exclusions, backend: str) -> Pairs:
     if backend == "torch":
-        shortlists = _Shortlists(space, min(k, len(space.gallery)), hidden)
+        shortlists = _Shortlists(space, min(k, len(space.gallery)), exclusions)
         sweep(shortlists.estimator, shortlists)
         return shortlists.settle()
     found = Pairs.join([])
@@ -66,48 +72,48 @@ def _search(space: Space, k: int, hidden: Exclusions, backend: str) -> Pairs:
     for rows in spans(len(space.gallery), max(64, space.memory // (4 * library.row_bytes(space.dim)))):
         whole = len(rows) == len(space.gallery)
         panel = space.between(space.queries, space.gallery if whole else space.gallery.subset(rows))
-        best = _certified(panel, library(panel), queries, k, hidden.within(np.arange(len(space.queries)), rows))
+        best = _certified(panel, library(panel), queries, k, exclusions.within(np.arange(len(space.queries)), rows))
         found = Pairs.join([found, best._replace(row=rows[best.row])]).best(k)
         space.advance(len(rows) / len(space.gallery))
     return found
 
 
-def _certified(space: Space, library: libraries.Library, queries: np.ndarray, k: int, hidden: Exclusions) -> Pairs:
-    """A library's shortlists, rescored, and widened until no row outside them can belong."""
+def _certified(space: Space, library: libraries.Library, queries: np.ndarray, k: int, exclusions: Exclusions) -> Pairs:
+    """Takes true keys for a library's candidates, and asks for more until no other row can be among the nearest."""
     proven = []
     size = len(space.gallery)
-    width = k + min(hidden.most, k) + 1
+    width = k + min(exclusions.most, k) + 1
     for _ in range(3):
         width = min(width, size)
         unproven = [queries[:0]]
         for span in spans(len(queries), max(1, space.memory // (8 * (128 * width + 16 * space.dim)))):
             block = queries[span]
-            rows, floor = library.propose(block, width)
+            rows, lower_bound = library.propose(block, width)
             place = np.repeat(np.arange(len(block)), width)
-            visible = hidden.visible(block[place], rows.ravel())
+            visible = exclusions.visible(block[place], rows.ravel())
             place, rows = place[visible], rows.ravel()[visible]
             best = Pairs(place, rows, space.keys(block[place], rows)).best(k)
             last = best.take(places(best.query) == k - 1)
             complete = np.full(len(block), width == size)
-            complete[last.query] |= library.in_units(last.key) < floor[last.query]
+            complete[last.query] |= library.in_units(last.key) < lower_bound[last.query]
             best = best.take(complete[best.query])
             proven.append(best._replace(query=block[best.query]))
             unproven.append(block[~complete])
         queries, width = np.concatenate(unproven), 4 * width
-    if len(queries):  # crowds of ties, or of hidden rows
+    if len(queries):  # these have very many tied or excluded rows
         rest = Space(space.queries.subset(queries), space.gallery, space.distance, space.memory, space.tuned_for)
-        best = _search(rest, k, hidden.within(queries, np.arange(size)), "torch")
+        best = _search(rest, k, exclusions.within(queries, np.arange(size)), "torch")
         proven.append(best._replace(query=queries[best.query]))
     return Pairs.join(proven)
 
 
 class _Shortlists:
-    """Keeps the pairs that may be among the k nearest, and takes their true keys only at the end."""
+    """Keeps the pairs that may be among the k nearest, and computes their true keys as late as possible."""
 
-    def __init__(self, space: Space, k: int, hidden: Exclusions) -> None:
-        self.space, self.estimator, self.k, self.hidden = space, Estimator(space), k, hidden
+    def __init__(self, space: Space, k: int, exclusions: Exclusions) -> None:
+        self.space, self.estimator, self.k, self.exclusions = space, Estimator(space), k, exclusions
         self.highs = np.full((len(space.queries), k), np.inf)  # the k least upper bounds so far
-        self.bounds = np.full(len(space.queries), np.inf)  # no key above this makes the list
+        self.bounds = np.full(len(space.queries), np.inf)  # no key above this is among the k nearest
         self.candidates: list[Found] = []
         self.waiting = 0
         self.settled = Pairs.join([])
@@ -117,10 +123,12 @@ class _Shortlists:
 
     def visit(self, tile: Tile) -> None:
         bounds = self.bounds[tile.queries]
-        crowd = len(tile.queries) * (2 * self.k + len(tile.rows) / 32)
-        found = None if np.isinf(bounds).all() else tile.below(bounds, self.hidden, crowd)
+        too_many = len(tile.queries) * (2 * self.k + len(tile.rows) / 32)
+        found = None if np.isinf(bounds).all() else tile.below(bounds, self.exclusions, too_many)
         if found is None:
-            found = self._own_best(tile, bounds, crowd) or self._own_best(tile.refined(self.estimator), bounds, np.inf)
+            found = self._own_best(tile, bounds, too_many) or self._own_best(
+                tile.refined(self.estimator), bounds, np.inf
+            )
         assert found is not None
         if len(found.query):
             self._tighten(found)
@@ -130,13 +138,14 @@ class _Shortlists:
             self.settle()
 
     def _own_best(self, tile: Tile, bounds: np.ndarray, most: float) -> Found | None:
-        """Where the bounds so far let too much through, the tile's own k-th value gives better ones."""
-        tile = tile.without(self.hidden)
+        """Candidates under the tile's own k-th value, for when the bounds so far let too many pairs through."""
+        tile = tile.without(self.exclusions)
         if self.k <= len(tile.rows):
             bounds = np.minimum(bounds, tile.kth(self.k) + tile.slack())
         return tile.below(bounds, NO_EXCLUSIONS, most)
 
     def _tighten(self, found: Found) -> None:
+        """Lowers the bound of each query to the k-th least upper bound seen so far."""
         place = places(found.query)
         touched = found.query[place == 0]
         merged = np.full((len(touched), self.k + place.max() + 1), np.inf)
@@ -146,6 +155,7 @@ class _Shortlists:
         self.highs[touched], self.bounds[touched] = merged[:, : self.k], merged[:, self.k - 1]
 
     def settle(self) -> Pairs:
+        """Computes the candidates' true keys, and returns the k best pairs so far."""
         alive = [found.take(found.low <= self.bounds[found.query]) for found in self.candidates]
         query, row, _ = Pairs.join([Pairs(*found[:3]) for found in alive])
         self.candidates, self.waiting = [], 0

@@ -1,4 +1,4 @@
-"""Lists of (query, gallery row) pairs, and the pairs that a search must pass over."""
+"""Lists of (query, gallery row) pairs, and the pairs that a search must leave out."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,8 +9,8 @@ import numpy as np
 class Exclusions(NamedTuple):
     """Pairs that are left out of every ranking."""
 
-    test: Callable[[np.ndarray, np.ndarray], np.ndarray] | None  # of queries and gallery rows that broadcast
-    most: int  # no query has more hidden rows than this
+    test: Callable[[np.ndarray, np.ndarray], np.ndarray] | None  # True if excluded; its arguments broadcast
+    most: int  # no query has more excluded rows than this
 
     def within(self, queries: np.ndarray, gallery: np.ndarray) -> "Exclusions":
         """The same pairs, numbered within the given subsets."""
@@ -18,6 +18,7 @@ class Exclusions(NamedTuple):
         return self if test is None else Exclusions(lambda q, g: test(queries[q], gallery[g]), self.most)
 
     def visible(self, queries: np.ndarray, gallery: np.ndarray) -> np.ndarray | slice:
+        """An index that selects the pairs that are not excluded."""
         return slice(None) if self.test is None else ~self.test(queries, gallery)
 
 
@@ -25,6 +26,8 @@ NO_EXCLUSIONS = Exclusions(None, 0)
 
 
 class Pairs(NamedTuple):
+    """Parallel arrays of query numbers, gallery row numbers and true keys."""
+
     query: np.ndarray
     row: np.ndarray
     key: np.ndarray
@@ -64,6 +67,6 @@ def places(groups: np.ndarray) -> np.ndarray:
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Concatenates `range(start, start + count)` over both arrays. Returns which range each number is of, too."""
+    """Concatenates `range(start, start + count)` over both arrays. Returns (which range, number)."""
     owner = np.repeat(np.arange(len(counts)), counts)
     return owner, np.arange(len(owner)) + (starts - (np.cumsum(counts) - counts))[owner]

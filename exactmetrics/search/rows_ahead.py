@@ -1,7 +1,7 @@
-"""The ranks of a few given pairs, as counts of the gallery rows that come before them.
+"""The positions of a few given pairs, the *probes*, found by counting the gallery rows that come before each.
 
-Counts add up over parts and over shards of the gallery, one pass serves every k, and a query drops out of the
-search as soon as all its pairs are known to lie too deep to matter.
+Counts add up over parts and over shards of the gallery, and one pass serves every k. A query drops out of the search
+as soon as all its probes are known to lie too far down the ranking to matter.
 """
 
 from collections.abc import Callable
@@ -22,21 +22,21 @@ from .vectors import on
 
 
 class Probes(NamedTuple):
-    """For each query a row of probes in ranking order, filled up with infinite keys.
+    """For each query a row of probes in ranking order, padded with infinite keys.
 
     A gallery row is ahead of a probe if its key is lower, or equal and its number is below the probe's `cut`.
     """
 
     keys: np.ndarray
     cuts: np.ndarray
-    enough: np.ndarray  # from this count on, a probe's exact count is of no interest; 0 for fillers
+    enough: np.ndarray  # from this count on, a probe's exact count is of no interest; 0 for padding
 
 
-def count_ahead(space: Space, probes: Probes, hidden: Exclusions) -> np.ndarray:
-    """How many visible rows of this part are ahead of each probe; at least `enough` where that many are."""
+def count_ahead(space: Space, probes: Probes, exclusions: Exclusions) -> np.ndarray:
+    """How many rows of this part, not excluded, are ahead of each probe. Counting may stop at `enough`."""
     if not probes.keys.size or not len(space.gallery):
         return np.zeros(probes.keys.shape, np.int64)
-    counter = _Counter(space, probes, hidden)
+    counter = _Counter(space, probes, exclusions)
     queries = np.flatnonzero(counter.live)
     sketch, easy = plan_sketch(counter.estimator, queries, counter.bounds(queries), probes.enough[queries].max(1))
     for estimator, chosen in [(sketch, queries[easy]), (counter.estimator, queries[~easy])]:
@@ -48,19 +48,23 @@ def count_ahead(space: Space, probes: Probes, hidden: Exclusions) -> np.ndarray:
 
 
 class _Counter:
-    """A row that is ahead of one probe is ahead of all later ones, so it is entered once, at the first."""
+    """Counts rows tile by tile. Pairs whose estimates are too close to a probe wait in `doubts` for their true keys.
 
-    def __init__(self, space: Space, probes: Probes, hidden: Exclusions) -> None:
-        self.space, self.probes, self.hidden = space, probes, hidden
+    A row that is ahead of one probe is ahead of all later ones. So `steps` records it once, at the first such probe,
+    and the counts are the cumulative sums of `steps`.
+    """
+
+    def __init__(self, space: Space, probes: Probes, exclusions: Exclusions) -> None:
+        self.space, self.probes, self.exclusions = space, probes, exclusions
         queries, self.width = probes.keys.shape
         self.estimator, self.matrices = Estimator(space), KeyMatrices(space)
         self.levels = self.estimator.estimated(probes.keys)
-        self.admitted = np.zeros(queries, bool)  # to the sweep under way
+        self.admitted = np.zeros(queries, bool)  # which queries the current sweep is for
         self.steps = np.zeros((queries, self.width + 1), np.int64)
-        self.live = np.zeros(queries, np.int64)  # how many of its first probes a query still counts for
+        self.live = np.zeros(queries, np.int64)  # for each query, how many leading probes are still counted
         self.doubts: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         self.waiting = self.failures = 0
-        self._review(np.arange(queries))
+        self._update_live(np.arange(queries))
 
     def open(self, queries: np.ndarray) -> np.ndarray:
         return np.flatnonzero(self._live(queries))
@@ -73,42 +77,42 @@ class _Counter:
         return self.live[queries] * self.admitted[queries]
 
     def bounds(self, queries: np.ndarray) -> np.ndarray:
-        """The level of each query's last live probe."""
+        """The key, in the units of the estimates, of each query's last probe that is still counted."""
         return self.levels[queries, self.live[queries] - 1]
 
-    def _review(self, queries: np.ndarray) -> None:
+    def _update_live(self, queries: np.ndarray) -> None:
         wanted = self.steps[queries].cumsum(1)[:, :-1] < self.probes.enough[queries]
         self.live[queries] = (wanted * np.arange(1, self.width + 1)).max(1)
 
     def visit(self, tile: Tile) -> None:
-        # Where the estimates fail tile after tile, they are tried only now and then.
-        if (self.failures < 3 or self.failures % 8 == 0) and self._count(tile, patient=False):
+        # After three tiles in a row whose estimates left too much in doubt, try estimates on every eighth only.
+        if (self.failures < 3 or self.failures % 8 == 0) and self._count(tile, force=False):
             self.failures = 0
         else:
             self.failures += 1
             if self.width <= 64 and (keys := self.matrices(tile.queries, tile.rows)) is not None:
                 self._count_keys(tile, keys)
             else:
-                self._count(tile.refined(self.estimator), patient=True)
+                self._count(tile.refined(self.estimator), force=True)
         if self.waiting > min(2**17, self.space.memory // 512):
             self.resolve()
 
-    def _count(self, tile: Tile, patient: bool) -> bool:
-        """Counts the tile in, unless (and if not `patient`) it leaves too many pairs in doubt."""
+    def _count(self, tile: Tile, force: bool) -> bool:
+        """Counts the tile. Without `force`, returns False instead if that would leave too many pairs in doubt."""
         live = self._live(tile.queries)
         width, size = int(live.max()), tile.values.numel()
-        doubts = np.inf if patient else 256 + size / 64
+        doubts = np.inf if force else 256 + size / 64
         bounds = np.where(live > 0, self.bounds(tile.queries), -np.inf)
         # A pass over the tile for each probe costs as much as handling one pair in 200 by itself.
-        found = tile.below(bounds, self.hidden, size * width / 200 if width <= 64 else np.inf)
+        found = tile.below(bounds, self.exclusions, size * width / 200 if width <= 64 else np.inf)
         if found is None:
-            return self._count_densely(tile.without(self.hidden), width, doubts)
+            return self._count_densely(tile.without(self.exclusions), width, doubts)
         sure = self._first_above(found.query, found.high)
         doubtful = self._in_doubt(found, sure)
         if np.count_nonzero(doubtful) > doubts:
             return False
         np.add.at(self.steps.reshape(-1), found.query * (self.width + 1) + sure, 1)
-        self._review(found.query[np.diff(found.query, prepend=-1) != 0])
+        self._update_live(found.query[np.diff(found.query, prepend=-1) != 0])
         self._defer(found.query[doubtful], found.row[doubtful], sure[doubtful])
         return True
 
@@ -134,7 +138,7 @@ class _Counter:
 
     def _count_keys(self, tile: Tile, keys: Tensor) -> None:
         width = int(self._live(tile.queries).max())
-        keys = masked(keys, tile.queries, tile.rows, self.hidden)
+        keys = masked(keys, tile.queries, tile.rows, self.exclusions)
         limits = on(keys.device, self.probes.keys[tile.queries, :width])
         cuts = np.searchsorted(tile.rows, self.probes.cuts[tile.queries, :width])
         # Equal keys are counted in; those from a probe's cut on are then taken out again.
@@ -153,7 +157,7 @@ class _Counter:
     def _add(self, queries: np.ndarray, counts: np.ndarray) -> None:
         """Adds to the counts of the first probes."""
         self.steps[queries, : counts.shape[1] + 1] += np.diff(counts, prepend=0, append=0)
-        self._review(queries)
+        self._update_live(queries)
 
     def _first_above(self, queries: np.ndarray, values: np.ndarray) -> np.ndarray:
         levels = self.levels.reshape(-1)
@@ -177,7 +181,8 @@ class _Counter:
     def resolve(self) -> None:
         """Decides the pairs in doubt by their true keys.
 
-        Each comes with the probe at which it was entered for now or, inverted, with the one probe in question.
+        Each pair comes with a number: the probe at which it was provisionally recorded or, if negative, `~probe` for
+        the only probe that is in doubt.
         """
         if not self.waiting:
             return
@@ -191,4 +196,4 @@ class _Counter:
         first = np.clip(first, np.where(probes < 0, ~probes, 0), end)
         np.add.at(self.steps.reshape(-1), queries * (self.width + 1) + first, 1)
         np.add.at(self.steps.reshape(-1), queries * (self.width + 1) + end, -1)
-        self._review(np.unique(queries))
+        self._update_live(np.unique(queries))

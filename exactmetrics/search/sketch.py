@@ -1,8 +1,8 @@
-"""Going below the cost of the full matrix product.
+"""Chooses a cheaper estimate than the full matrix product, where one pays. This affects only the time.
 
-A sketch is a cheap and loose lower bound on every key: from a few principal axes, or from a product in bfloat16. If a
+A *sketch* is a cheap and loose lower bound on every key: from a few principal axes, or from a product in bfloat16. If a
 query's positives are near, or if the embeddings use few of their dimensions, that bound alone rules out almost the
-whole gallery. A trial on a sample tells for which queries it will, and which sketch pays. It affects the time only.
+whole gallery. A trial on a sample shows for which queries that is so, and which sketch is fastest.
 """
 
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from .vectors import spans
 
 _TRIAL_ROWS, _TRIAL_QUERIES = 1024, 512
 _WORTH_A_TRIAL = 4e8  # nanoseconds of products
-_SWEEP = 0.3  # nanoseconds a pair that a sweep takes, however few queries it has
+_SWEEP = 0.3  # nanoseconds per pair that any sweep takes, however few queries it has
 
 
 def plan_sketch(
@@ -28,7 +28,7 @@ def plan_sketch(
     """A sketch, and which queries to search with it. Each looks for up to `enough` rows within its bound."""
     space, none = full.space, np.zeros(len(queries), bool)
     dim, rows = space.dim, len(space.gallery)
-    # Nanoseconds on a CPU. A GPU's products are too cheap beside its gathers for this to pay.
+    # Costs are nanoseconds per pair on a CPU. On a GPU, products are so cheap that a sketch never pays.
     halved = 0.5 if space.queries is space.gallery else 1.0
     product, rescoring = dim / 60, 1.2 * dim + 300
     work = len(queries) * rows * product * halved / space.part[1]
@@ -58,7 +58,7 @@ def plan_sketch(
 
 
 def _sketches(full: Estimator) -> Iterator[tuple[Estimator, float]]:
-    """Each with the nanoseconds that it takes for a pair."""
+    """The sketches to try, each with its cost in nanoseconds per pair."""
     dim, axes = full.space.dim, principal_axes(full)
     for count in (dim // 16, dim // 8, dim // 4, 3 * dim // 8, dim // 2):
         if 8 <= count <= axes.shape[1]:
@@ -68,13 +68,13 @@ def _sketches(full: Estimator) -> Iterator[tuple[Estimator, float]]:
 
 
 def multiplies_bfloat16() -> bool:
-    """Whether the CPU has instructions for that. Older torch does not tell."""
+    """Whether the CPU has bfloat16 instructions. False in an older torch, which cannot tell."""
     has: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
     return bool(has.get("avx512_bf16") and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
 
 
 def principal_axes(estimator: Estimator) -> Tensor:
-    """Orthonormal columns along which a sample of the gallery varies, most first; none if that is not certain."""
+    """Orthonormal columns along which a sample of the gallery varies, most first; none if they are inaccurate."""
     points = estimator.centred("gallery", estimator.space.gallery.sample(2048))[0]
     axes = torch.linalg.eigh(points.T @ points).eigenvectors.flip(1)
     identity = torch.eye(len(axes), dtype=axes.dtype, device=axes.device)

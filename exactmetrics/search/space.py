@@ -13,7 +13,7 @@ from .vectors import CACHE, Vectors, spans
 
 @dataclasses.dataclass
 class Space:
-    """What every search works on. Queries and gallery rows go by their numbers in it."""
+    """The input of every search. Queries and gallery rows are named by their numbers in `queries` and `gallery`."""
 
     queries: Vectors  # the same object as `gallery` if a set is searched against itself
     gallery: Vectors
@@ -21,7 +21,7 @@ class Space:
     memory: int  # a bound, in bytes, on what a search allocates
     tuned_for: torch.device  # decides the block sizes, which must be the same in all parts, whatever their own device
     part: tuple[int, int] = (0, 1)  # (i, n) does the i-th of n even parts of each search
-    advance: Callable[[float], object] = lambda fraction: None  # hears what fraction of a search was just done
+    advance: Callable[[float], object] = lambda fraction: None  # called with each fraction of the search done
 
     @property
     def dim(self) -> int:
@@ -40,9 +40,10 @@ class Space:
 
     def keys(self, queries: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """The true key of each pair."""
-        if len(rows) > 4096 and (self.queries.twins is not None or self.gallery.twins is not None):
+        if len(rows) > 4096 and (self.queries.first_equal is not None or self.gallery.first_equal is not None):
             left, right = (
-                n if v.twins is None else v.twins[n] for v, n in [(self.queries, queries), (self.gallery, rows)]
+                n if v.first_equal is None else v.first_equal[n]
+                for v, n in [(self.queries, queries), (self.gallery, rows)]
             )
             distinct, inverse = np.unique(left * len(self.gallery) + right, return_inverse=True)
             return self._keys(*np.divmod(distinct, len(self.gallery)))[inverse]

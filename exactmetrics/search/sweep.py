@@ -1,4 +1,4 @@
-"""The order in which a search takes its tiles, and which it can leave out."""
+"""The loop over the tiles of a search: their order and size, and which can be skipped."""
 
 import math
 from collections.abc import Iterator
@@ -24,11 +24,11 @@ class Visitor(Protocol):
     def visit(self, tile: Tile) -> None: ...
 
 
-def sweep(estimator: Estimator, visitor: Visitor, share: float = 1.0) -> None:
-    """Shows the visitor each pair of an open query once, over all parts.
+def sweep(estimator: Estimator, visitor: Visitor, fraction: float = 1.0) -> None:
+    """Passes the visitor tiles that, over all parts, cover each pair of an unsettled query once.
 
-    If a set is searched against itself, a tile serves its mirror image too, which halves the products.
-    `share` is the fraction of a search that this sweep stands for.
+    If a set is searched against itself, each tile is also used transposed, which halves the products.
+    `fraction` is the fraction of the whole search that this sweep is, for the progress bar.
     """
     space = estimator.space
     symmetric = space.queries is space.gallery
@@ -50,18 +50,18 @@ def sweep(estimator: Estimator, visitor: Visitor, share: float = 1.0) -> None:
             for i, left in lefts.items():
                 if symmetric and i > j:
                     break
-                space.advance(share / tiles)
-                # A tile's part follows from its place alone, since the parts' panels may differ.
+                space.advance(fraction / tiles)
+                # Which part takes a tile depends only on (i, j), since the parts' panels may differ.
                 if symmetric and (j * (j + 1) // 2 + i) % space.part[1] != space.part[0]:
                     continue
                 own = visitor.open(left.numbers)
                 mirrored = visitor.open(column) if symmetric and i != j else column[:0]
                 if len(own) or len(mirrored):
                     if right is None:
-                        at_hand = symmetric and j in lefts
+                        prepared = symmetric and j in lefts
                         right = (
                             estimator.as_gallery(lefts[j])
-                            if at_hand
+                            if prepared
                             else estimator.operand("gallery", column, estimator.dtype)
                         )
                     for tile in _products(left, right, own, mirrored, buffer):
@@ -80,6 +80,6 @@ def _products(left: Operand, right: Operand, own: np.ndarray, mirrored: np.ndarr
 
 
 def tile_side(space: Space) -> int:
-    """Handling a tile can take some 64 bytes a pair, and preparing its rows 32 an element."""
+    """The rows of a square tile. Handling one takes up to 64 bytes per pair, and preparing it 32 per element."""
     side = min(math.isqrt(space.memory // 96), space.memory // (64 * (space.dim + 2)))
     return max(STRIP, min(side, tuned(space.tuned_for, host=_SIDE, accelerator=16384)) // STRIP * STRIP)

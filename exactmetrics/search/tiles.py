@@ -1,4 +1,4 @@
-"""A tile of the matrix of estimated keys, and how to pick its few small values."""
+"""A tile of the matrix of estimated keys, and how to find the few small values in it."""
 
 import math
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from .estimates import Estimator, Operand
 from .pairs import Exclusions
 from .vectors import CACHE, on
 
-STRIP = 16
+STRIP = 16  # entries of a row that are ruled out together, by their minimum
 
 
 class Found(NamedTuple):
@@ -53,13 +53,13 @@ class Tile(NamedTuple):
         left = estimator.operand("queries", self.queries, torch.float64)
         return Tile.of(left, estimator.operand("gallery", self.rows, torch.float64))
 
-    def without(self, hidden: Exclusions) -> "Tile":
-        """The tile in which hidden pairs are infinitely far, in a dtype that is wide enough to count in."""
+    def without(self, exclusions: Exclusions) -> "Tile":
+        """The tile in which excluded pairs are infinitely far, in a dtype that is wide enough to count in."""
         values = self.values.to(torch.promote_types(self.values.dtype, torch.float32))
-        return self._replace(values=masked(values, self.queries, self.rows, hidden))
+        return self._replace(values=masked(values, self.queries, self.rows, exclusions))
 
     def slack(self) -> np.ndarray:
-        """For each query, by how much any of its values may be short."""
+        """For each query, the most by which any of its values can lie below the true key."""
         return self.query_slack + self.row_slack.max()
 
     def column(self, bounds: np.ndarray) -> Tensor:
@@ -71,14 +71,14 @@ class Tile(NamedTuple):
         return on(self.values.device, bounds.clip(-largest, largest)).to(self.values.dtype).reshape(len(bounds), -1)
 
     def kth(self, k: int) -> np.ndarray:
-        """For each query a value that k of its values do not exceed, and not many more."""
+        """For each query, an upper bound on its k-th smallest value that is close to that value."""
         values = (
             _minima(self.values) if len(self.rows) % STRIP == 0 and len(self.rows) >= 4 * STRIP * k else self.values
         )
         return kth_smallest(values, k).cpu().numpy()
 
-    def below(self, bounds: np.ndarray, hidden: Exclusions, most: float = math.inf) -> Found | None:
-        """The visible pairs that may have a key up to their query's bound; None if there are more than `most`."""
+    def below(self, bounds: np.ndarray, exclusions: Exclusions, most: float = math.inf) -> Found | None:
+        """The pairs, not excluded, whose key may be within their query's bound; None if there are over `most`."""
         values, limits = self.values, self.column(bounds)
         sparse = False
         if len(self.rows) % STRIP == 0:
@@ -105,14 +105,14 @@ class Tile(NamedTuple):
         low = values[i, j].double().cpu().numpy()
         q, g = i.cpu().numpy(), j.cpu().numpy()
         found = Found(self.queries[q], self.rows[g], low, low + self.query_slack[q] + self.row_slack[g])
-        return found.take(hidden.visible(found.query, found.row))
+        return found.take(exclusions.visible(found.query, found.row))
 
 
 def count_below(values: Tensor, limits: Tensor) -> np.ndarray:
     """For each of a row's limits, how many of its values are lower."""
     flipped = values.stride(0) < values.stride(1)
     stored = values.T if flipped else values
-    # A slab stays in the cache for all limits. Float marks add up several times faster than bools.
+    # A slab stays in the cache for all limits. Float flags add up several times faster than bools.
     step = tuned(values.device, host=max(1, 4 * CACHE // stored.shape[1]), accelerator=len(stored))
     marks, counts = stored.new_empty(min(step, len(stored)), stored.shape[1]), stored.new_zeros(limits.T.shape)
     limits = limits.T.contiguous()
@@ -124,22 +124,23 @@ def count_below(values: Tensor, limits: Tensor) -> np.ndarray:
 
 
 def just_above(limits: Tensor) -> Tensor:
-    """A value is lower than this if it is at most the limit."""
+    """The next floats up, so that `value < just_above(limit)` means `value <= limit`."""
     return limits.nextafter(limits.new_tensor(torch.inf))
 
 
-def masked(values: Tensor, queries: np.ndarray, rows: np.ndarray, hidden: Exclusions) -> Tensor:
-    if hidden.test is None:
+def masked(values: Tensor, queries: np.ndarray, rows: np.ndarray, exclusions: Exclusions) -> Tensor:
+    """The values, with infinity for the excluded pairs."""
+    if exclusions.test is None:
         return values
     flipped = values.stride(0) < values.stride(1)  # make the mask in the layout of the values
-    mask = hidden.test(queries, rows[:, None]) if flipped else hidden.test(queries[:, None], rows)
+    mask = exclusions.test(queries, rows[:, None]) if flipped else exclusions.test(queries[:, None], rows)
     if not mask.any():
         return values
     return torch.where(on(values.device, mask).T if flipped else on(values.device, mask), torch.inf, values)
 
 
 def _minima(values: Tensor) -> Tensor:
-    """Of each strip of a row. A strip's entries are evenly spaced, which lets the reduction use wide registers."""
+    """The minimum of each strip. Its entries are evenly spaced along the row, which lets the reduction use SIMD."""
     if values.stride(0) < values.stride(1):
         return values.T.unflatten(0, (STRIP, -1)).amin(0).T
     return values.unflatten(1, (STRIP, -1)).amin(1)

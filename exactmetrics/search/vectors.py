@@ -88,8 +88,8 @@ class Vectors:
         return step * (bits & -bits or 1)
 
     @functools.cached_property
-    def twins(self) -> np.ndarray | None:
-        """For each row the first row equal to it (as a rule; never an unequal one), or None if repeats are rare.
+    def first_equal(self) -> np.ndarray | None:
+        """For each row, the first row equal to it (or itself, after a hash collision); None if repeats are rare.
 
         Equal rows have equal keys, so one of them can stand for all.
         """
@@ -99,22 +99,22 @@ class Vectors:
         for numbers, block in self.blocks():
             hashes[numbers] = _hash(block)
         _, first, inverse = np.unique(hashes, return_index=True, return_inverse=True)
-        twins = first[inverse]
-        suspects = np.flatnonzero(twins != np.arange(len(self)))
+        first_equal = first[inverse]
+        suspects = np.flatnonzero(first_equal != np.arange(len(self)))
         for span in spans(len(suspects), max(1, CACHE // self.dim)):
             rows = suspects[span]
-            unequal = rows[(self.take(rows) != self.take(twins[rows])).any(1).cpu().numpy()]
-            twins[unequal] = unequal
-        return twins
+            unequal = rows[(self.take(rows) != self.take(first_equal[rows])).any(1).cpu().numpy()]
+            first_equal[unequal] = unequal
+        return first_equal
 
     def distinct(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Rows that stand for the given ones, and which of them stands for each."""
-        if self.twins is None:
+        """The given rows without repeats, and for each given row the place of its equal among those."""
+        if self.first_equal is None:
             return numbers, np.arange(len(numbers))
-        return np.unique(self.twins[numbers], return_inverse=True)
+        return np.unique(self.first_equal[numbers], return_inverse=True)
 
 
 def _hash(rows: Tensor) -> np.ndarray:
-    bits = (rows.double() + 0.0).view(torch.int64)  # which leaves one zero
+    bits = (rows.double() + 0.0).view(torch.int64)  # adding 0.0 turns -0.0 into 0.0
     weights = np.random.default_rng(0).integers(2**62, size=rows.shape[1]) * 2 + 1
     return ((bits ^ (bits >> 31)) * on(rows.device, weights)).sum(1).cpu().numpy()

@@ -74,7 +74,7 @@ class Perplexity(ExactMetric):
 
 
 def _token_losses(logits: Tensor, target: Tensor, counted: Tensor) -> Tensor:
-    """-log softmax at the target, for at least the counted tokens, each a function of its own logits alone."""
+    """-log softmax at the target, for the counted tokens at least. A token's loss depends only on its own logits."""
     length, vocabulary = logits.shape[1:]
     loss = torch.zeros(target.numel(), dtype=torch.float64, device=logits.device)
     labels = (target * counted).reshape(-1, 1)

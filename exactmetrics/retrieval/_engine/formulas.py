@@ -1,7 +1,7 @@
-"""Every retrieval metric, as a pure function of where each query's positives rank.
+"""Every retrieval metric, as a pure function of the positions of each query's positives.
 
 For one query, R is its number of positives, h(k) how many are in the top k, and S(k) the sum of h(i) / i over the
-positives at ranks i <= k.
+positives at positions i <= k.
 """
 
 import functools
@@ -19,39 +19,39 @@ from ...search.pairs import places
 
 
 @dataclass
-class Ranks:
-    """The positives of some queries, by query and rank. Those that lie too deep to matter may be missing."""
+class Hits:
+    """Where the positives of some queries lie, by query and position. Those too far down to matter may be missing."""
 
     query: np.ndarray
-    rank: np.ndarray  # from 1
+    position: np.ndarray  # from 1
     positives: np.ndarray  # R of each query
     gallery: int | np.ndarray  # how many rows are searched
     gain: np.ndarray | float = 1.0
-    ideal: "Ranks | None" = None  # all judged rows, best first; None if every gain is 1
-    tied: tuple[np.ndarray, np.ndarray] | None = None  # first and last rank of each one's tie, to average over
+    ideal: "Hits | None" = None  # all judged rows, best first; None if every gain is 1
+    tied: tuple[np.ndarray, np.ndarray] | None = None  # first and last position of each tie, to average over
 
     @functools.cached_property
     def found(self) -> np.ndarray:
-        """h at each positive's own rank."""
+        """For each positive, h at its own position: 1 for a query's first positive, and so on."""
         return places(self.query) + 1
 
     def sum(self, terms: Any, k: Any = math.inf) -> np.ndarray:
-        """For each query, the sum of the terms of its positives in the top k, added in the order of rank."""
-        within = self.rank <= (k[self.query] if isinstance(k, np.ndarray) else k)
+        """For each query, the sum of the terms of its positives in the top k, added in the order of position."""
+        within = self.position <= (k[self.query] if isinstance(k, np.ndarray) else k)
         return np.bincount(self.query, terms * within, len(self.positives))
 
     def first(self) -> np.ndarray:
-        """The rank of each query's first positive; infinite if none was found."""
+        """The position of each query's first positive; infinite if none was found."""
         first = np.full(len(self.positives), math.inf)
-        first[self.query[self.found == 1]] = self.rank[self.found == 1]
+        first[self.query[self.found == 1]] = self.position[self.found == 1]
         return first
 
 
 class Formula(NamedTuple):
-    value: Callable[[Ranks, Any], np.ndarray]
+    value: Callable[[Hits, Any], np.ndarray]
     first_only: bool = False  # whether the first positive alone decides
-    to_r: bool = False  # whether it looks as deep as R, in place of k
-    is_rank: bool = False  # lower is better, and it is not bounded by 1
+    to_r: bool = False  # whether its cut-off is R, in place of k
+    is_position: bool = False  # lower is better, and it is not bounded by 1
     median: bool = False  # over queries, in place of the mean
 
 
@@ -59,7 +59,7 @@ FORMULAS: dict[str, Formula] = {}
 
 
 def formula(*names: str, **traits: bool) -> Callable[[Any], Any]:
-    """Registers a function of the ranks and k. A name without "@k" gets an infinite k."""
+    """Registers a function of the `Hits` and k. A name without "@k" gets an infinite k."""
 
     def register(function: Any) -> Any:
         FORMULAS.update(dict.fromkeys(names, Formula(function, **traits)))
@@ -69,90 +69,90 @@ def formula(*names: str, **traits: bool) -> Callable[[Any], Any]:
 
 
 @formula("recall@k", "hit_rate@k", "cmc@k", first_only=True)
-def hit(ranks: Ranks, k: Any) -> np.ndarray:
+def hit(hits: Hits, k: Any) -> np.ndarray:
     """1 if h(k) > 0: recall in metric learning, place recognition and CLIP, the CMC of re-identification."""
-    return np.minimum(ranks.sum(1.0, k), 1.0)
+    return np.minimum(hits.sum(1.0, k), 1.0)
 
 
 @formula("ir_recall@k")
-def recall(ranks: Ranks, k: Any) -> np.ndarray:
+def recall(hits: Hits, k: Any) -> np.ndarray:
     """h(k) / R, as in trec_eval and BEIR."""
-    return ranks.sum(1.0, k) / ranks.positives
+    return hits.sum(1.0, k) / hits.positives
 
 
 @formula("precision@k")
 @formula("r_precision", to_r=True)
-def precision(ranks: Ranks, k: Any) -> np.ndarray:
+def precision(hits: Hits, k: Any) -> np.ndarray:
     """h(k) / k, also for a k beyond the gallery, as in trec_eval."""
-    return ranks.sum(1.0, k) / k
+    return hits.sum(1.0, k) / k
 
 
 @formula("map", "map@k")
 @formula("map@r", to_r=True)
-def average_precision(ranks: Ranks, k: Any) -> np.ndarray:
+def average_precision(hits: Hits, k: Any) -> np.ndarray:
     """S(k) / R, as in trec_eval and pytorch-metric-learning."""
-    return ranks.sum(ranks.found / ranks.rank, k) / ranks.positives
+    return hits.sum(hits.found / hits.position, k) / hits.positives
 
 
 @formula("map_capped@k")
-def average_precision_capped(ranks: Ranks, k: Any) -> np.ndarray:
+def average_precision_capped(hits: Hits, k: Any) -> np.ndarray:
     """S(k) / min(k, R), as in sentence-transformers."""
-    return ranks.sum(ranks.found / ranks.rank, k) / np.minimum(k, ranks.positives)
+    return hits.sum(hits.found / hits.position, k) / np.minimum(k, hits.positives)
 
 
 @formula("map_found@k")
-def average_precision_found(ranks: Ranks, k: Any) -> np.ndarray:
+def average_precision_found(hits: Hits, k: Any) -> np.ndarray:
     """S(k) / h(k), or 0, as in TorchMetrics and open-metric-learning."""
-    return ranks.sum(ranks.found / ranks.rank, k) / np.maximum(ranks.sum(1.0, k), 1)
+    return hits.sum(hits.found / hits.position, k) / np.maximum(hits.sum(1.0, k), 1)
 
 
 @formula("map_trapezoid")
-def average_precision_trapezoid(ranks: Ranks, k: Any) -> np.ndarray:
+def average_precision_trapezoid(hits: Hits, k: Any) -> np.ndarray:
     """The mean of the precision at each positive and just before it, as in revisited Oxford."""
-    before = np.where(ranks.rank > 1, (ranks.found - 1) / np.maximum(ranks.rank - 1, 1), 1.0)
-    return ranks.sum((ranks.found / ranks.rank + before) / 2) / ranks.positives
+    before = np.where(hits.position > 1, (hits.found - 1) / np.maximum(hits.position - 1, 1), 1.0)
+    return hits.sum((hits.found / hits.position + before) / 2) / hits.positives
 
 
 @formula("mrr", "mrr@k", first_only=True)
-def reciprocal_rank(ranks: Ranks, k: Any) -> np.ndarray:
-    """1 / the rank of the first positive, or 0 beyond k."""
-    return ranks.sum((ranks.found == 1) / ranks.rank, k)
+def reciprocal_rank(hits: Hits, k: Any) -> np.ndarray:
+    """1 / the position of the first positive, or 0 beyond k."""
+    return hits.sum((hits.found == 1) / hits.position, k)
 
 
 @formula("ndcg@k")
-def ndcg(ranks: Ranks, k: Any) -> np.ndarray:
-    """Gains over log2(rank + 1), relative to the best order of all judged rows, as in trec_eval."""
-    if ranks.ideal is not None:
-        best = _dcg(ranks.ideal, k)
+def ndcg(hits: Hits, k: Any) -> np.ndarray:
+    """Gains over log2(position + 1), relative to the best order of all judged rows, as in trec_eval."""
+    if hits.ideal is not None:
+        best = _dcg(hits.ideal, k)
     else:
-        depths = np.minimum(ranks.positives, k).astype(np.int64)
+        depths = np.minimum(hits.positives, k).astype(np.int64)
         best = np.cumsum(_discounts(int(depths.max(initial=0)), k))[depths]
-    return np.divide(_dcg(ranks, k), best, out=np.zeros(len(best)), where=best != 0)
+    return np.divide(_dcg(hits, k), best, out=np.zeros(len(best)), where=best != 0)
 
 
-def _dcg(ranks: Ranks, k: Any) -> np.ndarray:
-    first, last = ranks.tied or (ranks.rank, ranks.rank)
+def _dcg(hits: Hits, k: Any) -> np.ndarray:
+    first, last = hits.tied or (hits.position, hits.position)
     discounts = _discounts(int(min(last.max(initial=0), k + 1)), k)
     sums, end = np.cumsum(discounts), len(discounts) - 1
     shared = (sums[last.clip(max=end)] - sums[(first - 1).clip(max=end)]) / (last - first + 1)
-    return ranks.sum(ranks.gain * np.where(first == last, discounts[first.clip(max=end)], shared))
+    return hits.sum(hits.gain * np.where(first == last, discounts[first.clip(max=end)], shared))
 
 
 def _discounts(deepest: int, k: float) -> np.ndarray:
-    return np.array([1 / math.log2(rank + 1) if 0 < rank <= k else 0.0 for rank in range(deepest + 1)])
+    return np.array([1 / math.log2(position + 1) if 0 < position <= k else 0.0 for position in range(deepest + 1)])
 
 
 @formula("minp")
-def inverse_negative_penalty(ranks: Ranks, k: Any) -> np.ndarray:
-    """R / the rank of the last positive, as in fast-reid; 0 if one is not in the gallery."""
-    return ranks.sum((ranks.found == ranks.positives[ranks.query]) * ranks.found / ranks.rank)
+def inverse_negative_penalty(hits: Hits, k: Any) -> np.ndarray:
+    """R / the position of the last positive, as in fast-reid; 0 if one is not in the gallery."""
+    return hits.sum((hits.found == hits.positives[hits.query]) * hits.found / hits.position)
 
 
-@formula("mean_rank", first_only=True, is_rank=True)
-@formula("median_rank", first_only=True, is_rank=True, median=True)
-def first_rank(ranks: Ranks, k: Any) -> np.ndarray:
-    """The rank of the first positive, from 1; one beyond the gallery if there is none."""
-    return np.minimum(ranks.first(), ranks.gallery + 1)
+@formula("mean_rank", first_only=True, is_position=True)
+@formula("median_rank", first_only=True, is_position=True, median=True)
+def first_position(hits: Hits, k: Any) -> np.ndarray:
+    """The position of the first positive, from 1; one beyond the gallery if there is none."""
+    return np.minimum(hits.first(), hits.gallery + 1)
 
 
 class Measure(NamedTuple):
@@ -181,15 +181,15 @@ class Measure(NamedTuple):
         )
 
     def depth(self, positives: np.ndarray, gallery: Any) -> Any:
-        """How far down the ranking it looks."""
+        """The last position that the formula looks at."""
         if self.formula.to_r:
             return positives
         return max(1, round(gallery * self.k / 100)) if self.percent else self.k
 
-    def __call__(self, ranks: Ranks) -> np.ndarray:
+    def __call__(self, hits: Hits) -> np.ndarray:
         """The value of each query; undefined where R is 0."""
         with np.errstate(invalid="ignore", divide="ignore"):
-            return self.formula.value(ranks, self.depth(ranks.positives, ranks.gallery))
+            return self.formula.value(hits, self.depth(hits.positives, hits.gallery))
 
 
 EMPTY_ACTIONS = ("skip", "neg", "pos", "error")

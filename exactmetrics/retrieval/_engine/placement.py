@@ -1,4 +1,4 @@
-"""Where the embeddings lie, and how the ranks share a search of them.
+"""Which rank holds which embeddings during a search, and how the ranks share the work.
 
 If all fit within half of `max_memory`, every rank gets all and takes a part of the work. Otherwise the gallery
 stays sharded as it arrived, and queries travel to it in blocks. Without a `max_memory`, larger sets are
@@ -24,13 +24,13 @@ from .table import Table
 
 _PAIR = np.dtype([("query", np.int64), ("row", np.int64), ("key", np.float64)])
 _MANY_PIECES = 16
-_BYTES_A_ROW = 40  # that the table of ids and labels takes out of `max_memory`
-_MOST_GATHERED = 2**30  # bytes, where no `max_memory` is given and a copy on every rank saves much
+_BYTES_A_ROW = 40  # used by the table of ids and labels, and deducted from `max_memory`
+_MOST_GATHERED = 2**30  # without a `max_memory`, up to this many bytes may be copied to every rank
 _LONG = 5  # seconds, after which a search shows its progress
 
 
 class GalleryPlacement:
-    """Building one, and every method, is collective.
+    """The gallery as this rank searches it. Building one is collective, and so is every method that searches.
 
     Attributes:
         rows: the gallery rows that this rank searches, ascending.
@@ -47,16 +47,16 @@ class GalleryPlacement:
         ]
         own = Vectors(pieces)
         size = sum(piece.nbytes for piece in pieces)
-        # The ranks must take the same steps, so they settle on one set of means.
+        # The ranks must take the same steps, so they agree on one memory budget, backend and type of device.
         reports = self.peers.gather(
             [size, *own.extent, own.signs_only, memory, default_memory(device), backend, portable_name(device)]
         )
         sizes, lows, highs, signs, given, defaults, backends, devices = zip(*reports, strict=True)
         if not all(map(math.isfinite, lows + highs)):
             raise InputError("Some embeddings are NaN or infinite. With validate_args=True, update names the row.")
-        fed = [rank for rank, size in enumerate(sizes) if size]
-        self.memory, self.backend = usable(min(given[rank] or defaults[rank] for rank in fed)), backends[0]
-        self.tuned_for = torch.device(devices[fed[0]])
+        with_rows = [rank for rank, size in enumerate(sizes) if size]
+        self.memory, self.backend = usable(min(given[rank] or defaults[rank] for rank in with_rows)), backends[0]
+        self.tuned_for = torch.device(devices[with_rows[0]])
         if not size:  # a rank without rows works where the others do
             device = self.tuned_for
         self.distance = DISTANCES[distance](list(zip(lows, highs, signs, strict=True)))
@@ -64,7 +64,7 @@ class GalleryPlacement:
         self.memory = usable(self.memory - min(_BYTES_A_ROW * job.samples, self.memory * 3 // 4))
         self.whole = self.peers.size == 1
         self.may_gather = self.whole or small or (not any(given) and sum(sizes) <= _MOST_GATHERED)
-        self._hold(own)
+        self._set_embeddings(own)
         if small or (self.may_gather and table.symmetric):
             self.gather()
         self._bar = tqdm(
@@ -76,28 +76,28 @@ class GalleryPlacement:
             disable=not bar or self.peers.rank != 0,
         )
 
-    def _hold(self, vectors: Vectors) -> None:
+    def _set_embeddings(self, vectors: Vectors) -> None:
         worth_a_copy = len(vectors.pieces) > _MANY_PIECES and 4 * sum(p.nbytes for p in vectors.pieces) <= self.memory
-        self.held = Vectors([_joined(vectors)]) if worth_a_copy else vectors
+        self.embeddings = Vectors([_joined(vectors)]) if worth_a_copy else vectors
         self.start = 0 if self.whole else int(self.table.starts[self.peers.rank])
         self.rows = np.flatnonzero(self._holds(self.table.gallery))
-        self.gallery = self.held.subset(self.table.gallery[self.rows] - self.start)
+        self.gallery = self.embeddings.subset(self.table.gallery[self.rows] - self.start)
 
     def gather(self) -> None:
         """Gives every rank all embeddings."""
         if not self.whole:
-            received = self.peers.gather(_joined(self.held) if len(self.held) else None)
+            received = self.peers.gather(_joined(self.embeddings) if len(self.embeddings) else None)
             self.whole = True
-            self._hold(Vectors([piece.to(self._device) for piece in received if piece is not None]))
+            self._set_embeddings(Vectors([piece.to(self._device) for piece in received if piece is not None]))
 
     def close(self) -> None:
         self._bar.close()
 
     def _holds(self, places: np.ndarray) -> np.ndarray:
-        return (places >= self.start) & (places < self.start + len(self.held))
+        return (places >= self.start) & (places < self.start + len(self.embeddings))
 
     def most_queries(self) -> int:
-        """How many queries may be searched at once, as far as their embeddings go."""
+        """How many queries may be searched at once, given the memory that their embeddings take."""
         return len(self.table.queries) if self.whole else max(1, self.memory // (128 * self.dim))
 
     def space(self, queries: np.ndarray) -> Space:
@@ -105,12 +105,12 @@ class GalleryPlacement:
         places = self.table.queries[queries]
         if self.whole:
             everyone = self.table.symmetric and np.array_equal(queries, self.rows)
-            vectors = self.gallery if everyone else self.held.subset(places)
+            vectors = self.gallery if everyone else self.embeddings.subset(places)
         else:
             own = np.flatnonzero(self._holds(places))
-            pieces = self.peers.gather(self.held.take(places[own] - self.start))
+            pieces = self.peers.gather(self.embeddings.take(places[own] - self.start))
             holders = np.searchsorted(self.table.starts, places, side="right")
-            received = Vectors([piece.to(self.held.device) for piece in pieces if len(piece)])
+            received = Vectors([piece.to(self.embeddings.device) for piece in pieces if len(piece)])
             vectors = Vectors([_joined(received)], np.argsort(np.argsort(holders, kind="stable")))
         part = (self.peers.rank, self.peers.size) if self.whole else (0, 1)
 
@@ -131,26 +131,26 @@ class GalleryPlacement:
         return self.pool(keys)
 
     def pool(self, values: np.ndarray) -> np.ndarray:
-        """Floats of which each is known to one rank and +0.0 on the others. Adding their bits loses nothing."""
+        """Merges float64 arrays in which each entry is set on one rank and +0.0 on the rest, by adding their bits."""
         return self.peers.reduce(values.view(np.int64)).view(np.float64)
 
-    def choose_backend(self, k: int, hidden: Exclusions) -> str:
+    def choose_backend(self, k: int, exclusions: Exclusions) -> str:
         sizes = len(self.table.queries), len(self.table.gallery), self.dim
-        return choose_backend(self.backend, *sizes, k + hidden.most, self.metric, self.tuned_for)
+        return choose_backend(self.backend, *sizes, k + exclusions.most, self.metric, self.tuned_for)
 
     def neighbours(
-        self, chosen: np.ndarray, k: int, hidden: Exclusions, other: Exclusions | None = None
+        self, chosen: np.ndarray, k: int, exclusions: Exclusions, other: Exclusions | None = None
     ) -> Iterator[tuple[np.ndarray, Pairs]]:
-        """Deals out the queries in blocks, each with its k nearest rows; a pair's query is its place in the block.
+        """Yields blocks of this rank's queries with their k nearest rows. A pair's query is its place in the block.
 
         With `other`, the k nearest of a second search are added to each list.
         """
-        peers, backend = self.peers, self.choose_backend(k, hidden)
+        peers, backend = self.peers, self.choose_backend(k, exclusions)
         for span in spans(len(chosen), min(self.most_queries(), max(1, self.memory // (160 * k)))):
             queries = chosen[span]
             space = self.space(queries)
             lists = []
-            for rule in [hidden] if other is None else [hidden, other]:
+            for rule in [exclusions] if other is None else [exclusions, other]:
                 found = nearest(space, k, rule.within(queries, self.rows), backend)
                 found = found._replace(row=self.rows[found.row])
                 if peers.size > 1:

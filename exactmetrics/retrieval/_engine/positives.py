@@ -14,20 +14,20 @@ from .table import Table, narrow
 
 
 class Positives:
-    """Positives before anything is left out of a ranking."""
+    """Each query's positives, before exclusions are applied."""
 
     graded = False
 
     def sizes(self, queries: np.ndarray) -> np.ndarray:
-        """At least as many as each query has."""
+        """An upper bound on the number of positives of each query."""
         raise NotImplementedError
 
     def pairs(self, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """All of them, as (place among `queries`, gallery row), by query."""
+        """All positives, as (place among `queries`, gallery row), by query."""
         raise NotImplementedError
 
     def gain(self, queries: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Above 0 for the pairs that are positive."""
+        """The grade of each pair: above 0 for a positive, else 0."""
         raise NotImplementedError
 
 

@@ -1,4 +1,4 @@
-"""A protocol applied to a job's rows: each query's positives, and what is left out of its ranking."""
+"""Applies a metric's options to a job's rows: each query's positives, and the rows left out of its ranking."""
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -9,7 +9,7 @@ import numpy as np
 from ...errors import InputError
 from ...search import NO_EXCLUSIONS, Exclusions
 from ...search.pairs import places, ranges
-from .formulas import Ranks
+from .formulas import Hits
 from .positives import Equal, Listed, Nearby, Positives, runs_of
 from .table import Table
 
@@ -47,13 +47,13 @@ class Relevance:
             now, then = (t.astype(np.float64 if t.dtype.kind == "f" else np.int64) for t in table.column("time"))
             tests.append((lambda q, g: now[q] - then[g] < gap, self.size))
         if rules.ignore:
-            junk = Listed(table, {query: dict.fromkeys(ids, 1.0) for query, ids in rules.ignore.items()})
+            ignored = Listed(table, {query: dict.fromkeys(ids, 1.0) for query, ids in rules.ignore.items()})
             if complete:
-                _check_match(junk, rules.ignore, "ignore")
-            most = int(junk.sizes(np.arange(len(table.queries))).max())
-            tests.append((lambda q, g: junk.gain(q, g) > 0, most))
-        self.hidden = _any_of(tests)
-        # Where rows are left out for sharing a value, positives can be counted without listing them.
+                _check_match(ignored, rules.ignore, "ignore")
+            most = int(ignored.sizes(np.arange(len(table.queries))).max())
+            tests.append((lambda q, g: ignored.gain(q, g) > 0, most))
+        self.exclusions = _any_of(tests)
+        # Where rows are excluded only for sharing an id or a group, positives can be counted without listing them.
         repeats = table.selves is not None and rules.exclude is not None and tests[0][1] > 1
         self._countable = isinstance(self.positives, Equal) and gap is None and not rules.ignore and not repeats
         self._classes = classes
@@ -65,25 +65,25 @@ class Relevance:
             sides = self.labels or table.ids
             assert sides is not None
             return Equal(*sides)
-        junk = rules.ignore or {}
-        grades = {q: {g: v for g, v in rows.items() if g not in junk.get(q, ())} for q, rows in rules.qrels.items()}
+        ignored = rules.ignore or {}
+        grades = {q: {g: v for g, v in rows.items() if g not in ignored.get(q, ())} for q, rows in rules.qrels.items()}
         listed = Listed(table, grades)
         _check_match(listed, rules.qrels, "qrels")
         return listed
 
     def pairs(self, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The positives that are ranked, as (place among `queries`, gallery row), by query."""
+        """The positives that are not excluded, as (place among `queries`, gallery row), by query."""
         place, rows = self.positives.pairs(queries)
-        visible = self.hidden.visible(queries[place], rows)
+        visible = self.exclusions.visible(queries[place], rows)
         return place[visible], rows[visible]
 
     def judged(self, queries: np.ndarray) -> np.ndarray:
-        """At least each query's R, which takes in what is judged but not in the gallery."""
+        """An upper bound on each query's R, which includes rows in `qrels` that are not in the gallery."""
         sizes = self.positives.sizes(queries)
         return sizes + runs_of(queries, self.positives.absent[0])[1] if isinstance(self.positives, Listed) else sizes
 
     def counts(self, queries: np.ndarray, most_pairs: int) -> np.ndarray:
-        """How many positives are ranked for each query."""
+        """How many positives each query has that are not excluded."""
         sizes = self.positives.sizes(queries)
         if self._countable:
             return sizes if self._classes is None else sizes - self._left_out[queries]
@@ -98,24 +98,24 @@ class Relevance:
         queries, gallery = _combined([*self._classes, (self.positives.queries, self.positives.gallery)])
         return runs_of(queries, np.sort(gallery))[1]
 
-    def ranks(
-        self, queries: np.ndarray, place: np.ndarray, rank: np.ndarray, counts: np.ndarray, gain: np.ndarray | float
-    ) -> Ranks:
-        """Adds what is judged but not in the gallery, and the ideal ranking."""
+    def hits(
+        self, queries: np.ndarray, place: np.ndarray, position: np.ndarray, counts: np.ndarray, gain: np.ndarray | float
+    ) -> Hits:
+        """Builds the `Hits`. With `qrels` it adds the ideal ranking, and counts judged rows that the gallery lacks."""
         if not isinstance(self.positives, Listed):
-            return Ranks(place, rank, counts, self.size)
+            return Hits(place, position, counts, self.size)
         owner, rows = self.pairs(queries)
         lacking, at = ranges(*runs_of(queries, self.positives.absent[0]))
         grades = np.concatenate([self.positives.gain(queries[owner], rows), self.positives.absent[1][at]])
         owner = np.concatenate([owner, lacking])
         best = np.lexsort((-grades, owner))
         judged = np.bincount(owner, minlength=len(queries))
-        ideal = Ranks(owner[best], places(owner[best]) + 1, judged, self.size, grades[best])
-        return Ranks(place, rank, judged, self.size, gain, ideal)
+        ideal = Hits(owner[best], places(owner[best]) + 1, judged, self.size, grades[best])
+        return Hits(place, position, judged, self.size, gain, ideal)
 
 
 class NoPositives(InputError):
-    """A fault in a whole evaluation, but ordinary in a single batch or a sanity check."""
+    """No query has a positive: an error in a whole evaluation, but normal in one batch or a sanity check."""
 
 
 def _check_match(listed: Listed, lists: Mapping[Any, Collection[Any]], name: str) -> None:
@@ -131,7 +131,7 @@ def _check_match(listed: Listed, lists: Mapping[Any, Collection[Any]], name: str
 
 
 def batches(sizes: np.ndarray, most: int) -> Iterator[np.ndarray]:
-    """Runs of places whose sizes add up to at most `most`, or single places."""
+    """Consecutive indices whose sizes add up to at most `most`. A larger size gets a batch of its own."""
     ends, start = np.cumsum(sizes), 0
     while start < len(sizes):
         stop = max(start + 1, int(np.searchsorted(ends, ends[start] - sizes[start] + most, side="right")))
@@ -140,7 +140,7 @@ def batches(sizes: np.ndarray, most: int) -> Iterator[np.ndarray]:
 
 
 def _combined(values: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
-    """One value that two rows share exactly if they share all."""
+    """Combines columns into one code, which two rows share if and only if they agree in every column."""
     if len(values) == 1:
         return values[0]
     code = np.zeros(sum(map(len, values[0])), np.int64)
@@ -151,6 +151,7 @@ def _combined(values: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, 
 
 
 def _sharing(sides: tuple[np.ndarray, np.ndarray]) -> tuple[Test, int]:
+    """A test for rows with the query's value, and the most such rows that any query has."""
     queries, gallery = sides
     return lambda q, g: queries[q] == gallery[g], int(runs_of(queries, np.sort(gallery))[1].max())
 

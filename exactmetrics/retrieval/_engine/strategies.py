@@ -1,27 +1,27 @@
-"""Three ways to the ranks of the positives. They agree in every bit, so the cheapest one is taken.
+"""Three ways to find the positions of the positives. They agree in every bit, so the cheapest one is taken.
 
 - A *shortlist* of the nearest rows, when only the top of each ranking matters.
 - *Counting* the rows ahead of each positive, when positives are few. Counts add up over a sharded gallery.
-- *Sorting* the gallery for each query, when positives are many and lie deep.
+- *Sorting* the gallery for each query, when positives are many and far down the ranking.
 """
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ...search import Pairs, Probes, Space, count_ahead, rank_marked
+from ...search import Pairs, Probes, Space, count_ahead, positions_by_sorting
 from ...search.pairs import places
-from .formulas import Measure, Ranks
+from .formulas import Hits, Measure
 from .placement import GalleryPlacement
 from .relevance import Relevance, batches
 
-Blocks = Iterator[tuple[np.ndarray, Ranks]]
+Blocks = Iterator[tuple[np.ndarray, Hits]]
 
-_LONGEST_PROPOSAL = 2048  # beyond this, a library's shortlist is no longer short
+_LONGEST_PROPOSAL = 2048  # for a larger k, a library's index is not used
 
 
 class Ranking:
-    """Iterating is collective. Over all ranks it gives each query once, with the ranks that `measures` need."""
+    """Iterating is collective. Each query is yielded on one rank, with the positions that `measures` need."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Ranking:
         self.most_pairs = max(1, placement.memory // 512)
 
     def depths(self, positives: np.ndarray) -> np.ndarray:
-        """How far down the ranking of queries with so many positives any measure looks."""
+        """For queries with these numbers of positives, the last position that any measure looks at."""
         depths = np.ones(len(positives))
         for measure in self.measures:
             depths = np.maximum(depths, measure.depth(positives, self.relevance.size))
@@ -50,7 +50,7 @@ class Ranking:
 
     def __iter__(self) -> Blocks:
         k = self._deepest(self.queries)
-        if k <= _LONGEST_PROPOSAL and self.placement.choose_backend(k, self.relevance.hidden) != "torch":
+        if k <= _LONGEST_PROPOSAL and self.placement.choose_backend(k, self.relevance.exclusions) != "torch":
             return self.by_shortlist(self.queries)
         return self._cheapest(self.queries, may_shortlist=True)
 
@@ -64,7 +64,7 @@ class Ranking:
         counting = product + positives * pair + np.minimum(0.4 * probes * rows, 80 * np.minimum(rows, 2 * depths))
         shortlist = product + 0.3 * rows + depths * (pair + 800 if may_shortlist else np.inf)
         sorting = rows * (dim / 30 + 9) if placement.may_gather and not self.relevance.positives.graded else np.inf
-        # Queries with many positives go another way, if that saves more than a second search costs.
+        # Queries with many positives use another strategy, if that saves more than a second search costs.
         saved = counting - np.minimum(shortlist, sorting)
         heavy = saved > 0
         if saved[heavy].sum() < min(heavy.sum(), (~heavy).sum()) * product / 2:
@@ -77,10 +77,10 @@ class Ranking:
     def by_shortlist(self, chosen: np.ndarray) -> Blocks:
         relevance, k = self.relevance, self._deepest(chosen)
         unsettled = np.zeros(len(self.queries), np.int64)
-        for queries, found in self.placement.neighbours(chosen, k + (self.ties != "index"), relevance.hidden):
+        for queries, found in self.placement.neighbours(chosen, k + (self.ties != "index"), relevance.exclusions):
             gain = relevance.positives.gain(queries[found.query], found.row).astype(np.float64)
             if self.ties != "index":
-                # A list is cut by id. That is right for any rule unless a tie runs across its end.
+                # The search breaks ties by id. That selects the right k rows for any rule, unless a tie spans k.
                 beyond = np.flatnonzero(places(found.query) == k)
                 unsettled[queries[found.query[beyond[found.key[beyond] == found.key[beyond - 1]]]]] = 1
                 settled = unsettled[queries] == 0
@@ -88,15 +88,15 @@ class Ranking:
                 order = order[settled[found.query] & (places(found.query) < k)]
                 found, gain, queries = found.take(order), gain[order], queries[settled]
                 found = found._replace(query=(np.cumsum(settled) - 1)[found.query])
-            hits = np.flatnonzero(gain)
-            counts = np.bincount(found.query[hits], minlength=len(queries))
-            # A first hit only asks whether there is a positive at all, and a query with a hit has one.
+            correct = np.flatnonzero(gain)
+            counts = np.bincount(found.query[correct], minlength=len(queries))
+            # Measures of the first hit only need to know whether R is 0, and for a query with a hit it is not.
             unknown = np.flatnonzero(counts == 0) if self.first_only else np.arange(len(queries))
-            moot = self.first_only and self.empty_misses and len(hits)
-            counts[unknown] = 1 if moot else relevance.counts(queries[unknown], self.most_pairs)
+            count_is_unused = self.first_only and self.empty_misses and len(correct)
+            counts[unknown] = 1 if count_is_unused else relevance.counts(queries[unknown], self.most_pairs)
             yield (
                 queries,
-                relevance.ranks(queries, found.query[hits], places(found.query)[hits] + 1, counts, gain[hits]),
+                relevance.hits(queries, found.query[correct], places(found.query)[correct] + 1, counts, gain[correct]),
             )
         if self.ties != "index" and len(rest := np.flatnonzero(self.placement.peers.reduce(unsettled))):
             yield from self._cheapest(rest, may_shortlist=False)
@@ -107,12 +107,12 @@ class Ranking:
     def by_sorting(self, chosen: np.ndarray) -> Blocks:
         relevance, placement = self.relevance, self.placement
         placement.gather()
-        hidden = relevance.hidden.within(chosen, placement.rows)
-        for block, place, rank in rank_marked(
-            placement.space(chosen), lambda b: relevance.pairs(chosen[b]), hidden, self.ties
+        exclusions = relevance.exclusions.within(chosen, placement.rows)
+        for block, place, position in positions_by_sorting(
+            placement.space(chosen), lambda b: relevance.pairs(chosen[b]), exclusions, self.ties
         ):
             counts = np.bincount(place, minlength=len(block))
-            yield chosen[block], relevance.ranks(chosen[block], place, rank, counts, 1.0)
+            yield chosen[block], relevance.hits(chosen[block], place, position, counts, 1.0)
 
     def by_counting(self, chosen: np.ndarray) -> Blocks:
         relevance, placement = self.relevance, self.placement
@@ -120,21 +120,21 @@ class Ranking:
         widths = np.ones_like(sizes) if self.first_only else np.minimum(sizes, depths).clip(min=1)
         for block in _by_width(widths, placement.most_queries(), placement.memory // 192):
             queries = chosen[block]
-            # Most of a set is best searched as the whole, for the sake of symmetry; the rest gets no probes.
+            # For most of a set, search all of it, since symmetry halves that work. The other queries get no probes.
             most = placement.whole and placement.table.symmetric and 2 * len(queries) > len(self.queries)
             searched, at = (self.queries, queries) if most else (queries, np.arange(len(queries)))
             space, width = placement.space(searched), int(widths[block].max())
             probes, offsets, gains, counts = self._probes(space, queries, at, sizes[block], depths[block], width)
-            ahead = count_ahead(space, probes, relevance.hidden.within(searched, placement.rows))
-            ranks = placement.peers.reduce(ahead[at]) + offsets
-            place, probe = np.nonzero(np.isfinite(probes.keys[at]) & (ranks <= depths[block, None]))
+            ahead = count_ahead(space, probes, relevance.exclusions.within(searched, placement.rows))
+            positions = placement.peers.reduce(ahead[at]) + offsets
+            place, probe = np.nonzero(np.isfinite(probes.keys[at]) & (positions <= depths[block, None]))
             if placement.peers.rank == 0:
-                yield queries, relevance.ranks(queries, place, ranks[place, probe], counts, gains[place, probe])
+                yield queries, relevance.hits(queries, place, positions[place, probe], counts, gains[place, probe])
 
     def _probes(
         self, space: Space, queries: np.ndarray, at: np.ndarray, sizes: np.ndarray, depths: np.ndarray, width: int
     ) -> tuple[Probes, np.ndarray, np.ndarray, np.ndarray]:
-        """The nearest `width` positives of each query, what to add to a count to get a rank, their gains, and R.
+        """The nearest `width` positives of each query, the offsets from counts to positions, the gains, and R.
 
         `at` has each query's number in the space.
         """
@@ -161,7 +161,7 @@ class Ranking:
         return probes, offsets, gains, counts
 
     def _ties(self, pairs: Pairs, number: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Up to which of this rank's rows equal keys count as ahead, and how many positives that takes in."""
+        """For each pair, the local row below which an equal key counts as ahead, and the positives so counted."""
         if self.ties == "index":
             return np.searchsorted(self.placement.rows, pairs.row), number
         tie = np.cumsum((number == 0) | (np.diff(pairs.key, prepend=0) != 0))
@@ -172,7 +172,7 @@ class Ranking:
 
 
 def _by_width(widths: np.ndarray, most_queries: int, most_cells: int) -> Iterator[np.ndarray]:
-    """Blocks of queries of like width, whose rows of probes fit in so many cells."""
+    """Blocks of queries with similar numbers of probes, each block with at most `most_cells` probes."""
     order = np.argsort(-widths, kind="stable")
     while len(order):
         count = min(most_queries, max(1, most_cells // int(widths[order[0]])))

@@ -1,4 +1,4 @@
-"""Bringing all rows to one rank, and cutting them into chunks that do not depend on how they came."""
+"""Brings all rows to rank 0, and cuts them into chunks that do not depend on the original batches or shards."""
 
 import itertools
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _PARCEL = np.dtype((np.void, 4096))
 
 
 def on_first_rank(value: Any, peers: Peers) -> list[Any]:
-    """Collective. Every rank's `value` on rank 0, and nothing on the others, which thus need no room for it."""
+    """Collective. Every rank's `value` on rank 0. The others get an empty list, and so need no memory."""
     if peers.size == 1:
         return [value]
     packed = codec.encode(value) if peers.rank else np.empty(0, np.uint8)
@@ -31,7 +31,7 @@ def on_first_rank(value: Any, peers: Peers) -> list[Any]:
 
 
 def from_first_rank(value: Any, peers: Peers) -> Any:
-    """Collective. Rank 0's `value`, so that even ranks on unlike processors agree in every bit."""
+    """Collective. Rank 0's `value`, so that even ranks with different processors agree in every bit."""
     return peers.gather(None if peers.rank else value)[0]
 
 
@@ -46,7 +46,7 @@ def all_rows(job: Job, names: list[str]) -> tuple[Chunk, np.ndarray] | None:
 
 
 def of_one_dtype(column: Column) -> Column:
-    """Ragged rows in the dtype that `columns.join` would have given them had they been of one shape."""
+    """Ragged rows in the dtype that `columns.join` would have given them if they all had one shape."""
     if isinstance(column, Tensor):
         return column
     dtype = common_dtype({row.dtype for row in column})
