@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..distributed.meshes import whole_tensor
 from ..errors import InputError
+from .masked_arrays import data_and_mask, has_masked_entries, warn_if_masked
 
 _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # torch has few operations for these
 _USUAL = frozenset([torch.float32, torch.int64, torch.float16, torch.bfloat16, torch.float64])
@@ -30,8 +31,11 @@ def as_tensor(value: Any, name: str) -> Tensor:
 
     A DTensor stands for its whole value: see `whole_tensor`.
     """
-    if type(value) is not Tensor:
-        value = whole_tensor(value) if isinstance(value, Tensor) else _convert(value, name)
+    if not isinstance(value, Tensor):
+        warn_if_masked(value, name)
+        value = _convert(value, name)
+    elif type(value) is not Tensor:
+        value = whole_tensor(value)
     if value.requires_grad:
         value = value.detach()
     dtype = value.dtype
@@ -45,7 +49,11 @@ def as_tensor(value: Any, name: str) -> Tensor:
 
 
 def as_tensor_and_mask(value: Any, name: str) -> tuple[Tensor, Tensor | None]:
-    return as_tensor(value, name), None
+    """As `as_tensor`, and which of its elements are valid if `value` is a masked array that hides some."""
+    if isinstance(value, (Tensor, float)) or not has_masked_entries(value):
+        return as_tensor(value, name), None
+    data, hidden = data_and_mask(value)
+    return as_tensor(data, name), ~as_tensor(hidden, name)
 
 
 def _convert(value: Any, name: str) -> Tensor:
@@ -96,7 +104,10 @@ def as_strings(value: Any) -> list[str] | None:
 
 def as_column(value: Any, name: str) -> Tensor | list[str]:
     """A tensor as `as_tensor` makes it, or a list of strings."""
-    return as_strings(value) or as_tensor(value, name)
+    if (strings := as_strings(value)) is None:
+        return as_tensor(value, name)
+    warn_if_masked(value, name)
+    return strings
 
 
 def as_pair(preds: Any, target: Any) -> tuple[Any, Any]:

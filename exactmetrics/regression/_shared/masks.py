@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...core.identity.hashing import digest
-from ...core.inputs import as_tensor, refuse
+from ...core.inputs import as_tensor_and_mask, refuse
 from ...core.terms import Term
 from ...errors import InputError
 from ...kernels.dispatch import send, where_float64_works
@@ -24,7 +24,9 @@ _SKIPPED = -(2**61)  # a target that nobody has, and that float64 and int64 both
 
 def as_mask(mask: Any, values: Tensor) -> Tensor:
     """A bool tensor with the shape and device of `values`."""
-    mask = as_tensor(mask, "mask")
+    mask, known = as_tensor_and_mask(mask, "mask")
+    if known is not None:  # `depth > 0` is a masked array if `depth` is one
+        mask = mask.masked_fill(~known, 0)
     if mask.dtype != torch.bool:
         fix = "Pass a comparison, such as target > 0."
         refuse((mask != 0) & (mask != 1), mask, "`mask` must hold bools, or 0 and 1", fix)

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..._nested import map_leaves
 from ...core.identity.hashing import digest
 from ...core.inputs import as_tensor, same_rows
+from ...core.masked_arrays import warn_if_masked
 from ...core.state.columns import Chunk, Column
 from ...distributed.meshes import whole_tensor
 from ...errors import InputError
@@ -113,6 +114,7 @@ def plain_copy(value: Any, name: str, device: torch.device | str | None = None) 
         if isinstance(leaf, np.generic):
             return plain_copy(leaf.item(), name)
         if hasattr(leaf, "__array__"):
+            warn_if_masked(leaf, name)
             array = np.asarray(leaf)
             if array.dtype.kind not in "biufc":
                 return plain_copy(array.tolist(), name, device)
