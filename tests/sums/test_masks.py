@@ -90,22 +90,56 @@ def test_masked_and_unmasked_updates_mix_on_and_across_ranks(cls, indexed):
 @pytest.mark.parametrize("cls", ALL)
 def test_copies_are_compared_by_their_valid_targets_alone(cls):
     preds, target, mask = with_holes(2, 3, 4)
-    metric = cls()
-    metric.update(preds, target, mask=mask, index=[0, 1])
     padded = [torch.nn.functional.pad(each[:1], (0, 2, 0, 1)) for each in (preds, target.nan_to_num(7), mask)]
-    metric.update(*padded[:2], mask=padded[2], index=[0])
-    assert bits(metric.compute()) == of_valid(cls, preds, target, mask)
-    metric.update(preds[1:], target[1:] + 1, mask=mask[1:], index=[1])
-    with pytest.raises(em.CoverageError, match="id 1 arrived with different targets"):
-        metric.compute()
+
+    def run(rank, shift=0):
+        metric = cls()
+        if rank == 0:
+            metric.update(preds, target, mask=mask, index=[0, 1])
+        else:
+            metric.update(padded[0], padded[1] + shift, mask=padded[2], index=[0])
+        return bits(metric.compute())
+
+    assert simulate(2, run) == [of_valid(cls, preds, target, mask)] * 2
+    with pytest.raises(em.CoverageError, match="id 0 arrived with different targets"):
+        simulate(2, lambda rank: run(rank, shift=1))
 
 
 @pytest.mark.parametrize("cls", ALL)
 def test_a_masked_copy_agrees_with_an_unmasked_one(cls):
-    metric = cls()
-    metric.update([1.0, 2.0, 5.0], [1.5, 2.0, 3.0], index=[0, 1, 2])
-    metric.update([1.0, 2.0], [1.5, 2.0], mask=[1, 1], index=[0, 1])
-    assert bits(metric.compute()) == bits(cls()([1.0, 2.0, 5.0], [1.5, 2.0, 3.0]))
+    preds, target = [1.0, 2.0, 5.0], [1.5, 2.0, 3.0]
+
+    def run(rank):
+        metric = cls()
+        metric.update(
+            preds[rank : rank + 2], target[rank : rank + 2], mask=[None, [1, 1]][rank], index=[rank, rank + 1]
+        )
+        return bits(metric.compute())
+
+    assert simulate(2, run) == [bits(cls()(preds, target))] * 2
+
+
+@pytest.mark.parametrize("cls", ALL)
+@pytest.mark.parametrize("way", ["tracked", "indexed"])
+def test_maps_of_different_sizes_in_lists_or_padded(cls, way):
+    samples = [with_holes(2 + n % 3, 5 - n % 2, seed=n) for n in range(7)]
+    sides = list(zip(*samples, strict=True))
+    inputs = dict(zip(["preds", "target", "mask"], map(list, sides), strict=True))
+    expected = of_valid(cls, *(torch.cat([each.flatten() for each in side]) for side in sides))
+
+    class Padding(cls):
+        def update(self, preds, target, mask, **rows):
+            height, width = (max(each.shape[axis] for each in preds) for axis in (0, 1))
+            padded = [
+                [torch.nn.functional.pad(each, (0, width - each.shape[1], 0, height - len(each))) for each in side]
+                for side in (preds, target, mask)
+            ]
+            super().update(*padded[:2], mask=padded[2], **rows)
+
+    for make in cls, Padding:
+        values = simulate(2, lambda rank, make=make: bits(feed(make(), inputs, rank, 2, way, batch_size=3).compute()))
+        assert values == [expected] * 2
+    assert bits(cls()(**inputs)) == expected
 
 
 @pytest.mark.parametrize("name", [name for name, row in ROWS.items() if type(row.make()) in ALL])

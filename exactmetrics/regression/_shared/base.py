@@ -51,12 +51,11 @@ class Regression(ExactMetric):
         samples = len(preds)
         blank_preds, blank_target = (masks.blanked(each, mask, self._keeps_integers) for each in (preds, target))
         compared = blank_target if rows.get("index") is None else masks.valid_targets(target, mask)
-        if pool:
-            blank_preds, blank_target = blank_preds.flatten(), blank_target.flatten()
-        contributions = masks.restricted(self.contribute(blank_preds, blank_target), mask, type(self).__name__)
+        inputs = (blank_preds.flatten(), blank_target.flatten()) if pool else (blank_preds, blank_target)
+        contributions = masks.restricted(self.contribute(*inputs), mask, type(self).__name__)
         if pool and samples:
             contributions = {name: masks.regrouped(item, samples) for name, item in contributions.items()}
-        self.accumulate(contributions, target=compared, facts=self._facts(blank_preds), **rows)
+        self.accumulate(contributions, preds=blank_preds, target=compared, facts=self._facts(inputs[0]), **rows)
 
     def _facts(self, preds: Tensor) -> dict[str, Any] | None:
         return None
