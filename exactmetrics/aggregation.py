@@ -53,7 +53,7 @@ class _Aggregator(ExactMetric):
         index = rows.get("index")
         given: Given = "tensor" if value.ndim else "number"
         if not value.ndim:
-            if index is not None and rows.get("owner") is None and (ids := len(as_ids(index))) != 1:
+            if index is not None and rows.get("owner") is None and (ids := len(as_ids(index, 1))) != 1:
                 raise InputError(
                     f"{type(self).__name__} got one value for the {ids} ids in `index`. Pass a value per sample, "
                     'such as a loss with reduction="none".'

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..distributed.meshes import whole_tensor
 from ..errors import InputError
+from .identity.ids import listed_ids
 from .masked_arrays import data_and_mask, has_masked_entries, warn_if_masked
 
 _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # torch has few operations for these
@@ -44,7 +45,9 @@ def as_tensor(value: Any, name: str) -> Tensor:
     if dtype in _UNSIGNED:
         value = value.to(torch.int64)
         if dtype == torch.uint64 and (value < 0).any():
-            raise InputError(f"`{name}` holds integers from 2**63 up, beyond int64. Pass ids like these as strings.")
+            raise InputError(
+                f"`{name}` holds integers from 2**63 up, which only ids of shape (N,) may. Pass values as float64."
+            )
     return value
 
 
@@ -120,21 +123,28 @@ def as_pair(preds: Any, target: Any) -> tuple[Any, Any]:
     return preds, target
 
 
-def as_ids(value: Any, name: str = "index") -> Tensor | list[str]:
-    """One id per row: a 1-D int64 tensor of its own, or a list of strings."""
+def as_ids(value: Any, rows: int | None = None, name: str = "index") -> Tensor | list[Any]:
+    """One id per row: a new 1-D int64 tensor, or a list as `listed_ids` makes it. `rows` is how many are expected."""
     if type(value) is Tensor and value.dtype is torch.int64 and value.ndim == 1:
         return value.clone()
-    if (strings := as_strings(value)) is not None:
-        return strings
+    if (listed := listed_ids(value, name, rows, tables=True)) is not None:
+        return listed
     ids = as_tensor(value, name)
     if (ids.is_floating_point() or ids.dtype == torch.bool) and ids.numel():
         raise InputError(
             f"`{name}` must be integers or strings, got {ids.dtype} ({_brief(ids.flatten()[:3].tolist())}). "
             "Keep ids as int64 all the way: as floats, large ones run together."
         )
-    if ids.ndim > 1 and ids.shape[1:].numel() != 1:
-        raise InputError(f"`{name}` must hold one id per row, shape (N,), got shape {tuple(ids.shape)}.")
+    if ids.ndim > 1 and ids.shape[1:].numel() != 1 and len(ids):
+        raise InputError(f"`{name}` must hold one id per row, shape (N,) or (N, fields), got shape {tuple(ids.shape)}.")
     return ids.reshape(-1).to(torch.int64, copy=True)
+
+
+def as_sample_ids(index: Any, owner: Any, rows: int | None) -> Tensor | list[Any]:
+    """The ids in `index=`: one for each of the `rows` or, with `owner=`, one for each sample."""
+    if owner is not None and isinstance(index, (list, tuple)):
+        rows = None if as_owner(owner, None).any() else 1  # later samples may have no row, so their number is unknown
+    return as_ids(index, rows)
 
 
 def as_part(part: Any) -> int | str | None:
@@ -165,10 +175,6 @@ def as_owner(value: Any, samples: int | None) -> np.ndarray:
             "Pass where each row's sample stands in the batch, not the sample's id."
         )
     return positions
-
-
-def id_kind(ids: Tensor | list[str]) -> str:
-    return "integers" if isinstance(ids, Tensor) else "strings"
 
 
 def common_rows(inputs: Iterable[Any]) -> int | None:

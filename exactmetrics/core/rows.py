@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
+import numpy as np
+
 from ..errors import InputError
 from .compat.eager import without_compile_or_autocast
 from .inputs import RaggedInput, as_ids, no_argument
@@ -14,7 +16,8 @@ class RowKeywords(TypedDict, total=False):
     """The keywords of `update` that say which samples its rows are.
 
     Attributes:
-        index: each sample's id, an integer or a string; an id counts once. Not needed under `track`.
+        index: each sample's id: an integer, string, bytes, UUID or tuple of them. An id counts once.
+            Not needed under `track`.
         part: an integer or string that tells apart several updates with the same ids.
         owner: for each row, the position of its sample in the tracked batch, or in `index`. For updates that do not
             have one row for each sample: graph nodes, packed tokens, several generations, filtered or sorted rows.
@@ -98,7 +101,10 @@ def _update_by_entry(metric: Any, update: Any, args: tuple[Any, ...], keywords: 
     """Feeds lists of tensors of different sizes one entry at a time, each as a batch of one that says whose it is."""
     rows = pop_row_keywords(keywords)
     index, owner = rows.get("index"), rows.get("owner")
-    samples = metric._tracked_samples() if index is None else len(as_ids(index))
+    if index is not None:
+        index = as_ids(index, entries if owner is None else None)
+        rows["index"] = np.fromiter(index, object) if isinstance(index, list) else index  # reads the same in each entry
+    samples = metric._tracked_samples() if index is None else len(index)
     if owner is None and (samples == entries or index is not None):
         owner = range(samples)
     for name, value in {

@@ -11,7 +11,8 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ..core import Data, ExactMetric, Job, RowKeywords, Units
-from ..core.inputs import as_ids, as_integers, as_strings, as_tensor, id_kind, one_of, refuse, refuse_nan, whole_number
+from ..core.identity.ids import as_id, id_kind, listed_ids, numbered
+from ..core.inputs import as_ids, as_integers, as_strings, as_tensor, one_of, refuse, refuse_nan, whole_number
 from ..core.state import columns, config
 from ..errors import InexactWarning, InputError
 from ..kernels import floats
@@ -87,10 +88,11 @@ class ScoreMetric(ExactMetric):
         Args:
             preds: scores, of shape (N, ...).
             target: whether each is relevant, or for nDCG its grade; of the same shape.
-            indexes: the *query* that each belongs to, of the same shape: integers or, for (N,), strings.
+            indexes: the *query* that each belongs to, of the same shape: integers or, for (N,), any kind of id.
         """
         preds, target = as_tensor(preds, "preds"), as_tensor(target, "target")
-        queries = as_strings(indexes) or as_integers(indexes, "indexes", self.validate_args)
+        listed = listed_ids(indexes, "indexes", len(preds)) if preds.ndim and preds.shape[1:].numel() == 1 else None
+        queries = listed or as_strings(indexes) or as_integers(indexes, "indexes", self.validate_args)
         shapes = [x.shape if isinstance(x, Tensor) else torch.Size([len(x)]) for x in (preds, target, queries)]
         if not all(shapes) or len({(shape[0], *(n for n in shape[1:] if n != 1)) for shape in shapes}) > 1:
             raise InputError(
@@ -99,7 +101,7 @@ class ScoreMetric(ExactMetric):
         flat = (len(preds), shapes[0][1:].numel())
         preds, target = preds.reshape(flat), target.reshape(flat)
         if self.validate_args:
-            self._validate(preds, target, queries, rows.get("index"))
+            self._validate(preds, target, queries, None if rows.get("owner") is not None else rows.get("index"))
         kept = {
             "preds": preds,
             "target": target,
@@ -116,7 +118,7 @@ class ScoreMetric(ExactMetric):
             bad = (target != 0) & (target != 1)
             fix = "Only RetrievalNormalizedDCG takes grades; `ignore_index` leaves rows out."
             refuse(bad if counted is None else bad & counted, target, "`target` must be 0 or 1", fix)
-        if index is not None and preds.shape[1] == 1 and id_kind(ids := as_ids(index)) == id_kind(queries):
+        if index is not None and preds.shape[1] == 1 and id_kind(ids := as_ids(index, len(preds))) == id_kind(queries):
             own, asked = (x.flatten().tolist() if isinstance(x, Tensor) else x for x in (ids[:64], queries[:64]))
             # A sample may be a query of one row, and padding may repeat it; but then with the same score.
             if own == asked and len(set(own)) < len(set(zip(own, preds[:64, 0].tolist(), strict=False))):
@@ -137,7 +139,8 @@ class ScoreMetric(ExactMetric):
         """Sorts once, and gives each metric its value for every query."""
         rows = job.ordered("preds", "target", "queries")
         preds, target, queries = (_flat(column) for column in rows.values())
-        scores, grades, codes = host(preds), host(target), columns.codes(queries)
+        scores, grades = host(preds), host(target)
+        spelt, codes = numbered(queries) if isinstance(queries, list) else (None, host(queries))
         counted = slice(None) if self.ignore_index is None else grades != self.ignore_index
         scores, grades = scores[counted], grades[counted]
         names, query = _numbered(codes[counted])
@@ -147,11 +150,10 @@ class ScoreMetric(ExactMetric):
         if self._graded:
             hits.ideal = _hits(query, grades, relevant, grades, sizes, False)
         empty = hits.positives == 0
-        spelt = sorted(set(queries)) if isinstance(queries, list) else None
         ids = torch.from_numpy(names) if spelt is None else [spelt[name] for name in names.tolist()]
         if self.empty_target_action == "error" and empty.any() and not job.is_batch:
             first = ids[int(np.argmax(empty))]
-            raise formulas.no_positive(first if isinstance(first, str) else int(first))
+            raise formulas.no_positive(as_id(first, "indexes"))
         terms = {}
         for metric in job.metrics:
             with np.errstate(invalid="ignore", divide="ignore"):
@@ -182,7 +184,9 @@ class ScoreMetric(ExactMetric):
 def _flat(column: Any) -> Any:
     if isinstance(column, Tensor):
         return column.reshape(-1)
-    return column if isinstance(column[0], str) else columns.join(column)
+    if all(isinstance(row, Tensor) for row in column):
+        return columns.join(column)
+    return [each for row in column for each in (row.tolist() if isinstance(row, Tensor) else [row])]
 
 
 def _mixed_ties(query: np.ndarray, scores: np.ndarray, grades: np.ndarray) -> bool:

@@ -10,14 +10,15 @@ import numpy as np
 from typing_extensions import Unpack
 
 from ..core import Data, ExactMetric, Job, RowKeywords, Units
-from ..core.inputs import as_ids, id_kind, one_of, positive_number, same_rows
+from ..core.identity.ids import as_id, comparable, id_kind
+from ..core.inputs import as_sample_ids, one_of, positive_number, same_rows
 from ..core.state.columns import ROLE, Chunk
 from ..errors import InexactWarning, InputError, warn
 from ..kernels import floats
 from ..kernels.arrays import host
 from ..search import BACKENDS, DISTANCES, check_backend
 from ._engine.formulas import EMPTY_ACTIONS, fill_empty, no_positive
-from ._engine.inputs import as_coordinates, as_embeddings, as_labels, as_lists, as_roles, kind_of, one_each
+from ._engine.inputs import as_coordinates, as_embeddings, as_labels, as_lists, as_roles, one_each
 from ._engine.memory import as_bytes
 from ._engine.placement import GalleryPlacement
 from ._engine.relevance import NoPositives, Relevance, Rules
@@ -117,7 +118,7 @@ class EmbeddingMetric(ExactMetric):
 
         Args:
             embeddings: of shape (N, D).
-            labels: integers or strings.
+            labels: integers, strings, or any other kind of id that `index` takes.
             is_query: a bool or a mask. By default every row is both query and gallery.
             is_gallery: a bool or a mask. One of the two alone implies that the other is its opposite.
             positions: coordinates of shape (N, P), for `radius`.
@@ -130,10 +131,13 @@ class EmbeddingMetric(ExactMetric):
             return
         kept: Chunk = {"embeddings": embeddings}
         facts: dict[str, Any] = {"embedding size": embeddings.shape[1]}
-        self._check_presence(labels, rows.get("index"), positions, group, time)
+        index = rows.get("index")
+        if index is not None and (self.qrels or self.ignore):
+            index = as_sample_ids(index, rows.get("owner"), len(embeddings))
+        self._check_presence(labels, index, positions, group, time)
         for name, values in (("labels", labels), ("group", group)):
             if values is not None:
-                kept[name] = as_labels(values, name, self.validate_args)
+                kept[name] = as_labels(values, name, len(embeddings), self.validate_args)
                 facts[f"kind of {name}"] = id_kind(kept[name])
         if positions is not None and self.radius is not None:
             kept["positions"] = located = as_coordinates(
@@ -145,7 +149,7 @@ class EmbeddingMetric(ExactMetric):
             kept["time"] = one_each(times, "time")
         same_rows(**kept)
         kept[ROLE] = as_roles(is_query, is_gallery, len(embeddings))
-        target = kept.get("labels", kept.get("positions"))
+        target = comparable(kept["labels"]) if "labels" in kept else kept.get("positions")
         self.accumulate(kept, target=target, facts=facts, **rows)
 
     def _needs_labels(self) -> str | None:
@@ -166,7 +170,7 @@ class EmbeddingMetric(ExactMetric):
         for option, lists in (("qrels", self.qrels), ("ignore", self.ignore)):
             if lists is not None and index is None:
                 raise InputError(f"`{option}` names rows by id, so every update needs an explicit index=.")
-            if lists and (kind := id_kind(as_ids(index))) != (listed := kind_of(next(iter(lists)))):
+            if lists and (kind := id_kind(index)) != (listed := id_kind([next(iter(lists))])):
                 raise InputError(
                     f"The ids in `{option}` are {listed} (such as {next(iter(lists))!r}), but index= holds {kind}, "
                     "so none can match. Convert one to the other."
@@ -246,7 +250,7 @@ class EmbeddingMetric(ExactMetric):
             )
         if self.empty_target_action == "error" and empty.any() and not (job.is_batch or job.partial):
             query = table.query_ids()[int(np.argmax(empty))]
-            raise no_positive(query if isinstance(query, str) else int(query))
+            raise no_positive(as_id(query, "index"))
         return fill_empty(values, empty[:, None], self.empty_target_action, worst)
 
     def _averaged(self, data: Data, name: str, median: bool = False) -> float:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..core import Data, ExactMetric, RowKeywords
-from ..core.inputs import as_ids, as_owner, as_tensor
+from ..core.inputs import as_owner, as_sample_ids, as_tensor
 from ..core.rows import pop_row_keywords
 from ..core.state.columns import Column
 from ..errors import InputError
@@ -47,9 +47,10 @@ class Collect(ExactMetric):
 
     def _names_samples(self, rows: RowKeywords) -> bool:
         """Whether `owner=` is the row keyword, and not a column that happens to have its name."""
-        samples = self._tracked_samples() if rows.get("index") is None else len(as_ids(rows["index"]))
+        index, owner = rows.get("index"), rows["owner"]
         try:
-            as_owner(rows["owner"], samples)
+            samples = self._tracked_samples() if index is None else len(as_sample_ids(index, owner, None))
+            as_owner(owner, samples)
         except InputError:
             return False
         return samples is not None

@@ -1,9 +1,13 @@
 """Rows with `index=`, rows without, and `num_samples`. Warnings are errors here unless a test expects one."""
 
+import collections
+import re
+import uuid
+
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 import exactmetrics as em
 from exactmetrics.testing import simulate
@@ -37,9 +41,12 @@ def test_ids_of_every_kind_stay_distinct_and_give_the_order(kind):
         ([0.0, 1.0], r"integers or strings, got torch.float64 \(\[0.0, 1.0\]\)"),
         ([True, False], "torch.bool"),
         ([0, 1, 2], "2 rows but `index` has 3"),
-        ([[0, 1], [2, 3]], r"one id per row.*\(2, 2\)"),
+        (torch.zeros(2, 2, 2, dtype=torch.int64), r"one id per row.*\(2, 2, 2\)"),
+        ([[0, 1], [2, 3]], "kind of id was integers.*tuples"),
+        ([(0, 0.5), (1, 0.5)], "a UUID or a tuple of them, got 0.5"),
+        ([None, None], "got None"),
+        ([b"a", "a"], "different kinds"),
         ([0, "a"], r"\[0, 'a'\]"),
-        ([2**63, 2**63 + 1], "as strings"),
         (["a", "b"], "kind of id was integers.*strings"),
     ],
 )
@@ -75,12 +82,17 @@ def test_copies_with_other_targets_are_an_error_on_every_rank():
     [([1, 0, -100, -100], True), ([1.0, 0.0], True), ([0, 1, -100], False), ([1, 0, 0], False), ([1, -100], False)],
 )
 def test_copies_are_compared_by_value_and_without_their_ignored_entries(copy, agrees):
-    metric = Total()
-    metric.ignore_index = -100
-    metric.update([1, 2], [[1, 0, -100], [1, 1, 1]], index=[0, 1])
-    metric.update([4], [copy], index=[0])
-    result = outcome(metric.compute)
-    assert result == 3 if agrees else result[0] is em.CoverageError
+    def run(rank):
+        metric = Total()
+        metric.ignore_index = -100
+        if rank == 0:
+            metric.update([1, 2], [[1, 0, -100], [1, 1, 1]], index=[0, 1])
+        else:
+            metric.update([4], [copy], index=[0])
+        return outcome(metric.compute)
+
+    for result in simulate(2, run):
+        assert result == 3 if agrees else result[0] is em.CoverageError
 
 
 def indexed(metric, loader):
@@ -207,3 +219,126 @@ def test_many_small_updates_are_packed_without_loss():
     for number in order:
         metric(torch.tensor([number], dtype=[torch.int16, torch.int64][number % 2]), [number], index=[number])
     assert metric.compute().tolist() == list(range(300))
+
+
+def as_uuid(number):
+    return uuid.UUID(int=number << 100)
+
+
+# Eight ids each, in their order.
+OTHER_IDS = {
+    "bytes": [b"", b"\0", b"\0\0", b"0", b"a", b"a\0", b"b", b"\xff"],
+    "uuids": [as_uuid(n) for n in range(8)],
+    "both signs, up to 2**64": [-(2**63), -1, 0, 2**63 - 1, 2**63, 2**63 + 1, 2**64 - 1, 2**64],
+    "uint64 array": np.array([0, 1, 2, 3, 4, 2**63, 2**64 - 2, 2**64 - 1], np.uint64),
+    "uint64 tensor": torch.tensor([0, 1, 2, 3, 4, 2**63, 2**64 - 2, 2**64 - 1], dtype=torch.uint64),
+    "uint64 scalars": [np.uint64(n) for n in [0, 1, 2, 3, 4, 2**63, 2**64 - 2, 2**64 - 1]],
+    "tuples of integers": [(-1, 5), (0, 0), (0, 1), (1, 0), (1, 12), (2, 2), (11, 2), (2**64 - 1, 0)],
+    "tuples of anything": [(1, 2), (1, "2"), (1, (2, 3)), (2, b"1"), ("1", 2), ("a", 9), ("a", 10), ("a,", 0)],
+}
+
+
+@pytest.mark.parametrize("kind", OTHER_IDS)
+@pytest.mark.parametrize("batch_size", [1, 2, 5])
+def test_other_ids_stay_distinct_whichever_batch_they_come_in(kind, batch_size):
+    def run(rank):
+        metric, rows = Listing(), [range(5), range(4, 8), range(1, 2)][rank]
+        for start in range(rows.start, rows.stop, batch_size):
+            batch = slice(start, min(start + batch_size, rows.stop))
+            given(metric, list(range(8))[batch], index=OTHER_IDS[kind][batch])
+        restored = Listing()
+        restored.restore(metric.snapshot())
+        return metric.compute().tolist(), restored.compute().tolist(), metric.coverage().duplicates
+
+    assert simulate(3, run) == [(list(range(8)), list(range(8)), 2)] * 3
+
+
+@pytest.mark.parametrize("kind", OTHER_IDS)
+def test_other_ids_serve_as_labels_and_query_ids(kind):
+    generator = torch.Generator().manual_seed(0)
+    ids, points = OTHER_IDS[kind], torch.rand(3, 8, 2, generator=generator)
+
+    def values(ids):
+        recall, mrr = em.RecallAtK(2), em.RetrievalMRR()
+        for view in range(3):
+            for batch in slice(view + 1), slice(view + 1, 8):
+                index = torch.arange(8)[batch] + 8 * view
+                recall.update(points[view, batch], ids[batch], index=index)
+                mrr.update(points[view, batch, 0], index >= 16, ids[batch], index=index)
+        return recall.compute(), mrr.compute()
+
+    assert values(ids) == values(torch.arange(8))
+
+
+def test_a_label_is_the_same_beside_a_large_one():
+    def run(rank):
+        metric = em.RecallAtK(1)
+        metric.update([[0.0], [1.0 + 9 * rank]], [7, [7, 2**64 - 1][rank]], index=[0, 1 + rank])
+        return metric.compute()
+
+    assert simulate(2, run) == [1, 1]
+
+
+@pytest.mark.parametrize("kind", OTHER_IDS)
+def test_ids_come_back_as_they_went_in(kind):
+    ids = OTHER_IDS[kind]
+    plain = [str(each) if kind == "uuids" else each.item() if hasattr(each, "item") else each for each in ids]
+    metric = em.RetrievalMetrics(["mrr"], qrels={ids[7]: [ids[5]], ids[0]: [ids[1]]})
+    for batch in slice(3), slice(3, 8):
+        metric.update(torch.arange(8.0)[batch, None] ** 2, index=ids[batch])
+    assert list(metric.compute().values()) == [0.75]
+    assert next(iter(metric.values())).per_query()["index"] == plain
+    with pytest.raises(em.CoverageError, match=re.escape(f"id {plain[7]!r} arrived")):
+        given(given(Total(), [1], index=ids[7:]), [2], index=ids[7:]).compute()
+
+
+def test_judged_ids_beyond_int64_need_not_arrive():
+    metric = em.RetrievalMetrics(["map"], qrels={0: [1, 2**64 - 1]})
+    metric.update([[0.0], [1.0], [5.0]], index=[0, 1, -1])
+    assert list(metric.compute().values()) == [0.5]
+
+
+Frame = collections.namedtuple("Frame", "video number")
+
+
+@pytest.mark.parametrize(
+    "make", [lambda n: (n // 3, n % 3), lambda n: (f"v{n // 3}", n % 3), lambda n: Frame(f"v{n // 3}", f"f{n % 3}")]
+)
+@pytest.mark.parametrize("batch_size", [1, 2, 3])
+def test_collated_tuples_are_the_tuples(make, batch_size):
+    def run(rank):
+        metric = Listing()
+        for values, ids in sharded([(n, make(n)) for n in range(7)], rank, 2, batch_size):
+            given(metric, values, index=ids)
+        return given(metric, [7 + rank], index=[make(7 + rank)]).compute().tolist()
+
+    assert simulate(2, run) == [list(range(9))] * 2
+
+
+def test_a_table_of_integers_holds_tuples():
+    metric = given(Listing(), [2, 1], index=torch.tensor([[1, 0], [0, 1]]))
+    given(metric, [0, 3], index=np.array([[0, 0], [1, 1]], np.uint8))
+    assert given(metric, [4], index=[(2, 0)]).compute().tolist() == [0, 1, 2, 3, 4]
+    with pytest.raises(em.InputError, match="one value per row"):  # labels like these are one-hot by mistake
+        em.RecallAtK(1).update(torch.rand(2, 3), [[0, 1], [1, 0]])
+
+
+def test_tuples_of_strings_are_refused_only_where_they_read_both_ways():
+    ids, metric = [("a", "x"), ("a", "y"), ("b", "x"), ("b", "y"), ("c", "x"), ("c", "y"), ("d", "x")], Listing()
+    given(metric, [0, 1, 2], index=default_collate(ids[:3]))
+    for index in ids[3:5], default_collate(ids[5:]):
+        with pytest.raises(em.InputError, match=r"np.array\(index, dtype=object\)"):
+            given(metric, [0, 0], index=index)
+    given(metric, [3, 4], index=np.array(ids[3:5], dtype=object))
+    given(metric, [5, 6], index=np.array(default_collate(ids[5:]), dtype=object).T)
+    assert metric.compute().tolist() == given(Listing(), list(range(7)), index=ids).compute().tolist() == list(range(7))
+
+
+@pytest.mark.parametrize("samples", [1, 2, 3])
+def test_collated_tuples_with_owner_and_with_lists_of_tensors(samples):
+    ids = [("v", n) for n in range(samples)]
+    by_owner, by_entry = em.SumMetric(duplicates="first"), em.SumMetric(duplicates="first")
+    for index in ids, default_collate(ids):
+        by_owner.update(torch.ones(2 * samples), index=index, owner=torch.arange(samples).repeat(2))
+        by_entry.update([torch.ones(n + 1) for n in range(samples)], index=index)
+    assert (by_owner.compute(), by_entry.compute()) == (2 * samples, sum(range(samples + 1)))

@@ -18,9 +18,10 @@ from ..state.columns import DIGEST, ID, ROLE, SUBROW, Chunk
 from ..state.streams import Stream, StreamState
 from .fingerprints import disagreement, evidence, fingerprints
 from .hashing import MODULUS, checksum, mix
+from .ids import fits_int64
 from .summary import JobSummary
 
-# An integer id is its own key, salted with its stream and role; a string is hashed to all 96 bits.
+# An int64 id is its own key, salted with its stream and role; any other id is hashed to all 96 bits.
 _KEY = [("key", "<i8"), ("salt", "<i4")]
 _RECORD = np.dtype([*_KEY, ("digest", "<u4")])
 _FIRST, _COPY, _CLASH = range(3)
@@ -127,6 +128,10 @@ def _describe(chunk: Chunk, stream: int, records: np.ndarray) -> None:
     texts = (f"{salt}:{string}" for salt, string in zip(records["salt"].tolist(), ids, strict=True))
     hashes = b"".join(hashlib.blake2b(t.encode(errors="surrogatepass"), digest_size=12).digest() for t in texts)
     hashed = np.frombuffer(hashes, np.dtype(_KEY))
+    if ids and isinstance(ids[0], int):  # those within int64 must get the keys that they have in a tensor
+        small = np.fromiter(map(fits_int64, ids), bool)
+        hashed = hashed.copy()
+        hashed["key"][small], hashed["salt"][small] = list(itertools.compress(ids, small)), records["salt"][small]
     records["key"], records["salt"] = hashed["key"], hashed["salt"]
 
 

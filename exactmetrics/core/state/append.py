@@ -6,9 +6,9 @@ import torch
 from ...distributed.transport import has_process_group
 from ..identity.cursor import Cursor
 from ..identity.hashing import digest, mix
+from ..identity.ids import id_kind
 from ..identity.marks import Mark
 from ..identity.placing import tracked_stream
-from ..inputs import id_kind
 from . import columns
 from .batch import Batch
 from .columns import DIGEST

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...errors import InputError
 from ..identity.fingerprints import Fingerprints, fingerprints
-from ..inputs import as_ids, as_owner, as_part, common_rows, same_rows
+from ..inputs import as_owner, as_part, as_sample_ids, common_rows, same_rows
 from . import columns
 from .columns import ID, SUBROW, Chunk, Column
 from .streams import StreamState
@@ -58,11 +58,8 @@ class Batch:
         self.specs: dict[str, Spec] = {}
         self.preds, self.target, self.ignore, self.facts, self.given = preds, target, ignore, facts, given
         index, part, owner = rows.get("index"), rows.get("part"), rows.get("owner")
-        self.ids = None if index is None else as_ids(index)
         self.part = None if part is None else as_part(part)
-        self.owner = None if owner is None else as_owner(owner, None if self.ids is None else len(self.ids))
-        per_row = self.ids if self.owner is None else self.owner
-        inputs: list[Any] = [preds, target, per_row]
+        inputs: list[Any] = [preds, target]
         for name, item in contributions.items():
             if isinstance(item, Term):
                 self.terms[name], self.specs[name] = item, item.spec
@@ -72,7 +69,11 @@ class Batch:
                 inputs.append(item)
             else:
                 raise InputError(f"{name!r} is a {type(item).__name__}; contribute a Sum, a Count or a tensor.")
-        self.size = common_rows(inputs) or self._checked_size(contributions)
+        size = common_rows(inputs)
+        self.ids = None if index is None else as_sample_ids(index, owner, size)
+        self.owner = None if owner is None else as_owner(owner, None if self.ids is None else len(self.ids))
+        per_row = self.ids if self.owner is None else self.owner
+        self.size = size if size and (per_row is None or len(per_row) == size) else self._checked_size(contributions)
         if self.owner is not None and (self.owner[1:] < self.owner[:-1]).any():
             self._sort(np.argsort(self.owner, kind="stable"))
 

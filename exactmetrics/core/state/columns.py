@@ -11,6 +11,7 @@ from torch import Tensor
 from ..._nested import map_leaves
 from ...distributed.gather import common_dtype
 from ...kernels.arrays import host
+from ..identity.ids import numbered
 
 Column = Tensor | list[Any]
 Chunk = dict[str, Column]
@@ -97,10 +98,7 @@ def moved(value: Any, device: torch.device | str) -> Any:
 
 def codes(column: Column) -> np.ndarray:
     """Integers that sort and compare as the ids or labels of a column do."""
-    if isinstance(column, Tensor):
-        return host(column)
-    number = {string: place for place, string in enumerate(sorted(set(column)))}
-    return np.fromiter(map(number.__getitem__, column), np.int64, len(column))
+    return host(column) if isinstance(column, Tensor) else numbered(column)[1]
 
 
 def id_order(chunk: Chunk) -> np.ndarray:

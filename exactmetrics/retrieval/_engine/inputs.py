@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.inputs import as_integers, as_strings, as_tensor, refuse, same_rows
+from ...core.identity.ids import as_id, id_kind, listed_ids
+from ...core.inputs import as_integers, as_tensor, refuse, same_rows
 from ...core.state.columns import Column
 from ...errors import InputError
 from ...kernels.dispatch import accelerator_of
@@ -59,8 +60,8 @@ def one_each(values: Tensor, name: str) -> Tensor:
     return values.reshape(-1)
 
 
-def as_labels(values: Any, name: str, validate: bool) -> Column:
-    return as_strings(values) or one_each(as_integers(values, name, validate), name)
+def as_labels(values: Any, name: str, rows: int, validate: bool) -> Column:
+    return listed_ids(values, name, rows) or one_each(as_integers(values, name, validate), name)
 
 
 def as_roles(is_query: Any, is_gallery: Any, rows: int) -> Tensor:
@@ -88,36 +89,28 @@ def _as_mask(flag: Any, name: str, rows: int) -> Any:
     return mask.bool().expand(rows)
 
 
-def kind_of(sample: Any) -> str:
-    return "strings" if isinstance(sample, str) else "integers"
-
-
 def as_lists(lists: Any, name: str) -> dict[Any, dict[Any, float]]:
     """A copy with plain ids of one kind. A bare collection of ids gives each the grade 1."""
     if not isinstance(lists, Mapping):
         raise InputError(f"`{name}` must be a dict from query ids to gallery ids, got a {type(lists).__name__}.")
 
-    def plain(sample: Any) -> int | str:
-        sample = sample.item() if isinstance(sample, (np.generic, Tensor)) else sample
-        if not (isinstance(sample, str) or (isinstance(sample, int) and -(2**63) <= sample < 2**63)):
-            raise InputError(f"The ids in `{name}` must be int64 integers or strings, got {sample!r}.")
-        return sample
+    def plain(sample: Any) -> Any:
+        sample = sample.item() if isinstance(sample, np.generic) else sample
+        return sample if isinstance(sample, (str, int)) else as_id(sample, name)
 
     copied = {}
     for query, rows in lists.items():
-        if isinstance(rows, str) or not isinstance(rows, Iterable):
+        if isinstance(rows, (str, bytes)) or not isinstance(rows, Iterable):
             raise InputError(f"`{name}`[{query!r}] must be a collection of gallery ids, got {rows!r}.")
         grades = rows if isinstance(rows, Mapping) else dict.fromkeys(rows, 1)
         grades = {row: g.item() if isinstance(g, (np.generic, Tensor)) else g for row, g in grades.items()}
         if bad := [g for g in grades.values() if not isinstance(g, numbers.Real) or not math.isfinite(g)]:
             raise InputError(f"The grades in `{name}` must be finite numbers, but query {query!r} has {bad[0]!r}.")
         copied[plain(query)] = {plain(row): float(grade) for row, grade in grades.items()}
-    kinds = {kind_of(sample): sample for query, rows in copied.items() for sample in (query, *rows)}
+    kinds = {id_kind([sample]): sample for query, rows in copied.items() for sample in (query, *rows)}
     if len(kinds) > 1:
-        raise InputError(
-            f"`{name}` mixes strings ({kinds['strings']!r}) and integers ({kinds['integers']!r}), but index= holds "
-            "one kind. Convert one to the other."
-        )
+        found = " and ".join(f"{kind} ({kinds[kind]!r})" for kind in sorted(kinds, reverse=True))
+        raise InputError(f"`{name}` mixes {found}, but index= holds one kind. Convert one to the other.")
     if name == "qrels" and not any(copied.values()):
         raise InputError("`qrels` judges no row, so no query has a positive.")
     return copied

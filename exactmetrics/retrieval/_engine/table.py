@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from ...core import Job
+from ...core.identity.ids import fits_int64, numbered
 from ...core.state import columns
 from ...core.state.columns import ID, POSITION, ROLE, STREAM, SUBROW, Column
 from ...errors import InputError
@@ -25,7 +26,7 @@ class Table:
     def __init__(self, job: Job) -> None:
         self._job = job
         self.starts = np.cumsum([0, *job.peers.gather(sum(map(columns.length, job.chunks())))])
-        self._names: dict[str, list[str]] = {}
+        self._names: dict[str, list[Any]] = {}
         keys = {name: found for name in (ID, STREAM, ROLE, POSITION) if (found := self._gather(name)) is not None}
         role = keys[ROLE]
         if not job.keys:
@@ -62,7 +63,11 @@ class Table:
     def id_codes(self, ids: list[Any]) -> tuple[np.ndarray, np.ndarray]:
         """What `self.ids` holds for the given ids, and which of them can occur there at all."""
         if ID not in self._names:
-            return np.array(ids, np.int64), np.ones(len(ids), bool)
+            try:
+                return np.array(ids, np.int64), np.ones(len(ids), bool)
+            except OverflowError:
+                fits = np.fromiter(map(fits_int64, ids), bool)
+                return np.where(fits, np.array(ids, object), 0).astype(np.int64), fits
         number = {name: code for code, name in enumerate(self._names[ID])}
         codes = np.array([number.get(name, -1) for name in ids], np.int64)
         return codes, codes >= 0
@@ -86,9 +91,10 @@ class Table:
         if not pieces:
             return None
         whole = columns.join(pieces)
-        if isinstance(whole, list):
-            self._names[name] = sorted(set(whole))
-        return columns.codes(whole)
+        if not isinstance(whole, list):
+            return columns.codes(whole)
+        self._names[name], codes = numbered(whole)
+        return codes
 
 
 def narrow(values: np.ndarray) -> np.ndarray:
