@@ -11,11 +11,12 @@ from typing_extensions import Unpack
 
 from .core import Data, ExactMetric, Max, RowKeywords
 from .core.identity.cursor import Cursor
-from .core.inputs import as_ids, as_tensor, one_of
+from .core.inputs import as_ids, as_tensor_and_mask, one_of
 from .core.state.batch import Given
 from .core.terms import Term, weighted
 from .errors import InputError, warn
 from .kernels.arrays import host
+from .kernels.dispatch import can_read, send, widest_float
 from .kernels.floats import rounded
 
 __all__ = ["MaxMetric", "MeanMetric", "MinMetric", "SumMetric"]
@@ -28,7 +29,7 @@ class _NanError(InputError, RuntimeError):
 
 
 class _Aggregator(ExactMetric):
-    """Takes values of any shape, a row per sample, and deals with NaN and with one value for a whole batch."""
+    """Takes a number, or values with a row per sample, and leaves out NaN, masked entries and zero weights."""
 
     _neutral = 0.0  # a value that changes no result; it stands in for one that is left out
 
@@ -47,7 +48,11 @@ class _Aggregator(ExactMetric):
 
     def update(self, value: Any, **rows: Unpack[RowKeywords]) -> None:
         """Adds a number, or values of shape (samples, ...)."""
-        self._add(as_tensor(value, "value"), None, rows)
+        value, valid = as_tensor_and_mask(value, "value")
+        weight = None
+        if valid is not None:
+            value, weight = self._leave_out(value, weight, ~valid)
+        self._add(value, weight, rows)
 
     def _add(self, value: Tensor, weight: Tensor | None, rows: RowKeywords) -> None:
         index = rows.get("index")
@@ -59,13 +64,15 @@ class _Aggregator(ExactMetric):
                     'such as a loss with reduction="none".'
                 )
             value, weight = value[None], None if weight is None else weight[None]
-        if self.nan_strategy != "disable":
+        finite = weight is not None and _surely_finite(value)
+        if weight is not None and not finite:  # or a zero weight times NaN or infinity would be NaN
+            value = value.masked_fill(weight == 0, self._neutral)
+        if self.nan_strategy != "disable" and not ((finite or _surely_no_nan(value)) and _surely_no_nan(weight)):
             value, weight = self._without_nan(value, weight)
         self._append({"value": self._term(value, weight)}, None, None, None, rows, given)
 
     def _without_nan(self, value: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        if _surely_no_nan(value) and (weight is None or _surely_no_nan(weight)):
-            return value, weight
+        """Applies `nan_strategy`."""
         missing = value.isnan() if weight is None else value.isnan() | weight.isnan()
         if isinstance(self.nan_strategy, float):
             value = _widest(value).masked_fill(missing, self.nan_strategy)
@@ -88,18 +95,28 @@ class _Aggregator(ExactMetric):
         return value.masked_fill(mask, self._neutral), ~mask if weight is None else weight.masked_fill(mask, 0)
 
 
-def _surely_no_nan(values: Tensor) -> bool:
-    """False also where looking would mean waiting for a device."""
-    if not values.is_floating_point() or not values.numel():
+def _surely_no_nan(values: Tensor | None) -> bool:
+    """Whether there is no NaN. False if finding out would mean waiting for an accelerator."""
+    if values is None or not values.is_floating_point() or not values.numel():
         return True
-    if not values.is_cpu:
+    if not can_read(values):
         return False
     array = host(values)
-    return not math.isnan(array.item(array.argmax()))  # NaN wins
+    return not math.isnan(array.item(array.argmax()))  # argmax finds a NaN if there is one
+
+
+def _surely_finite(values: Tensor) -> bool:
+    """As `_surely_no_nan`, for infinities too."""
+    if not values.is_floating_point() or not values.numel():
+        return True
+    if not can_read(values):
+        return False
+    array = host(values)
+    return math.isfinite(array.item(array.argmax())) and math.isfinite(array.item(array.argmin()))
 
 
 def _widest(values: Tensor) -> Tensor:
-    return values.float() if values.is_mps else values.double()
+    return values.to(widest_float(values.device))
 
 
 class SumMetric(_Aggregator):
@@ -132,6 +149,7 @@ class MeanMetric(_Aggregator):
 
     Args:
         nan_strategy: as for `SumMetric`, for NaN in a value or its weight. A replacement has the weight 1.
+            A value whose weight is 0 is left out before that, even if it is NaN or infinite.
         **kwargs: the keywords of every `ExactMetric`.
 
     Examples:
@@ -141,8 +159,12 @@ class MeanMetric(_Aggregator):
 
     def update(self, value: Any, weight: Any = None, **rows: Unpack[RowKeywords]) -> None:
         """Adds a number, or values of shape (samples, ...), with weights that broadcast to that shape."""
-        value = as_tensor(value, "value")
-        self._add(value, None if weight is None else _weights_for(value, as_tensor(weight, "weight")), rows)
+        value, valid = as_tensor_and_mask(value, "value")
+        if weight is not None:
+            weight = _weights_for(value, weight)
+        if valid is not None:
+            value, weight = self._leave_out(value, weight, ~valid)
+        self._add(value, weight, rows)
 
     def finish(self, data: Data) -> float:
         total, weight = data.exact("value")
@@ -152,9 +174,13 @@ class MeanMetric(_Aggregator):
             return float(np.float64(rounded(total)) / rounded(weight))
 
 
-def _weights_for(value: Tensor, weight: Tensor) -> Tensor:
+def _weights_for(value: Tensor, given: Any) -> Tensor:
+    """The weights with the shape and device of `value`. Those that a masked array hides are zero."""
+    weight, valid = as_tensor_and_mask(given, "weight")
+    if valid is not None:
+        weight = weight.masked_fill(~valid, 0)
     if weight.device != value.device:
-        weight = (weight.float() if value.is_mps else weight).to(value.device, non_blocking=weight.is_cpu)
+        weight = send(weight, value.device)
     if weight.shape == value.shape:
         return weight
     if weight.numel() == value.numel() and weight.squeeze().shape == value.squeeze().shape:
@@ -173,7 +199,8 @@ class _Extreme(_Aggregator):
         index = rows.get("index")
         if value.ndim or index is not None or self._cursor is not None:
             return super()._add(value, weight, rows)
-        # A lone number, such as each epoch's score, is no row of a dataset, and copies of it change no extreme.
+        # A single number, such as an epoch's score, is not a sample, and duplicates cannot change an extreme.
+        # An empty cursor marks it as a training row, so that several ranks get no warning about missing ids.
         self._follow(Cursor())
         try:
             super()._add(value, weight, rows)
@@ -184,7 +211,7 @@ class _Extreme(_Aggregator):
 class MaxMetric(_Extreme):
     """The largest of all values; minus infinity if every one was left out.
 
-    Fed lone numbers, as for the best score so far, it needs neither tracking nor `index=` on several ranks.
+    Given single numbers, as for the best score so far, it needs neither tracking nor `index=` on several ranks.
 
     Args:
         nan_strategy: as for `SumMetric`.

@@ -16,7 +16,6 @@ MAY_ASK = {
     "distributed/transport.py",  # a process group has a backend for each type of device, and must be given its tensors
 }
 NOT_YET_CONVERTED = {
-    "aggregation.py",
     "classification/calibration_error.py",
     "classification/_shared/batches.py",
     "classification/_shared/logit_rules.py",

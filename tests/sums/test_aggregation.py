@@ -198,3 +198,24 @@ def test_wide_rows_of_wild_values_on_several_ranks(way):
     inputs = {"value": torch.from_numpy(np.ldexp(rng.normal(size=(11, 400)), rng.integers(-900, 900, (11, 400))))}
     results = em.testing.simulate(3, lambda rank: feed(em.SumMetric(), inputs, rank, 3, way, 2).compute())
     assert results == [alone(em.SumMetric(), inputs)] * 3 == [math.fsum(inputs["value"].flatten().tolist())] * 3
+
+
+@pytest.mark.parametrize("nan_strategy", ["warn", "error", "ignore", "disable", 100.0])
+@pytest.mark.parametrize("removed", [math.inf, -math.inf, math.nan])
+@pytest.mark.parametrize("index", [None, range(4)])
+@pytest.mark.filterwarnings("error")
+def test_a_zero_weight_removes_its_value(nan_strategy, removed, index):
+    values = torch.tensor([1, removed, 3, 5])
+    for weight in [1, 0, 1, 1], [0.5, -0.0, 0.5, 0.5], [True, False, True, True]:
+        assert em.MeanMetric(nan_strategy)(values, weight, index=index) == 3
+    mean = em.MeanMetric(nan_strategy)
+    mean.update(removed, weight=0)
+    mean.update(values.expand(2, 4), weight=[[0, 0, 0, 0], [1, 0, 1, 1]])
+    assert mean.compute() == 3
+    assert not values[1].isfinite()
+
+
+def test_a_zero_weight_removes_no_other_value():
+    assert em.MeanMetric()([math.inf, math.nan, 1.0], [1, 0, 1]) == math.inf
+    with pytest.warns(UserWarning, match="Encountered `nan`"):
+        assert em.MeanMetric()([math.nan, math.nan, 1.0], [1, 0, 1]) == 1
