@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from ..distributed.meshes import any_dtensor, tracked_rows
 from ..errors import InputError
 from .compat.eager import without_compile_or_autocast
 from .inputs import RaggedInput, as_ids, no_argument
@@ -71,6 +72,8 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
                     if keywords.get(name) is None and name not in positional:
                         keywords[name] = value
                 waiting = {name: keywords.pop(name) for name in withheld if name in keywords}
+            if metric._cursor is not None and outer is None and any_dtensor(*args, *keywords.values()):
+                args, keywords, waiting = _tracked_dtensors(metric, args, keywords, waiting)
             attributes["_waiting_rows"] = waiting
             try:
                 try:
@@ -95,6 +98,14 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
 
 
 _NONE: Mapping[str, Any] = {}
+
+
+def _tracked_dtensors(metric: Any, args: tuple[Any, ...], keywords: dict[str, Any], waiting: Mapping[str, Any]) -> Any:
+    """The arguments, with this rank's rows in place of each DTensor that holds a tracked batch from every rank."""
+    if keywords.get("index", waiting.get("index")) is not None or (samples := metric._tracked_samples()) is None:
+        return args, keywords, waiting
+    named = ({name: tracked_rows(value, samples) for name, value in each.items()} for each in (keywords, waiting))
+    return tuple(tracked_rows(value, samples) for value in args), *named
 
 
 def _update_by_entry(metric: Any, update: Any, args: tuple[Any, ...], keywords: dict[str, Any], entries: int) -> None:

@@ -9,6 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..errors import InputError
 
+_DTENSOR_MODULE = "torch.distributed.tensor"  # never imported here: that is slow, and whoever has a DTensor has done it
+
 
 def as_group(group: Any) -> Any:
     """The process group of a one-dimensional `DeviceMesh`, such as `mesh["dp"]`. Anything else is returned as it is."""
@@ -31,10 +33,42 @@ def whole_tensor(tensor: Tensor) -> Tensor:
     A replicated DTensor gives its local tensor, without communication. One that is sharded or partial is gathered or
     reduced first. Like any operation on such a tensor that is collective: every rank of its mesh must make the call.
     """
-    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and no DTensor exists without it
-    if module is None or not isinstance(tensor, module.DTensor):
-        return tensor
+    return _local(tensor, keep_row_shards=False) if any_dtensor(tensor) else tensor
+
+
+def tracked_rows(value: Any, samples: int) -> Any:
+    """An argument of a tracked update, whose batch has this many `samples` on this rank.
+
+    A DTensor that is sharded by rows may hold one batch, or a batch for each rank. In the second case every rank
+    must count only its own. Anything else is returned as it is.
+    """
+    if (
+        not any_dtensor(value)
+        or not any(_shards_rows(each, value) for each in value.placements)
+        or len(value) == samples
+    ):
+        return value
+    own = _local(value, keep_row_shards=True)
+    if len(own) != samples:
+        raise InputError(
+            f"A DTensor has {len(value)} rows, {len(own)} of them on this rank, but the tracked batch has {samples} "
+            "samples. Pass its .to_local() if each rank's shard comes from that rank's own batch, else .full_tensor()."
+        )
+    return own
+
+
+def any_dtensor(*values: Any) -> bool:
+    module = sys.modules.get(_DTENSOR_MODULE)
+    return module is not None and getattr(module, "DTensor", None) in map(type, values)
+
+
+def _shards_rows(placement: Any, tensor: Any) -> bool:
+    return placement.is_shard(0) or placement.is_shard(-tensor.ndim)
+
+
+def _local(tensor: Any, keep_row_shards: bool) -> Tensor:
+    replicate = sys.modules[_DTENSOR_MODULE].Replicate()
+    wanted = tuple(each if keep_row_shards and _shards_rows(each, tensor) else replicate for each in tensor.placements)
     with torch.no_grad():
-        replicated = all(placement.is_replicate() for placement in tensor.placements)
-        local = tensor.to_local() if replicated else tensor.full_tensor()
+        local = (tensor if wanted == tuple(tensor.placements) else tensor.redistribute(placements=wanted)).to_local()
         return (local.wait() if hasattr(local, "wait") else local).detach()  # a collective may still be filling it

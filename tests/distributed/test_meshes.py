@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import exactmetrics as em
 from tests.catalogue.table import TABLE
+from tests.core.toys import sharded
 from tests.helpers import bits, count
 
 
@@ -68,6 +69,24 @@ def test_a_replicated_dtensor_needs_no_other_rank(pool):
         return metric.compute().item()
 
     assert pool.run(2, run, timeout=60) == [3, 3]
+
+
+def test_tracked_dtensors_count_each_sample_once(pool):
+    def run(rank):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        data = torch.arange(16.0).reshape(8, 2)
+        own, shared, flat = (em.SumMetric() for _ in range(3))
+        dp, tp = mesh.get_coordinate()
+        for rows in em.track(sharded(data, dp, 2, batch_size=2), own, shared, flat):
+            own.update(DTensor.from_local(rows[:, tp, None], mesh, [Shard(0), Shard(1)]))
+            shared.update(distribute_tensor(rows, mesh["tp"], [Shard(0)]))
+            tokens = DTensor.from_local(rows.flatten(), mesh["dp"], [Shard(0)])
+            with pytest.raises(em.InputError, match=r"8 rows, 4 of them on this rank.*to_local\(\)"):
+                flat.update(tokens)
+            flat.update(tokens.to_local())
+        return [metric.compute().item() for metric in (own, shared, flat)]
+
+    assert pool.run(4, run) == [[120] * 3] * 4
 
 
 def test_a_mesh_dimension_is_a_process_group(pool):
