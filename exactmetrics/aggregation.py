@@ -11,7 +11,8 @@ from typing_extensions import Unpack
 
 from .core import Data, ExactMetric, Max, RowKeywords
 from .core.identity.cursor import Cursor
-from .core.inputs import as_ids, as_tensor_and_mask, one_of
+from .core.inputs import as_ids, as_tensor_and_mask
+from .core.options import one_of
 from .core.state.batch import Given
 from .core.terms import Term, weighted
 from .errors import InputError, warn

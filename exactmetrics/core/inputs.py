@@ -1,9 +1,7 @@
-"""The ordinary spellings of an input, brought to one form, and the checks that every family shares."""
+"""Converts what `update` was given to tensors and ids, and checks their rows and values."""
 
-import difflib
-import numbers
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,7 +14,7 @@ from .identity.ids import listed_ids
 from .masked_arrays import data_and_mask, has_masked_entries, warn_if_masked
 
 _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # torch has few operations for these
-_USUAL = frozenset([torch.float32, torch.int64, torch.float16, torch.bfloat16, torch.float64])
+_COMMON_DTYPES = frozenset([torch.float32, torch.int64, torch.float16, torch.bfloat16, torch.float64])
 
 
 class RaggedInput(InputError):
@@ -28,7 +26,7 @@ class RaggedInput(InputError):
 
 
 def as_tensor(value: Any, name: str) -> Tensor:
-    """A real tensor without a graph. It may share the caller's memory; Python floats become float64.
+    """A detached tensor of real numbers. It may share the caller's memory; Python floats become float64.
 
     A DTensor stands for its whole value: see `whole_tensor`.
     """
@@ -115,7 +113,7 @@ def as_column(value: Any, name: str) -> Tensor | list[str]:
 
 def as_pair(preds: Any, target: Any) -> tuple[Any, Any]:
     """Two columns with the same number of rows."""
-    usual = type(preds) is type(target) is Tensor and preds.dtype in _USUAL and target.dtype in _USUAL
+    usual = type(preds) is type(target) is Tensor and preds.dtype in _COMMON_DTYPES and target.dtype in _COMMON_DTYPES
     if not usual or preds.requires_grad or target.requires_grad:
         preds, target = as_column(preds, "preds"), as_column(target, "target")
     if not (usual and preds.ndim and target.ndim and preds.shape[0] == target.shape[0]):
@@ -148,6 +146,7 @@ def as_sample_ids(index: Any, owner: Any, rows: int | None) -> Tensor | list[Any
 
 
 def as_part(part: Any) -> int | str | None:
+    """`part=` as a plain Python value."""
     if isinstance(part, Tensor):
         part = whole_tensor(part)
     if isinstance(part, (Tensor, np.ndarray, np.generic)) and part.ndim == 0:
@@ -178,7 +177,7 @@ def as_owner(value: Any, samples: int | None) -> np.ndarray:
 
 
 def common_rows(inputs: Iterable[Any]) -> int | None:
-    """The quick form of `same_rows`: None where that has something to say."""
+    """A faster `same_rows` for valid inputs. It returns None where `same_rows` would raise, or if all are None."""
     count = None
     for value in inputs:
         if value is not None:
@@ -190,7 +189,7 @@ def common_rows(inputs: Iterable[Any]) -> int | None:
 
 
 def same_rows(**inputs: Any) -> int:
-    """The number of rows that all the named inputs have. Those that are None are passed over."""
+    """The number of rows that all the named inputs have. Those that are None are skipped."""
     count, first = -1, ""
     for name, value in inputs.items():
         if value is None:
@@ -217,7 +216,7 @@ def refuse(bad: Tensor, values: Tensor, expected: str, fix: str = "") -> None:
 
 
 def refuse_nan(values: Tensor, name: str) -> None:
-    # NaN wins a maximum, so one reduction clears the usual batch.
+    """Raises for the first NaN. The maximum is NaN if any value is, so a valid batch costs one reduction."""
     if values.is_floating_point() and values.numel() and (top := values.max().item()) != top:
         refuse(
             values.isnan(),
@@ -225,40 +224,6 @@ def refuse_nan(values: Tensor, name: str) -> None:
             f"`{name}` must not be NaN",
             "Look for a diverged model or a 0/0 upstream.",
         )
-
-
-def one_of(value: Any, options: Sequence[Any], name: str) -> Any:
-    """Returns `value` if it is among the `options`."""
-    if not any(value is option or (isinstance(value, str) and value == option) for option in options):
-        raise InputError(f"`{name}` must be one of {list(options)}, got {value!r}.{suggestion(value, options)}")
-    return value
-
-
-def whole_number(value: Any, name: str, minimum: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
-        raise InputError(f"`{name}` must be a whole number from {minimum} up, got {value!r}.")
-    return int(value)
-
-
-def positive_number(value: Any, name: str, or_zero: bool = False) -> float:
-    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (real and 0 <= float(value) < float("inf") and (or_zero or value)):
-        raise InputError(f"`{name}` must be a finite number {'from 0 up' if or_zero else 'above 0'}, got {value!r}.")
-    return float(value)
-
-
-def suggestion(word: Any, options: Iterable[Any]) -> str:
-    """A sentence that offers the nearest right spelling, if there is one."""
-    close = difflib.get_close_matches(str(word).lower(), [o for o in options if isinstance(o, str)], n=1)
-    return f" Did you mean {close[0]!r}?" if close else ""
-
-
-class _ArgumentError(InputError, TypeError):
-    """Python itself raises a TypeError for an unknown keyword, and callers may catch that."""
-
-
-def no_argument(callee: str, name: str, known: Sequence[str]) -> InputError:
-    return _ArgumentError(f"{callee} has no argument `{name}`.{suggestion(name, known)}")
 
 
 def _brief(value: Any) -> str:

@@ -23,7 +23,8 @@ from .identity.hashing import fingerprint
 from .identity.marks import Mark
 from .identity.reconcile import Coverage, as_given, counted_against, doubts_about_order, reconcile
 from .identity.summary import Request
-from .inputs import as_pair, no_argument, one_of, positive_number, whole_number
+from .inputs import as_pair
+from .options import no_argument, one_of, positive_number, whole_number
 from .rows import RowKeywords, given_row_keywords, managed, with_row_keywords
 from .sharing import Derived
 from .state import config, storage

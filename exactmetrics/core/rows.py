@@ -10,7 +10,8 @@ import numpy as np
 from ..distributed.meshes import any_dtensor, tracked_rows
 from ..errors import InputError
 from .compat.eager import without_compile_or_autocast
-from .inputs import RaggedInput, as_ids, no_argument
+from .inputs import RaggedInput, as_ids
+from .options import no_argument
 
 
 class RowKeywords(TypedDict, total=False):

@@ -59,7 +59,7 @@ def tracked_rows(value: Any, samples: int) -> Any:
 
 def any_dtensor(*values: Any) -> bool:
     module = sys.modules.get(_DTENSOR_MODULE)
-    return module is not None and getattr(module, "DTensor", None) in map(type, values)
+    return module is not None and any(isinstance(value, module.DTensor) for value in values)
 
 
 def _shards_rows(placement: Any, tensor: Any) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core.inputs import whole_number
+from ..core.options import whole_number
 from ._shared.deviations import MeanDeviation
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from ..core import Data
-from ..core.inputs import whole_number
+from ..core.options import whole_number
 from ..errors import InputError
 from ._shared.deviations import MeanDeviation
 

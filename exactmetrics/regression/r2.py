@@ -5,7 +5,7 @@ from fractions import Fraction
 from typing import Any
 
 from ..core import Data
-from ..core.inputs import whole_number
+from ..core.options import whole_number
 from ..errors import InputError
 from ._shared.moments import Moments
 from ._shared.variance import FractionExplained, Multioutput

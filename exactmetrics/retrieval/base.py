@@ -12,7 +12,8 @@ from typing_extensions import Unpack
 
 from ..core import Data, ExactMetric, Job, RowKeywords, Units
 from ..core.identity.ids import as_id, id_kind, listed_ids, numbered
-from ..core.inputs import as_ids, as_integers, as_strings, as_tensor, one_of, refuse, refuse_nan, whole_number
+from ..core.inputs import as_ids, as_integers, as_strings, as_tensor, refuse, refuse_nan
+from ..core.options import one_of, whole_number
 from ..core.state import columns, config
 from ..errors import InexactWarning, InputError
 from ..kernels import floats

@@ -11,7 +11,8 @@ from typing_extensions import Unpack
 
 from ..core import Data, ExactMetric, Job, RowKeywords, Units
 from ..core.identity.ids import as_id, comparable, id_kind
-from ..core.inputs import as_sample_ids, one_of, positive_number, same_rows
+from ..core.inputs import as_sample_ids, same_rows
+from ..core.options import one_of, positive_number
 from ..core.state.columns import ROLE, Chunk
 from ..errors import InexactWarning, InputError, warn
 from ..kernels import floats

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core import Data, Job, Units
 from ..core.compat.eager import without_compile_or_autocast
-from ..core.inputs import one_of, positive_number, whole_number
+from ..core.options import one_of, positive_number, whole_number
 from ..errors import InputError
 from ..kernels.dispatch import where_float64_works, widest_float
 from ..search import (

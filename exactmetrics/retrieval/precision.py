@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.inputs import one_of
+from ..core.options import one_of
 from ._engine import formulas
 from .base import Aggregation, ScoreMetric
 

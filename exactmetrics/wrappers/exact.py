@@ -12,7 +12,8 @@ from torchmetrics import Metric, MetricCollection
 
 from ..core import Data, ExactMetric, Job, Units
 from ..core.compat.plotting import require_matplotlib
-from ..core.inputs import as_part, as_tensor, whole_number
+from ..core.inputs import as_part, as_tensor
+from ..core.options import whole_number
 from ..core.rows import ROW_KEYWORDS, pop_row_keywords
 from ..core.state import columns
 from ..core.state.columns import Chunk

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from ...core import Data, ExactMetric, Job, Units
-from ...core.inputs import no_argument, one_of, suggestion
+from ...core.options import no_argument, one_of, suggestion
 from ...errors import InputError
 from . import batches
 from .options import CHECKS, Average, Task

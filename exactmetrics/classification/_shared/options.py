@@ -9,7 +9,8 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor
 
-from ...core.inputs import as_tensor, one_of, positive_number, whole_number
+from ...core.inputs import as_tensor
+from ...core.options import one_of, positive_number, whole_number
 from ...errors import InputError
 from .logit_rules import Thresholds
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.inputs import whole_number
+from ...core.options import whole_number
 from .base import Regression
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ...core import Data
-from ...core.inputs import one_of
+from ...core.options import one_of
 from ...kernels.floats import rounded
 from .moments import ROW_SHAPE, MomentMetric, Moments
 

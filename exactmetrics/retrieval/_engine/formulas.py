@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...core.inputs import suggestion
+from ...core.options import suggestion
 from ...errors import InputError
 from ...search.pairs import places
 
