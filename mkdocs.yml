@@ -11,6 +11,7 @@ nav:
   - Home: index.md
   - Evaluating:
       - which-rows-count.md
+      - inputs.md
       - lightning.md
       - frameworks.md
       - from-torchmetrics.md
