@@ -30,11 +30,8 @@ def as_tensor(value: Any, name: str) -> Tensor:
 
     A DTensor stands for its whole value: see `whole_tensor`.
     """
-    if not isinstance(value, Tensor):
-        warn_if_masked(value, name)
-        value = _convert(value, name)
-    elif type(value) is not Tensor:
-        value = whole_tensor(value)
+    if type(value) is not Tensor:
+        value = whole_tensor(value) if isinstance(value, Tensor) else _convert(value, name)
     if value.requires_grad:
         value = value.detach()
     dtype = value.dtype
@@ -51,13 +48,18 @@ def as_tensor(value: Any, name: str) -> Tensor:
 
 def as_tensor_and_mask(value: Any, name: str) -> tuple[Tensor, Tensor | None]:
     """As `as_tensor`, and which of its elements are valid if `value` is a masked array that hides some."""
-    if isinstance(value, (Tensor, float)) or not has_masked_entries(value):
+    if type(value) is Tensor and value.dtype in _COMMON_DTYPES and not value.requires_grad:
+        return value, None
+    if not has_masked_entries(value):
         return as_tensor(value, name), None
     data, hidden = data_and_mask(value)
     return as_tensor(data, name), ~as_tensor(hidden, name)
 
 
 def _convert(value: Any, name: str) -> Tensor:
+    if type(value) in (float, int) and abs(value) < 2**63:
+        return torch.from_numpy(np.array(value))
+    warn_if_masked(value, name)
     try:
         if isinstance(value, (list, tuple)) and value and all(isinstance(item, Tensor) for item in value):
             return torch.stack([whole_tensor(item) for item in value])
@@ -127,7 +129,7 @@ def as_ids(value: Any, rows: int | None = None, name: str = "index") -> Tensor |
         return value.clone()
     if (listed := listed_ids(value, name, rows, tables=True)) is not None:
         return listed
-    ids = as_tensor(value, name)
+    ids = as_tensor([] if isinstance(value, np.ndarray) and not value.size else value, name)
     if (ids.is_floating_point() or ids.dtype == torch.bool) and ids.numel():
         raise InputError(
             f"`{name}` must be integers or strings, got {ids.dtype} ({_brief(ids.flatten()[:3].tolist())}). "

@@ -323,6 +323,18 @@ def test_a_table_of_integers_holds_tuples():
         em.RecallAtK(1).update(torch.rand(2, 3), [[0, 1], [1, 0]])
 
 
+def test_arrays_as_rows_or_as_fields_and_single_tuples():
+    table, metric = np.array([[0, 1], [0, 2], [1, 0], [2, 0], [2, 1], [3, 0]]), Listing()
+    given(metric, [0, 1, 2], index=list(table[:3]))
+    given(metric, [3, 4, 5], index=tuple(table[3:].T))
+    given(metric, [], index=np.array([], str))
+    with pytest.raises(em.InputError, match="a sequence for each field"):
+        given(metric, [0, 1], index=list(table[:2]))
+    with pytest.raises(em.InputError, match=r"\[tuple\(index\)\]"):
+        given(metric, [6], index=[4, "a"])
+    assert given(metric, [6], index=[(4, "a")]).compute().tolist() == list(range(7))
+
+
 def test_tuples_of_strings_are_refused_only_where_they_read_both_ways():
     ids, metric = [("a", "x"), ("a", "y"), ("b", "x"), ("b", "y"), ("c", "x"), ("c", "y"), ("d", "x")], Listing()
     given(metric, [0, 1, 2], index=default_collate(ids[:3]))

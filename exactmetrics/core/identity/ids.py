@@ -74,7 +74,10 @@ def listed_ids(value: Any, name: str, rows: int | None = None, *, tables: bool =
         types = set(map(type, entries))
     if len(types) > 1:
         examples = list({type(entry): entry for entry in entries}.values())
-        raise InputError(f"`{name}` mixes ids of different kinds, such as {examples}. Convert all to one kind.")
+        raise InputError(
+            f"`{name}` mixes ids of different kinds, such as {examples}. Convert all to one kind or, if this is one "
+            f"sample's tuple, put it in a list: [tuple({name})]."
+        )
     if types == {int} and fits_int64(min(entries)) and fits_int64(max(entries)):
         return None
     warn_if_masked(value, name)
@@ -117,11 +120,14 @@ def _holds_fields(value: Sequence[Any], rows: int | None, name: str) -> bool:
         return rows == 1
     if hasattr(value, "_fields") or hasattr(first, "_fields"):  # the named tuple is the id
         return not hasattr(first, "_fields")
-    if any(hasattr(entry, "ndim") for entry in value):
+    if any(isinstance(entry, Tensor) for entry in value):
         return True
     only_text = all(isinstance(item, _TEXT) for entry in value for item in entry)
-    if not only_text and not (isinstance(value, tuple) and isinstance(first, list)):
-        return False  # collating would have made tensors of the numbers
+    may_be_columns = any(
+        hasattr(entry, "ndim") or (isinstance(value, tuple) and isinstance(entry, list)) for entry in value
+    )
+    if not only_text and not may_be_columns:  # collating would have made tensors of the numbers
+        return False
     if (rows == len(value)) == (rows == len(first)):
         raise InputError(
             f"`{name}` has {len(value)} entries of {len(first)} items. It could hold a tuple for each row or, as a "

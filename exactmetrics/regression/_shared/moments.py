@@ -66,7 +66,7 @@ class MomentMetric(Regression):
     def _facts(self, preds: Tensor) -> dict[str, Any]:
         shape = list(preds.shape[1:] or [1])
         earlier = self._state.facts.get(ROW_SHAPE, shape)
-        if earlier != shape and len(preds) and max(len(earlier), len(shape)) > 1:
+        if earlier != shape and len(preds) and max(len(earlier), len(shape)) > 1:  # maps, masked and unmasked
             raise InputError(
                 f"The shape of a row was {earlier} in earlier rows, but is {shape} now. Without a mask each position "
                 "in a row is an output of its own; with a mask all are one output. To score maps as one output, call "
