@@ -17,7 +17,8 @@ from .core.state import columns
 from .distributed import Peers, codec, connect
 from .distributed.simulation import simulate
 from .errors import InputError
-from .loaders.tracking import exact_metrics, track
+from .loaders.paths import exact_metrics
+from .loaders.tracking import track
 
 __all__ = ["assert_rank_invariant", "simulate"]
 

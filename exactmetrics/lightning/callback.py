@@ -3,18 +3,16 @@
 import functools
 import importlib
 import importlib.util
-import weakref
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..core import ExactMetric
-from ..core.identity.cursor import Cursor, Pass, Plan
+from ..core.identity.cursor import Cursor, Pass
 from ..errors import InputError
 from ..loaders.indexed import length
-from ..loaders.probe import collate_fault
-from ..loaders.samplers import unplaceable
-from ..loaders.tracking import Tracked, exact_metrics
-from ..loaders.watch import Watch, loader_fault
+from ..loaders.layout import untrackable
+from ..loaders.paths import exact_metrics
+from ..loaders.tracking import Tracked
+from ..loaders.watch import Watch
 from . import internals
 
 
@@ -54,7 +52,6 @@ class ExactEvaluation(_Callback):
         self._number = -1  # of the loader in hand
         self._cursor: Cursor | None = None
         self._metrics: list[ExactMetric] = []  # those that follow the cursor
-        self._probed: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
@@ -71,7 +68,7 @@ class ExactEvaluation(_Callback):
         if any(isinstance(loader, Tracked) for loader in loaders):
             raise InputError("ExactEvaluation tracks the loaders itself: give Lightning the DataLoader, not track().")
         self._loaders = loaders
-        self._watches = {number: Watch(loader) for number, loader in enumerate(loaders) if not loader_fault(loader)}
+        self._watches = {number: Watch(loader) for number, loader in enumerate(loaders)}
 
     def _release(self, *_: Any, **__: Any) -> None:
         for metric in self._metrics:
@@ -94,7 +91,7 @@ class ExactEvaluation(_Callback):
             return
         while self._number < dataloader_idx:  # ranks number their passes alike, even if one has no batch of a loader
             self._number += 1
-            self._point(pl_module, Cursor(self._pass(trainer), self._planner(trainer)))
+            self._point(pl_module, self._new_cursor(trainer))
         assert self._cursor is not None
         self._cursor.advance(batch)
 
@@ -113,19 +110,11 @@ class ExactEvaluation(_Callback):
         whole = length(loader) if length(loader) >= 0 else float("inf")
         return Pass(name, partial=trainer.sanity_checking or limit < whole)
 
-    def _planner(self, trainer: Any) -> Callable[[], Plan]:
-        loader = self._loaders[self._number]
+    def _new_cursor(self, trainer: Any) -> Cursor:
         if not internals.is_stepwise(trainer):
-            return functools.partial(_refuse, "Lightning combines it with others, or hands the step its iterator")
-        if self._number not in self._watches:
-            return functools.partial(_refuse, loader_fault(loader))
-        return functools.partial(self._plan, loader, self._watches[self._number].planner())
-
-    def _plan(self, loader: Any, planner: Callable[[], Plan]) -> Plan:
-        if loader not in self._probed and (fault := collate_fault(loader)) is not None:
-            _refuse(fault)
-        self._probed.add(loader)
-        return planner()
+            fault = "Lightning combines it with others, or hands the step its iterator"
+            return Cursor(self._pass(trainer), functools.partial(_refuse, fault))
+        return self._watches[self._number].cursor(self._pass(trainer))
 
     on_train_batch_start = _start_training_batch
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _start_batch
@@ -135,4 +124,4 @@ class ExactEvaluation(_Callback):
 
 
 def _refuse(fault: str | None) -> NoReturn:
-    raise unplaceable(str(fault))
+    raise untrackable(str(fault))

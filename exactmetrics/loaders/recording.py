@@ -1,117 +1,188 @@
-"""Listens in on a sampler, so that a random or stateful one need not be drawn a second time."""
+"""Sits between a loader and its sampler: notes each batch of indices, and takes the padding out if asked to."""
 
-import copy
-import itertools
-from collections.abc import Iterator
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
-from torch.utils.data import BatchSampler, RandomSampler
+from ..core.identity.cursor import Cursor
+from ..errors import InputError
+from . import internals
+from .blocks import Block
+from .indexed import length
+from .layout import Layout, is_batch, untrackable
+from .stack import SamplerStack
+from .stand_in import StandIn, StatefulIterator, is_stateful
 
-from .internals import is_a
+_BLOCK_ROWS = 4096
 
 
-class Recorder:
-    """Stands in for a sampler or batch sampler, and passes for it in all but keeping a record.
+class Recorder(StandIn):
+    """Stands in for a loader's sampler or batch sampler, and makes a `Recording` of each pass until `stop`.
 
     Attributes:
-        latest: the pass that was last asked for an item. When a batch has just come, that is its pass.
+        latest: the pass that last began to give items. When a first batch has just come, that is its pass.
     """
 
-    __slots__ = ("latest", "recorded")
-    latest: "Recording | None"
-    recorded: Any
+    __slots__ = ("_loader", "_options", "_top", "latest")
 
-    def __init__(self, sampler: Any) -> None:
-        self.recorded, self.latest = sampler, None
+    def __init__(self, sampler: Any, loader: Any, trim: bool, presharded: bool) -> None:
+        self.original = self._top = sampler
+        self._loader, self._options = loader, (trim, presharded)
+        self.latest: Recording | None = None
 
-    def __iter__(self) -> "Recording":
-        return Recording(self.recorded, self)
-
-    def __len__(self) -> int:
-        return len(self.recorded)
+    def __iter__(self) -> Iterator[Any]:
+        if self._loader is None:
+            self._top = self.original
+            return iter(self.original)
+        recording = Recording(self, self._loader, *self._options)
+        self._top = recording.stack.top
+        return StatefulIterator(recording, recording.iterator) if is_stateful(recording.iterator) else recording
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.recorded, name)
+        return getattr(self._top if name == "state_dict" else self.original, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in Recorder.__slots__:
-            object.__setattr__(self, name, value)
-        else:
-            setattr(self.recorded, name, value)
+    @property
+    def recording(self) -> bool:
+        return self._loader is not None
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.recorded.__reduce_ex__(protocol)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self.recorded)
+    def stop(self) -> None:
+        """Passes that have begun go on. Later ones are left alone."""
+        self._loader = self.latest = None
 
 
 class Recording:
-    """One pass of a sampler. It draws just when the sampler would, until `items` asks for the rest.
+    """One pass of a loader's sampler. It holds only the batches between the loop's step and the loader's.
 
     Attributes:
-        inner: once this pass has begun, that of the sampler within, if this one only cuts it up or deals it out.
+        start: how many batches of the whole pass came before the loop's first, if it resumes.
+        cursor: gives the loop's cursor, once there is one and while it lives.
     """
 
-    def __init__(self, sampler: Any, recorder: Recorder | None = None) -> None:
-        self.sampler, self._recorder = sampler, recorder
-        self.inner: Recording | None = None
-        self._drawn: list[Any] = []
-        self._given = 0
-        if getattr(type(sampler), "__iter__", None) is BatchSampler.__iter__:
-            self._iterator = self._cut_up()
-        else:
-            self._iterator = self._deal_out() if is_a(sampler, "BatchSamplerShard") else iter(sampler)
+    def __init__(self, recorder: Recorder, loader: Any, trim: bool, presharded: bool) -> None:
+        self.stack = SamplerStack(recorder.original, length(loader.dataset), listen=not presharded)
+        self.iterator = iter(self.stack.top)
+        self.cursor: Callable[[], Cursor | None] = lambda: None
+        self._recorder: Recorder | None = recorder
+        self._trims = trim and self.stack.may_pad and not presharded
+        self._presharded = presharded
+        self._lock = threading.RLock()  # the loop may update in one thread and load in another
+
+        # Items are numbered from the start of the whole pass. A sampler with a state starts at the checkpoint's.
+        in_sampler, self._first_yielded = internals.resume_point(loader)
+        restores_itself = is_stateful(recorder.original) or is_stateful(self.iterator)
+        self._unseen = self._drawn = self._given = in_sampler if restores_itself else 0
+        self._may_draw_ahead = not (restores_itself or self.stack.stateful)
+        self.start = self._first_yielded + self.stack.skipped
+
+        self._ahead: deque[Any] = deque()  # drawn, and not yet given to the loader
+        self._noted: deque[Any] = deque()  # drawn, and not yet in a block
+        self._noted_rows = 0
+        self._placed = 0  # the step of the first noted item
+        self._blocks: deque[Block] = deque()
+        self._layout: Layout | None = None
+        self._refusal: str | None = None
 
     def __iter__(self) -> "Recording":
         return self
 
     def __next__(self) -> Any:
-        if self._recorder is not None:
-            self._recorder.latest = self
-        if self._given == len(self._drawn):
-            self._drawn.append(_own(next(self._iterator)))
-        self._given += 1
-        return _own(self._drawn[self._given - 1])
+        with self._lock:
+            if self._recorder is not None:
+                self._recorder.latest, self._recorder = self if self._recorder.recording else None, None
+            item = self._ahead.popleft() if self._ahead else self._draw()
+            self._given += 1
+            if self._noted_rows > 2 * _BLOCK_ROWS:  # no update has asked for these batches
+                self._let_go()
+            return self._trimmed(item) if self._trims else item
 
-    def items(self, most_rows: int) -> list[Any] | None:
-        """All that this pass gives, or None if that is more than `most_rows`."""
-        if not self._drawn or not is_batch(self._drawn[0]):
-            # Asked beyond its last index, a RandomSampler draws once more for nothing.
-            self._draw_to(len(self.sampler) if type(self.sampler) is RandomSampler else most_rows + 1)
-            return self._drawn if len(self._drawn) <= most_rows else None
-        for batch in self._iterator:
-            self._drawn.append(_own(batch))
-            if (most_rows := most_rows - max(len(batch), 1)) < 0:
-                return None
-        return self._drawn
+    def _draw(self) -> Any:
+        item = next(self.iterator)
+        if self._drawn >= self._first_yielded and self._refusal is None:
+            self._noted.append(item.copy() if type(item) is list else item)
+            self._noted_rows += _cost(item)
+        self._drawn += 1
+        return item
 
-    def _draw_to(self, count: int) -> None:
-        self._drawn.extend(itertools.islice(self._iterator, max(count - len(self._drawn), 0)))
+    def _trimmed(self, item: Any) -> Any:
+        step = self._given - 1 - self._first_yielded
+        try:
+            block = self.block(step) if step >= 0 else None
+        except InputError:  # raised again if an update relies on tracking
+            return item
+        rows = None if block is None else block.rows_to_keep(step)
+        if rows is None:
+            return item
+        return item[rows] if hasattr(item, "ndim") else [item[row] for row in rows]
 
-    def _cut_up(self) -> Iterator[list[Any]]:
-        """The batches of torch's BatchSampler, by slices: a call for each index would slow small updates down."""
-        self.inner, size = Recording(self.sampler.sampler), self.sampler.batch_size
-        for start in itertools.count(0, size):
-            self.inner._draw_to(start + size)
-            batch = self.inner._drawn[start : start + size]
-            if not batch or (self.sampler.drop_last and len(batch) < size):
-                return
-            yield batch
+    def _let_go(self) -> None:
+        """Drops what the loop is done with. A sampler that must be listed is not read ahead just for this."""
+        listener = self.stack.listener
+        if self._presharded:
+            self._forget_items_before(self._step())
+        elif self._layout is not None or listener is None or (listener.listing and listener.listing.too_long):
+            with suppress(InputError):
+                self.block(self._placed)
 
-    def _deal_out(self) -> Iterator[Any]:
-        dealer = copy.copy(self.sampler)
-        dealer.batch_sampler = recorder = Recorder(dealer.batch_sampler)
-        for batch in dealer:
-            self.inner = recorder.latest
-            yield batch
+    def _step(self) -> int:
+        cursor = self.cursor()
+        return 0 if cursor is None else cursor.step
+
+    def _forget_items_before(self, step: int) -> None:
+        while self._noted and self._placed < step:
+            self._noted_rows -= _cost(self._noted.popleft())
+            self._placed += 1
+
+    def item(self, step: int) -> Any:
+        """What the sampler gave for a step, or None if that is not known. Only for presharded passes."""
+        with self._lock:
+            self._forget_items_before(step)
+            return self._noted[0] if self._noted and self._placed == step else None
+
+    def layout(self) -> Layout:
+        """Lists the sampler, if it has no known rule. Raises `InputError` if its rows cannot be placed."""
+        with self._lock:
+            if self._layout is None and self._refusal is None:
+                try:
+                    self._layout = self.stack.layout(self._unseen)
+                except InputError as error:
+                    self._refuse(error)
+            if self._refusal is not None or self._layout is None:
+                raise InputError(self._refusal)
+            return self._layout
+
+    def _refuse(self, error: InputError) -> None:
+        self._refusal, self._noted_rows = str(error), 0
+        self._noted.clear()
+
+    def block(self, step: int) -> Block | None:
+        """The block that holds a step, or else the latest before it; None if there is neither."""
+        with self._lock:
+            layout = self.layout()
+            if step >= self._placed and self._noted:
+                self._add_block(layout)
+            return next((block for block in reversed(self._blocks) if block.start <= step), None)
+
+    def _add_block(self, layout: Layout) -> None:
+        # The last two batches are left to the loader, since a sampler may act on reaching its end.
+        with suppress(StopIteration):
+            while self._may_draw_ahead and self._noted_rows < _BLOCK_ROWS and self._drawn < layout.items - 2:
+                self._ahead.append(self._draw())
+        before = self._blocks[-1].handed(self._placed) if self._blocks else (0, 0)
+        try:
+            block = Block(layout, list(self._noted), self._first_yielded + self._placed, self._placed, before)
+        except (InputError, TypeError) as error:
+            refusal = error if isinstance(error, InputError) else untrackable("its sampler mixes indices and batches")
+            self._refuse(refusal)
+            raise refusal from None
+        self._noted.clear()
+        self._noted_rows, self._placed = 0, block.stop
+        while self._blocks and self._blocks[0].stop < self._step():
+            self._blocks.popleft()
+        self._blocks.append(block)
 
 
-def is_batch(item: Any) -> bool:
-    return isinstance(item, (list, tuple, range)) or getattr(item, "ndim", 0) > 0
-
-
-def _own(item: Any) -> Any:
-    """A sampler may refill the list that it gave, and Accelerate extends the one that it gets."""
-    return item.copy() if isinstance(item, list) else item
+def _cost(item: Any) -> int:
+    """The rows of an item, and one for the item itself."""
+    return 1 + len(item) if type(item) is list or is_batch(item) else 1

@@ -1,147 +1,127 @@
-"""The padding rule of each sampler: from one pass, every row's dataset index and whether it is padding."""
+"""The rule of each sampler that we know: which of its rows are padding, worked out without listing them.
 
-import copy
-import itertools
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any, NamedTuple
+To add a sampler, write a function that gives its `Layout`, and enter the class that defines its `__iter__` in
+`SAMPLERS`, or in `WRAPPERS` if it only regroups the items of another. Any other sampler is listed, in `listing.py`.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
 
-from ..errors import InputError
-from .internals import is_a, wrapped_draw
-from .randomness import untouched_random_state
-from .recording import Recording, is_batch
+from . import internals
+from .layout import PADDING, Layout, checksum_in_chunks, untrackable
 
-PADDING = -1
+_LIBRARIES = {"builtins", "torch", "torchdata", "accelerate", "lightning", "lightning_fabric", "pytorch_lightning"}
 
 
-class Rows(NamedTuple):
-    """What one pass of a sampler gives this rank."""
-
-    ids: np.ndarray
-    positions: np.ndarray  # in the pass of one process, or PADDING
-    sizes: list[int]  # of the batches
-    whole: np.ndarray  # the ids of one process if `shard` is known, else those that this rank's sampler gave
-    shard: tuple[int, ...] = ()
-    random: bool = False
+def kind_of(sampler: Any) -> str | None:
+    """The name of the class that defines the sampler's `__iter__`, if it is from a library whose rules we know."""
+    owner = next((base for base in type(sampler).__mro__ if "__iter__" in vars(base)), None)
+    return owner.__name__ if owner is not None and owner.__module__.partition(".")[0] in _LIBRARIES else None
 
 
-def unplaceable(reason: str) -> InputError:
-    return InputError(
-        f"The rows of this loader cannot be tracked: {reason}. Pass each row's id to update as index= instead; "
-        "em.Indexed(dataset) provides ids for a map-style dataset."
+def has_rule(sampler: Any) -> bool:
+    """Whether the sampler is in `SAMPLERS`, with settings that its rule covers. Ask before the pass begins."""
+    rule = SAMPLERS.get(kind_of(sampler))
+    if rule is _shuffled:
+        return not sampler.replacement and sampler.num_samples == len(sampler.data_source)
+    if isinstance(sampler, range):
+        return sampler == range(len(sampler))
+    return rule is not None and not internals.resumes_by_itself(sampler)
+
+
+def _sequential(sampler: Any) -> Layout:
+    size = len(getattr(sampler, "data_source", sampler))
+    return Layout(lambda item, row: np.where(item < size, item, PADDING), size, size)
+
+
+def _shuffled(sampler: Any) -> Layout:
+    return _sequential(sampler)._replace(random=True)
+
+
+def _distributed(sampler: Any) -> Layout:
+    """Index j of rank r is number j * ranks + r of one process's pass, and padding if that pass is shorter."""
+    size, rank, ranks = len(sampler.dataset), sampler.rank, sampler.num_replicas
+    return Layout(
+        lambda item, row: np.where(item * ranks + rank < size, item * ranks + rank, PADDING),
+        items=len(range(rank, sampler.total_size, ranks)),
+        rows=size,
+        shard=(rank, ranks),
+        padded=sampler.total_size > size,
+        padding_from=size // ranks,
     )
 
 
-def place(recording: Recording, most_rows: int) -> Rows:
-    """The rows of a pass that has begun."""
-    sampler = recording.sampler
-    if recording.inner is not None:
-        inner = place(recording.inner, most_rows)
-        if is_a(sampler, "BatchSamplerShard"):
-            return _dealt(inner, sampler, *_read(recording, most_rows))
-        return _batched(inner, sampler.batch_size, sampler.drop_last)
-    ids, sizes = _read(recording, most_rows)
-    if (sharder := _sharder(sampler)) is not None:
-        if type(sampler).__iter__ is DistributedSampler.__iter__:
-            return _shard(sharder, ids, sizes, np.arange(len(sharder.dataset)))
-        for whole in _orders(sharder, most_rows):
-            if (rows := _matched(sharder, ids, sizes, whole)) is not None:
-                return rows
-    random = isinstance(sampler, (RandomSampler, WeightedRandomSampler))
-    return Rows(ids, np.arange(len(ids)), sizes, ids, random=random)
+def _distributed_wrapper(sampler: Any) -> Layout:
+    """Lightning's wrappers list what another sampler gives, and shard that list as if it were the dataset."""
+    inner, drawn = internals.inside_wrapper(sampler)
+    every_index_once = SAMPLERS.get(kind_of(inner)) in (_sequential, _shuffled) and has_rule(inner)
+    return _distributed(sampler)._replace(checksum=None if every_index_once else checksum_in_chunks(drawn))
 
 
-def _read(recording: Recording, most_rows: int) -> tuple[np.ndarray, list[int]]:
-    items = recording.items(most_rows)
-    if items is None:
-        raise unplaceable(f"its {type(recording.sampler).__name__} gives over {most_rows} rows and may never end")
-    if not items or not is_batch(items[0]):
-        return _ids(items), [1] * len(items)
-    return _ids(list(itertools.chain.from_iterable(items))), [len(batch) for batch in items]
+def _batched(sampler: Any, inner: Layout) -> Layout:
+    if inner.batch_size is not None:
+        raise untrackable("its sampler gives several indices at once, and they are batched again")
+    size = sampler.batch_size
+    full, rest = divmod(inner.items, size)
+    rest = 0 if sampler.drop_last else rest
+    return inner._replace(
+        positions=lambda item, row: inner.positions(item * size + row, np.zeros_like(row)),
+        items=full + (rest > 0),
+        padded=inner.padded and full * size + rest > inner.padding_from,
+        padding_from=inner.padding_from // size,
+        batch_size=size,
+        last_size=rest or size,
+    )
 
 
-def _ids(indices: list[Any]) -> np.ndarray:
-    with suppress(ValueError, TypeError):
-        ids = np.asarray(indices)
-        if not indices or (ids.dtype.kind in "iu" and ids.ndim == 1):
-            return ids.astype(np.int64)
-    raise unplaceable(f"its sampler gives keys such as {indices[0]!r}, not integers")
+def _dealt(sampler: Any, inner: Layout) -> Layout:
+    """Accelerate deals out whole batches, or a slice of each, and fills the last round from the start of the pass."""
+    rank, ranks = sampler.process_index, sampler.num_processes
+    fills = sampler.even_batches and not sampler.drop_last
+    ends_short = inner.items > 0 and sampler.batch_size not in (None, inner.last_size)
+    layout = inner._replace(shard=(*inner.shard, rank, ranks), padding_from=0)
+    if sampler.split_batches:
+        width = sampler.batch_size // ranks
+        return layout._replace(
+            positions=lambda item, row: inner.positions(item, rank * width + row),
+            padded=inner.padded or (fills and ends_short),
+            batch_size=width,
+            last_size=width,
+        )
+    return layout._replace(
+        positions=lambda item, row: inner.positions(item * ranks + rank, row),
+        items=inner.items // ranks if sampler.drop_last else len(range(0 if fills else rank, inner.items, ranks)),
+        padded=inner.padded or (fills and (ends_short or inner.items % ranks > 0)),
+    )
 
 
-def _batched(rows: Rows, size: int, drop_last: bool) -> Rows:
-    if len(rows.sizes) != len(rows.ids):
-        raise unplaceable("its sampler gives several indices at once, and they are batched again")
-    full, rest = divmod(len(rows.ids), size)
-    sizes = [size] * full + ([rest] if rest and not drop_last else [])
-    return rows._replace(ids=rows.ids[: sum(sizes)], positions=rows.positions[: sum(sizes)], sizes=sizes)
+def _skipped(sampler: Any, inner: Layout) -> Layout:
+    """Accelerate's `skip_first_batches`."""
+    skipped = sampler.skip_batches
+    return inner._replace(
+        positions=lambda item, row: inner.positions(item + skipped, row),
+        items=max(inner.items - skipped, 0),
+        padding_from=0,
+    )
 
 
-def _dealt(inner: Rows, dealer: Any, ids: np.ndarray, sizes: list[int]) -> Rows:
-    """Accelerate deals out whole batches, or slices of each, then fills up from the start of the pass."""
-    rank, ranks = dealer.process_index, dealer.num_processes
-    batches = np.split(np.arange(len(inner.ids)), np.cumsum(inner.sizes, dtype=int)[:-1])
-    if dealer.split_batches:
-        width = dealer.batch_size // ranks
-        own = [batch[rank * width : (rank + 1) * width] for batch in batches]
-    else:
-        own = batches[rank::ranks]
-    positions = np.full(len(ids), PADDING)
-    for start, real in zip(np.cumsum([0, *sizes])[:-1], own, strict=False):
-        if not np.array_equal(ids[start : start + len(real)], inner.ids[real]):
-            raise unplaceable("Accelerate dealt its batches in an unknown way")
-        positions[start : start + len(real)] = inner.positions[real]
-    return inner._replace(ids=ids, positions=positions, sizes=sizes, shard=(*inner.shard, rank, ranks))
+SAMPLERS: dict[str | None, Callable[[Any], Layout]] = {
+    "range": _sequential,
+    "SequentialSampler": _sequential,
+    "RandomSampler": _shuffled,
+    "SeedableRandomSampler": _shuffled,
+    "DistributedSampler": _distributed,
+    "StatefulDistributedSampler": _distributed,
+    "UnrepeatedDistributedSampler": _distributed,
+    "DistributedSamplerWrapper": _distributed_wrapper,
+    "UnrepeatedDistributedSamplerWrapper": _distributed_wrapper,
+}
 
-
-def _sharder(sampler: Any) -> Any:
-    """The DistributedSampler that this sampler is or holds."""
-    candidates = [sampler, *getattr(sampler, "__dict__", {}).values()]
-    return next((each for each in candidates if isinstance(each, DistributedSampler)), None)
-
-
-def _shard(sharder: Any, ids: np.ndarray, sizes: list[int], whole: np.ndarray) -> Rows:
-    """Row j of rank r is number j * W + r of one process's pass, and padding if there is no such row."""
-    positions = np.arange(len(ids)) * sharder.num_replicas + sharder.rank
-    positions[positions >= len(whole)] = PADDING
-    return Rows(ids, positions, sizes, whole, (sharder.rank, sharder.num_replicas))
-
-
-def _orders(sharder: Any, most_rows: int) -> Iterator[np.ndarray]:
-    """What a DistributedSampler, or a subclass, might give one process. `_matched` puts each to the test."""
-    wrapped = wrapped_draw(sharder)  # Lightning shards the *positions* of another sampler's draw
-    for draw in dict.fromkeys([DistributedSampler.__iter__, type(sharder).__iter__]):
-        try:
-            alone = copy.copy(sharder)
-            alone.rank, alone.num_replicas = 0, 1
-            alone.num_samples = alone.total_size = len(sharder.dataset)
-            with untouched_random_state(sharder):
-                order = _ids(list(itertools.islice(draw(alone), most_rows)))
-        except Exception:  # a subclass that works in some other way
-            continue
-        if wrapped is not None:
-            yield _ids(wrapped)[order]
-            return
-        if len(order) == len(sharder.dataset):
-            yield order
-
-
-def _matched(sharder: Any, ids: np.ndarray, sizes: list[int], whole: np.ndarray) -> Rows | None:
-    """The rows, if they are this rank's shard of `whole` in any order. Of equal ids, padding comes last."""
-    ranks = sharder.num_replicas
-    padded = np.resize(whole, -(-len(whole) // ranks) * ranks)
-    shard = _shard(sharder, padded[sharder.rank :: ranks], sizes, whole)
-    if len(ids) > len(shard.ids):
-        return None
-    if ((ids == shard.ids[: len(ids)]) | (shard.positions[: len(ids)] == PADDING)).all():
-        return shard._replace(ids=ids, positions=shard.positions[: len(ids)])
-    waiting: dict[int, list[int]] = {}
-    for index, position in zip(shard.ids[::-1].tolist(), shard.positions[::-1].tolist(), strict=True):
-        waiting.setdefault(index, []).append(position)
-    try:
-        positions = [waiting[index].pop() for index in ids.tolist()]
-    except LookupError:
-        return None
-    return shard._replace(ids=ids, positions=np.array(positions, np.int64))
+# The attribute that holds the sampler inside, and the rule that turns that sampler's layout into the wrapper's.
+WRAPPERS: dict[str | None, tuple[str, Callable[[Any, Layout], Layout]]] = {
+    "BatchSampler": ("sampler", _batched),
+    "BatchSamplerShard": ("batch_sampler", _dealt),
+    "SkipBatchSampler": ("batch_sampler", _skipped),
+}

@@ -1,5 +1,6 @@
+"""`track`, which ties a loop over a loader to the metrics that the loop updates."""
+
 import itertools
-import weakref
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -7,29 +8,31 @@ from typing import Any
 from torch.nn import Module
 from torchmetrics import Metric, MetricCollection
 
-from ..core import ExactMetric
-from ..core.identity.cursor import Cursor, Pass
 from ..distributed.transport import world_size
 from ..errors import InputError, warn
 from .indexed import length
-from .probe import collate_fault
-from .samplers import unplaceable
+from .layout import untrackable
+from .paths import exact_metrics, metrics_with_paths
 from .watch import Watch, loader_fault
 
 _FOR_STOCK = "Import the metric from exactmetrics instead of torchmetrics, or wrap it in em.Exact."
 
 
-def track(loader: Any, *metrics: Module) -> "Tracked":
+def track(loader: Any, *metrics: Module, trim: bool = False, presharded: bool = False) -> "Tracked":
     """Wraps a loader so that, while you loop over it, `metrics` know each row's index and drop the padding.
 
     Args:
-        loader: a map-style `DataLoader`, plain or prepared by Lightning Fabric or Accelerate. Anything that
-            reads ahead must go inside the DataLoader, not around `track`; a progress bar may go around it.
+        loader: a map-style `DataLoader`, plain or prepared by Lightning Fabric or Accelerate. Do not put a prefetcher
+            around `track`: the metrics must see each batch before the next is asked for. A progress bar is fine.
         *metrics: exact metrics, or collections and modules that hold them.
+        trim: take the padding out of each batch before it is loaded, so that the loop may filter, flatten, sort or
+            split the rows. A batch that is all padding still comes, and its updates are ignored.
+        presharded: each rank's loader holds other samples, and no padding. Every row counts, and `loader` may be any
+            iterable of batches.
 
     Raises:
-        InputError: if the rows cannot be placed: an iterable dataset, `in_order=False`, or a collate function
-            that reorders or drops rows. Pass `index=` to `update` instead.
+        InputError: without `presharded=True`, if the batches do not follow a sampler: for an iterable dataset, or
+            with `in_order=False`.
 
     Examples:
         >>> import torch, exactmetrics as em
@@ -46,8 +49,13 @@ def track(loader: Any, *metrics: Module) -> "Tracked":
     """
     if isinstance(loader, Tracked):
         raise InputError("This loader is already tracked. Pass all metrics to one call: track(loader, a, b).")
-    if (fault := loader_fault(loader)) is not None:
-        raise unplaceable(fault)
+    for option, value in (("trim", trim), ("presharded", presharded)):
+        if not isinstance(value, bool):
+            raise InputError(f"`{option}` must be True or False, got {value!r}.")
+    if isinstance(loader, Module) or not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
+        raise InputError(f"track(loader, *metrics) takes the loader first, got a {type(loader).__name__}.")
+    if not presharded and (fault := loader_fault(loader)) is not None:
+        raise untrackable(fault)
     for holder in metrics or [None]:
         if not isinstance(holder, Module) or not exact_metrics(holder):
             raise InputError(f"track(loader, *metrics) takes exact metrics, or modules that hold some, {_got(holder)}")
@@ -55,9 +63,7 @@ def track(loader: Any, *metrics: Module) -> "Tracked":
             for name, member in holder.items(keep_base=True, copy_state=False):
                 if not exact_metrics(member):
                     warn(f"The collection's {name!r} is not tracked, so it counts padding. {_FOR_STOCK}", UserWarning)
-    if (fault := collate_fault(loader)) is not None:
-        raise unplaceable(fault)
-    return Tracked(loader, metrics)
+    return Tracked(loader, metrics, trim, presharded)
 
 
 def _got(holder: Any) -> str:
@@ -73,16 +79,11 @@ def _got(holder: Any) -> str:
     return f"got {found}. Unpack a list with *metrics, and a dict with *metrics.values()."
 
 
-def exact_metrics(*holders: Module) -> list[ExactMetric]:
-    found = {id(m): m for holder in holders for m in holder.modules() if isinstance(m, ExactMetric)}
-    return list(found.values())
-
-
 class Tracked:
     """The loader's batches, length and attributes, unchanged. Each loop over it is one pass."""
 
-    def __init__(self, loader: Any, holders: tuple[Module, ...]) -> None:
-        self._loader, self._holders = loader, holders
+    def __init__(self, loader: Any, holders: tuple[Module, ...], trim: bool, presharded: bool) -> None:
+        self._loader, self._holders, self._trim, self._presharded = loader, holders, trim, presharded
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -93,15 +94,15 @@ class Tracked:
         return getattr(self._loader, name)
 
     def __iter__(self) -> Iterator[Any]:
-        metrics, steps = exact_metrics(*self._holders), length(self._loader)
-        with closing(Watch(self._loader)) as watch:
+        found, steps = metrics_with_paths(*self._holders), length(self._loader)
+        metrics = [metric for metric, _ in found]
+        with closing(Watch(self._loader, trim=self._trim, presharded=self._presharded)) as watch:
             batches = iter(self._loader)
             first = list(itertools.islice(batches, 1))
-            origin = Pass(weakref.ref(self._loader), dataset=_weak(watch.loader.dataset))
-            cursor = Cursor(origin, watch.planner())
+            cursor = watch.cursor()
         outer = [metric._cursor for metric in metrics]  # an evaluation may run within a training loop
-        for metric in metrics:
-            metric._follow(cursor)
+        for metric, path in found:
+            metric._follow(cursor, path)
         try:
             for batch in itertools.chain(_handed_over(first), batches):
                 cursor.advance(batch, last=cursor.step + 2 == steps)
@@ -117,13 +118,6 @@ class Tracked:
             for metric, before in zip(metrics, outer, strict=True):
                 if metric._cursor is cursor:
                     metric._follow(None if before is not None and not before.running else before)
-
-
-def _weak(dataset: Any) -> Any:
-    try:
-        return weakref.ref(dataset)
-    except TypeError:  # a list, say
-        return None
 
 
 def _handed_over(batches: list[Any]) -> Iterator[Any]:

@@ -1,23 +1,30 @@
-"""Learns the rows of a pass over a DataLoader, without changing what the loader yields."""
+"""Follows one loader, for `track` and for the Lightning callback."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset
 
-from ..core.identity.cursor import Placement, Plan, Source
-from ..core.identity.hashing import MODULUS, checksum, mix
-from ..errors import CoverageError
+from ..core.identity.cursor import Cursor, Pass, Plan
 from . import internals
-from .indexed import Indexed, length
+from .layout import untrackable
+from .plan import SamplerPlan
+from .presharded import PreshardedPlan
+from .probe import collate_fault
 from .recording import Recorder, Recording
-from .samplers import place, unplaceable
 
 
 def loader_fault(loader: Any) -> str | None:
     """Why the loader's batches do not follow its sampler, if they do not."""
+    fault = _no_sampler(loader)
+    if fault is None and not getattr(internals.plain_loader(loader), "in_order", True):
+        return "with in_order=False its batches come in no known order"
+    return fault
+
+
+def _no_sampler(loader: Any) -> str | None:
     plain = internals.plain_loader(loader)
     if internals.is_a(loader, "DataLoaderDispatcher"):
         return "Accelerate dispatches its batches from one process"
@@ -25,79 +32,76 @@ def loader_fault(loader: Any) -> str | None:
         return f"it is a {type(loader).__name__}, not a DataLoader"
     if isinstance(plain.dataset, IterableDataset):
         return "its dataset is iterable, so its rows have no indices"
-    if not getattr(plain, "in_order", True):
-        return "with in_order=False its batches come in no known order"
-    if internals.skips_batches(loader):
-        return "it resumes in the middle of a pass"
     return None
 
 
 class Watch:
-    """Records a loader's sampler. Open it before the loader's iterator is made; `close` puts all back."""
+    """Open it before the loader's iterator is made, take a `cursor` when the first batch has come, and `close` it.
 
-    def __init__(self, loader: Any) -> None:
-        self.loader: DataLoader[Any] = internals.plain_loader(loader)
-        source = internals.index_source(self.loader)
-        self._owner = type(source) is not Recorder  # else another watch is open, and shares its record
-        self._recorder = Recorder(source) if self._owner else source
-        internals.set_index_source(self.loader, self._recorder)
+    Any iterable can be watched. One whose rows cannot be placed is refused only when an update relies on the cursor.
+
+    Args:
+        trim: take the padding out of each batch that also has real rows, before it is loaded.
+        presharded: the user's word that no other rank has this loader's samples, and that it has no padding.
+    """
+
+    def __init__(self, loader: Any, *, trim: bool = False, presharded: bool = False) -> None:
+        self._loader, self._trim, self._presharded = loader, trim, presharded
+        self._plain = plain = internals.plain_loader(loader)
+        self._start = internals.resume_point(loader)[1]
+        self._recorder: Recorder | None = None
+        self._installed = False
+        if _no_sampler(loader) is not None:
+            return
+        source = internals.index_source(plain)
+        if type(source) is Recorder:  # another watch is open on this loader
+            self._recorder = source
+            return
+        self._recorder = Recorder(source, loader, trim and loader_fault(loader) is None, presharded)
+        self._installed = True
+        internals.set_index_source(plain, self._recorder)
+        try:
+            internals.remake_waiting_iterator(loader)
+        except BaseException:
+            self.close()
+            raise
+
+    def cursor(self, origin: Pass | None = None) -> Cursor:
+        """The cursor of the pass whose first batch has just come. Call its `advance` with each batch.
+
+        Args:
+            origin: the pass, if the caller names the loader or cuts the pass short. Its `start` and `dataset` are set.
+        """
+        recording = None if self._recorder is None else self._recorder.latest
+        origin = origin or Pass(_weak(self._loader) or object())
+        origin.dataset = _weak(getattr(self._plain, "dataset", None))
+        origin.start = self._start if recording is None else recording.start
+        cursor = Cursor(origin, None, functools.partial(collate_fault, self._plain))
+        cursor.draw = functools.partial(self._plan, recording, weakref.ref(cursor))
+        if recording is not None:
+            recording.cursor = weakref.ref(cursor)
+        return cursor
+
+    def _plan(self, recording: Recording | None, cursor: Callable[[], Cursor | None]) -> Plan:
+        if self._presharded:
+            return PreshardedPlan(self._loader, recording, cursor)
+        if (fault := loader_fault(self._loader)) is not None:
+            raise untrackable(fault)
+        if recording is None:
+            raise untrackable(f"this {type(self._plain).__name__} does not take its batches from its sampler")
+        return SamplerPlan(recording, self._plain.dataset, self._trim)
 
     def close(self) -> None:
-        if self._owner and internals.index_source(self.loader) is self._recorder:
-            internals.set_index_source(self.loader, self._recorder.recorded)
-
-    def planner(self) -> Callable[[], Plan]:
-        """Call it when the first batch has just come. The result works out the plan of that pass."""
-        return functools.partial(_plan, self.loader, self._recorder.latest)
-
-
-def _plan(loader: DataLoader[Any], recording: Recording | None) -> Plan:
-    if recording is None:
-        raise unplaceable(f"this {type(loader).__name__} does not take its batches from its sampler")
-    size = length(loader.dataset)
-    rows = place(recording, most_rows=2**26 if size < 0 else 2**20 + 16 * size)
-    source = Source(size, _subset(loader.dataset), rows.shard, len(rows.whole), checksum(rows.whole), rows.random)
-    return ListedPlan(source, rows.ids, rows.positions, rows.sizes)
+        """Puts the loader back as it was. A pass that has begun goes on being followed by its cursor."""
+        if self._installed and self._recorder is not None:
+            if internals.index_source(self._plain) is self._recorder:
+                internals.set_index_source(self._plain, self._recorder.original)
+            self._recorder.stop()
+        self._recorder = None
 
 
-def _subset(dataset: Any) -> int:
-    """Tells apart subsets of equal length, which ranks may have cut from one dataset by hand."""
-    if isinstance(dataset, Indexed):
-        return _subset(dataset.dataset)
-    if not isinstance(dataset, Subset) or (indices := np.asarray(dataset.indices)).dtype.kind not in "iu":
-        return 0
-    placed = indices.astype(np.int64) * len(indices) + np.arange(len(indices))
-    return (checksum(placed) + 3 * _subset(dataset.dataset)) % 2**32
-
-
-class ListedPlan:
-    """Every row that one pass over a loader gives this rank. A position of -1 marks padding."""
-
-    trimmed = False
-
-    def __init__(self, source: Source, ids: np.ndarray, positions: np.ndarray, sizes: list[int]) -> None:
-        self.source, self.ids, self.positions = source, ids, positions
-        self.padded = bool(source.shard) and len(ids) * source.shards > source.rows
-        ends = np.cumsum([0, *sizes])
-        real = positions >= 0
-        self._ends = ends.tolist()
-        self._real = np.concatenate([[0], np.cumsum(real)])[ends].tolist()
-        self._checksums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(mix(ids) * real)])[ends].tolist()
-
-    def handed(self, steps: int) -> tuple[int, int]:
-        steps = min(steps, len(self._ends) - 1)
-        return self._real[steps], self._checksums[steps]
-
-    def __getitem__(self, step: int) -> Placement:
-        if step + 1 >= len(self._ends):
-            raise CoverageError(
-                f"The loader gave more than the {len(self._ends) - 1} batches of its sampler, so its rows cannot be "
-                "placed. Pass `index=` to update instead."
-            )
-        start, end = self._ends[step], self._ends[step + 1]
-        ids, positions = self.ids[start:end], self.positions[start:end]
-        checksum = (self._checksums[step + 1] - self._checksums[step]) % MODULUS
-        if self._real[step + 1] - self._real[step] == end - start:
-            return Placement(ids, None, positions, checksum)
-        real = np.flatnonzero(positions >= 0)
-        return Placement(ids, real, positions[real], checksum)
+def _weak(value: Any) -> Any:
+    try:
+        return weakref.ref(value)
+    except TypeError:  # a list, say
+        return None

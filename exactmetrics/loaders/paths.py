@@ -1,0 +1,38 @@
+"""Finds the exact metrics in modules, with the names under which they are held."""
+
+from torch.nn import Module, ModuleList, Sequential
+
+from ..core import ExactMetric
+
+
+def metrics_with_paths(*holders: Module) -> list[tuple[ExactMetric, str | None]]:
+    """Each exact metric once, with its name in `named_modules`.
+
+    The path is None for a metric that is passed by itself, and where it is made up only of positions in a `ModuleList`
+    or `Sequential`, since a position says nothing about what a metric measures.
+
+    Examples:
+        >>> import torch, exactmetrics as em
+        >>> named, listed = torch.nn.ModuleDict({"loss": em.MeanMetric()}), ModuleList([em.SumMetric()])
+        >>> [path for _, path in metrics_with_paths(named, listed, em.MaxMetric())]
+        ['loss', None, None]
+    """
+    found: dict[int, tuple[ExactMetric, str | None]] = {}
+    for holder in holders:
+        modules = dict(holder.named_modules())
+        for path, module in modules.items():
+            if isinstance(module, ExactMetric) and found.get(id(module), (module, None))[1] is None:
+                found[id(module)] = module, None if _is_positional(path, modules) else path
+    return list(found.values())
+
+
+def exact_metrics(*holders: Module) -> list[ExactMetric]:
+    return [metric for metric, _ in metrics_with_paths(*holders)]
+
+
+def _is_positional(path: str, modules: dict[str, Module]) -> bool:
+    while path:
+        path, _, name = path.rpartition(".")
+        if not (name.isdigit() and isinstance(modules.get(path), (ModuleList, Sequential))):
+            return False
+    return True
