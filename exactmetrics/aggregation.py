@@ -130,7 +130,7 @@ class SumMetric(_Aggregator):
         **kwargs: the keywords of every `ExactMetric`.
 
     Examples:
-        >>> SumMetric()(torch.tensor([1e8, 1.0, -1e8]))
+        >>> SumMetric()([1e20, 1.0, -1e20])
         tensor(1., dtype=torch.float64)
     """
 

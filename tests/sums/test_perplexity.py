@@ -52,10 +52,16 @@ def test_the_logits_are_neither_copied_whole_nor_changed():
 def test_copies_may_be_padded_to_other_lengths():
     logits, target = tokens(2, 200, 5)
     target[0, 3:], logits[0, 3:] = -100, math.nan
-    metric = em.Perplexity(-100)
-    metric.update(logits[:1, :3], target[:1, :3], index=[0])
-    metric.update(logits, target, index=[0, 1])
-    assert bits(metric.compute()) == bits(em.Perplexity(-100)(logits, target))
+
+    def run(rank):
+        metric = em.Perplexity(-100)
+        if rank == 0:
+            metric.update(logits[:1, :3], target[:1, :3], index=[0])
+        else:
+            metric.update(logits, target, index=[0, 1])
+        return bits(metric.compute())
+
+    assert em.testing.simulate(2, run) == [bits(em.Perplexity(-100)(logits, target))] * 2
 
 
 def test_extremes():
