@@ -3,10 +3,14 @@
 from collections.abc import Mapping
 
 import numpy as np
+import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 import exactmetrics as em
+
+# For tests of what happens to copies, which feed them to one process in place of a second rank.
+with_copies = pytest.mark.filterwarnings("ignore:.*one process has no padding")
 
 
 def bits(value):

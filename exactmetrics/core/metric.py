@@ -283,7 +283,7 @@ class ExactMetric(TorchMetricsAdapter):
             value = self._deliver(self.undefined_value() if data is None else self.finish(data))
         self._set(_last=(value, tuple(coverage)), _computed_at=updates)
         for _, origin in state.passes:
-            origin.computed = origin.status != "running"
+            origin.note_result()
         self._warn(doubts)
         for message, category in {} if data is None else data._warnings.items():
             warn(message, category)

@@ -50,7 +50,7 @@ class EmbeddingMetric(ExactMetric):
             (`"optimistic"`).
         average: over queries (`"query"`), or within each label first (`"label"`).
         max_memory: a bound on a search's working memory, in bytes or as `"512MB"`. By default 256 MiB on a CPU
-            and 2 GiB on a GPU. Less than 16 MB gets a warning, and counts as 16 MB.
+            and 2 GiB on a GPU. Less than 1 MB gets a warning, and counts as 1 MB.
         progress: show a bar on rank 0 once a search has taken five seconds.
         validate_args: check the values of each batch, which waits for the device.
         **kwargs: the keywords of every `ExactMetric`.

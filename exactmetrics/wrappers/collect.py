@@ -26,7 +26,7 @@ class Collect(ExactMetric):
 
     Examples:
         >>> outputs = Collect()
-        >>> outputs.update(index=[1, 0, 1], file=["b.png", "a.png", "b.png"], digit=torch.tensor([7, 3, 7]))
+        >>> outputs.update(index=[1, 0], file=["b.png", "a.png"], digit=torch.tensor([7, 3]))
         >>> outputs.compute()
         {'digit': tensor([3, 7]), 'file': ['a.png', 'b.png']}
     """

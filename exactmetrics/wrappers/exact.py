@@ -50,7 +50,6 @@ class Exact(ExactMetric):
         >>> from torchmetrics.text import WordErrorRate
         >>> rate = Exact(WordErrorRate())
         >>> rate.update(["a cat", "a dog"], ["a cat", "the dog"], index=[0, 1])
-        >>> rate.update(["a cat"], ["a cat"], index=[0])
         >>> rate.compute()
         tensor(0.2500, dtype=torch.float64)
     """

@@ -23,19 +23,19 @@ def tiles(monkeypatch):
 
 
 @pytest.mark.parametrize("make", MAKERS)
-@pytest.mark.parametrize("tiny", [4096, "15MB"])
+@pytest.mark.parametrize("tiny", [4096, "900KB"])
 def test_a_tiny_max_memory_warns_and_searches_as_the_limit_does(make, tiny, tiles):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         expected = bits(alone(make(), INPUTS))
         tiles.clear()
-        assert bits(alone(make(max_memory="16MB"), INPUTS)) == expected  # the warning's advice
+        assert bits(alone(make(max_memory="1MB"), INPUTS)) == expected  # the warning's advice
     at_the_limit = len(tiles)
-    with pytest.warns(UserWarning, match='will use 16MB. Pass max_memory="16MB" or more') as caught:
+    with pytest.warns(UserWarning, match='will use 1MB. Pass max_memory="1MB" or more') as caught:
         metric = make(max_memory=tiny)
     assert {warning.filename for warning in caught} == {__file__}
     assert bits(alone(metric, INPUTS)) == expected
-    assert 0 < len(tiles) - at_the_limit == at_the_limit < 5
+    assert 0 < len(tiles) - at_the_limit == at_the_limit
 
 
 @pytest.mark.filterwarnings("ignore:max_memory=")

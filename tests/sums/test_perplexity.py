@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import exactmetrics as em
-from tests.helpers import assert_close, bits
+from tests.helpers import assert_close, bits, with_copies
 
 
 def tokens(batch, length, vocabulary):
@@ -49,6 +49,7 @@ def test_the_logits_are_neither_copied_whole_nor_changed():
     assert torch.equal(logits, before)
 
 
+@with_copies
 def test_copies_may_be_padded_to_other_lengths():
     logits, target = tokens(2, 200, 5)
     target[0, 3:], logits[0, 3:] = -100, math.nan

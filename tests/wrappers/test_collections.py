@@ -8,7 +8,7 @@ from sklearn import metrics
 from torchmetrics import ClasswiseWrapper, MetricCollection, MetricTracker, wrappers
 
 import exactmetrics as em
-from tests.helpers import alone, assert_close, bits, feed, take
+from tests.helpers import alone, assert_close, bits, feed, take, with_copies
 
 THREE = {"task": "multiclass", "num_classes": 3}
 
@@ -121,6 +121,7 @@ def test_nested_collections():
     assert results == [expected] * 2
 
 
+@with_copies
 def test_each_member_gets_its_own_keywords():
     members = {"mean": em.Exact(tm.MeanMetric()), "mae": em.Exact(tm.MeanAbsoluteError()), "mse": em.MeanSquaredError()}
     collection = MetricCollection(members)

@@ -7,7 +7,7 @@ from sklearn import metrics
 from torch.utils.data import DataLoader, DistributedSampler
 
 import exactmetrics as em
-from tests.helpers import alone, assert_close, bits, feed
+from tests.helpers import alone, assert_close, bits, feed, with_copies
 
 simulate = em.testing.simulate
 RNG = np.random.default_rng(0)
@@ -31,6 +31,7 @@ def test_a_scikit_learn_function_gets_the_target_first(fn, preds, target):
     em.testing.assert_rank_invariant(lambda: em.EpochMetric(fn), preds, target)
 
 
+@with_copies
 def test_the_function_sees_the_rows_in_id_order_and_may_change_them():
     metric = em.EpochMetric(lambda preds, target: {"preds": preds.numpy().copy(), "target": target.mul_(2)})
     metric.update(torch.tensor([3.0, 1.0], dtype=torch.bfloat16), [30, 10], index=[2**60, -4])

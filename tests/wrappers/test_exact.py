@@ -10,7 +10,7 @@ from torchmetrics.image.fid import FrechetInceptionDistance
 from torchmetrics.image.kid import KernelInceptionDistance
 
 import exactmetrics as em
-from tests.helpers import alone, assert_close, bits, feed, take
+from tests.helpers import alone, assert_close, bits, feed, take, with_copies
 
 simulate = em.testing.simulate
 
@@ -45,6 +45,7 @@ class Features(torch.nn.Module):
         return images.float().mean((2, 3)) * self.weight
 
 
+@with_copies
 def test_chunks_do_not_depend_on_the_batches_and_are_never_empty():
     metric = em.Exact(Calls(), chunk_size=2)
     for rows in [3], [], [2, 0, 1], [0]:
@@ -108,6 +109,7 @@ def test_an_argument_for_the_whole_call(way, replay):
         assert bits(results) == [bits(generative(em.Exact(make()), 0, 1, "indexed"))] * 3
 
 
+@with_copies
 def test_a_number_for_the_whole_call_does_not_make_copies_distinct():
     mean = em.Exact(tm.MeanMetric())
     mean.update(torch.tensor([1.0, 4.0]), weight=2, index=[0, 1])
@@ -194,6 +196,7 @@ def test_copies_are_compared_by_their_target(first, second):
         simulate(2, lambda rank: evaluate(rank, second))
 
 
+@with_copies
 def test_copies_may_differ_in_their_ignored_padding():
     metric = em.Exact(tm.text.Perplexity(ignore_index=-100))
     metric.update(torch.zeros(1, 1, 4), [[1]], index=[0])

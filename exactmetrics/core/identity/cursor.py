@@ -1,9 +1,10 @@
 """What a tracked loop tells its metrics: which loader is running, how far it has come, and which batch is in hand."""
 
+import itertools
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -16,6 +17,7 @@ Samples = tuple[int, int]  # a count of ids and their checksum
 Status = Literal["running", "last", "finished", "left"]
 
 _LANDMARKS = 8
+_clock = itertools.count()  # orders events within this process
 
 
 class Source(NamedTuple):
@@ -83,9 +85,14 @@ class Pass:
     status: Status = "running"
     steps: int = 0  # batches yielded
     handed: Samples = (0, 0)  # the real samples of the batches that the loop is done with
-    computed: bool = False  # whether a result has been taken since it ended
+    began_at: int = field(default_factory=lambda: next(_clock))
+    computed_at: float = math.inf  # when a result was first taken after it had ended
     began_late: bool = False  # whether no metric was updated with its first batch, as when a prefetcher reads ahead
     filtered: bool = False  # whether an update came without any row
+
+    def note_result(self) -> None:
+        if self.status != "running":
+            self.computed_at = min(self.computed_at, next(_clock))
 
     def repeats(self, earlier: "Pass | None") -> bool:
         """Whether this is evidently another pass over the samples of an `earlier` one, without looking at any row."""
@@ -99,7 +106,9 @@ class Pass:
         same_dataset = earlier.dataset is not None and self.dataset is not None
         same_dataset = same_dataset and earlier.dataset() is self.dataset() is not None
         return (
-            same_dataset and earlier.source[3:5] == self.source[3:5] and (earlier.computed or earlier.status == "left")
+            same_dataset
+            and earlier.source[3:5] == self.source[3:5]
+            and (earlier.computed_at < self.began_at or earlier.status == "left")
         )
 
 

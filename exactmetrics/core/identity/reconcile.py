@@ -208,7 +208,7 @@ def _spot_check(streams: list[StreamState], summary: JobSummary, peers: Peers, k
     def seen(reports: list[Any]) -> spot_checks.SeenPass:
         own = reports[0].origin.source.presharded
         scoped = [(own and r.rank, r.rank if own else r.origin.source.shard, rows(r)) for r in reports]
-        return spot_checks.SeenPass.of(scoped, any(report.origin.computed for report in reports))
+        return spot_checks.SeenPass.of(scoped, reports[0].origin.epoch)
 
     marks = {
         Mark.REORDERED for first, mixed in unlike if spot_checks.was_reordered(rows(first).first, rows(mixed).mixed)

@@ -1,5 +1,6 @@
 """What each rank tells the others about the rows that it holds, in a few hundred bytes."""
 
+import bisect
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ class PassReport(NamedTuple):
     start: int
     steps: int
     handed: Samples
-    computed: bool
+    epoch: int  # how many of the earlier passes had a result taken before this one began
     filtered: bool
     source: Source | None
 
@@ -47,14 +48,15 @@ class Report(NamedTuple):
 def describe(state: State) -> list[Any]:
     """This rank's passes and streams, as plain lists."""
     places = {(number, id(origin)): place for place, (number, origin) in enumerate(state.passes)}
-    passes = [_describe_pass(*entry) for entry in state.passes] if state.mode in (None, "tracked") else []
+    results = sorted(origin.computed_at for _, origin in state.passes)
+    tracked = state.passes if state.mode in (None, "tracked") else ()
+    passes = [_describe_pass(number, origin, bisect.bisect(results, origin.began_at)) for number, origin in tracked]
     return [state.begun, passes, [_describe_stream(stream, places) for stream in state.streams]]
 
 
-def _describe_pass(number: int, origin: Pass) -> list[Any]:
+def _describe_pass(number: int, origin: Pass, epoch: int) -> list[Any]:
     source = origin.source and [list(field) if isinstance(field, tuple) else field for field in origin.source]
-    flags = origin.computed + 2 * origin.filtered
-    return [number, origin.status, origin.start, origin.steps, *origin.handed, flags, source]
+    return [number, origin.status, origin.start, origin.steps, list(origin.handed), epoch, int(origin.filtered), source]
 
 
 def _describe_stream(stream: StreamState, places: dict[tuple[int, int], int]) -> list[Any]:
@@ -96,11 +98,10 @@ def read(described: list[list[Any]]) -> tuple[list[tuple[int, int, PassReport]],
     return [entry for entry in listed if entry[2].number in fed], list(reports.values())
 
 
-def _read_pass(
-    number: int, status: Status, start: int, steps: int, count: int, checksum: int, flags: int, source: Any
-) -> PassReport:
-    source = source and Source(*source)._replace(shard=tuple(source[2]))
-    return PassReport(number, status, start, steps, (count, checksum), bool(flags & 1), bool(flags & 2), source)
+def _read_pass(*fields: Any) -> PassReport:
+    report = PassReport(*fields)
+    source = report.source and Source(*report.source)._replace(shard=tuple(report.source[2]))
+    return report._replace(handed=(report.handed[0], report.handed[1]), source=source)
 
 
 def _renumbered(passes: list[list[PassReport]], with_rows: list[set[int]]) -> list[list[PassReport]]:

@@ -115,12 +115,12 @@ class SeenPass(NamedTuple):
     by_id: dict[Any, tuple[int, float]]
     by_arrival: dict[Any, tuple[int, float]]
     roles: set[int]
-    computed: bool
+    epoch: int
 
     @classmethod
-    def of(cls, streams: Iterable[tuple[Any, Any, Noted]], computed: bool) -> "SeenPass":
+    def of(cls, streams: Iterable[tuple[Any, Any, Noted]], epoch: int) -> "SeenPass":
         """Each stream comes with the scope of its ids, and with the shard within which its rows arrived."""
-        seen = cls({}, {}, set(), computed)
+        seen = cls({}, {}, set(), epoch)
         for scope, shard, rows in streams:
             seen.by_id.update(((scope, row[0]), row[1:]) for row in rows.first + rows.others if row[0] != NO_ID)
             seen.by_arrival.update(((shard, place), row[1:]) for place, row in enumerate(rows.first[:FIRST_ROWS]))
@@ -137,6 +137,6 @@ def second_pass(passes: Sequence[SeenPass]) -> set[str]:
         common = a.keys() & b.keys()
         if not common or any(a[key][0] != b[key][0] for key in common):
             continue
-        if earlier.computed or all(_same_inputs(a[key][1], b[key][1]) for key in common):
+        if earlier.epoch != later.epoch or all(_same_inputs(a[key][1], b[key][1]) for key in common):
             return {Mark.REPEATED}
     return set()

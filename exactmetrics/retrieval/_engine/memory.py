@@ -10,8 +10,8 @@ import torch
 from ...errors import InputError, warn
 from ...kernels.dispatch import tuned
 
-# Smaller tiles spend their time in Python: a search is up to 4 times slower than usual at 16 MB, and 30 times at 4 MB.
-LEAST_MEMORY = 16_000_000
+# Smaller tiles spend their time in Python: below this limit, a search of a few thousand rows takes minutes.
+LEAST_MEMORY = 1_000_000
 
 
 def default_memory(device: torch.device) -> int:
