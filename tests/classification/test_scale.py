@@ -29,6 +29,17 @@ def test_a_thousand_indexed_images_keep_a_few_megabytes(classes):
     assert (sizes[1] - sizes[0]) / 4 * 1000 < 3e6
 
 
+def test_large_batches_leave_few_small_arrays_on_the_heap():
+    """Each one that stayed would pin megabytes of freed temporaries."""
+    masks = torch.randint(150, (2, 128, 128), generator=torch.Generator().manual_seed(0))
+    metric, whole = em.MulticlassJaccardIndex(150), em.MulticlassJaccardIndex(150)
+    for step in range(20):
+        metric.update(masks, masks.roll(step % 2, 0), index=[2 * step, 2 * step + 1])
+        whole.update(masks, masks.roll(step % 2, 0))
+        assert sum(len(stream.chunks) for stream in metric._state.streams) <= 2
+    assert bits(metric.compute()) == bits(whole.compute())
+
+
 @pytest.mark.parametrize(("average", "bytes_per_sentence"), [("micro", 50), ("macro", 600)])
 def test_samplewise_state_does_not_grow_with_the_vocabulary(average, bytes_per_sentence):
     tokens = torch.randint(32_000, (200, 64), generator=torch.Generator().manual_seed(0))

@@ -52,10 +52,7 @@ class Counting(ClassificationMetric):
     def _check_together(self) -> None:
         self._check_top_k(self.num_classes)
         classes = self.num_classes or 0
-        self._pools_classes = classes > _FEW_CLASSES and (self.average, self.multidim_average) == (
-            "micro",
-            "samplewise",
-        )
+        self._pools_classes = self.lists_samples() and self.average == "micro" and classes > _FEW_CLASSES
         if classes > MAX_MATRIX_CLASSES and self._needs_matrix():
             raise InputError(
                 f"{type(self).__name__} would keep a confusion matrix of {classes:,} x {classes:,} counts, "
@@ -98,10 +95,10 @@ class Counting(ClassificationMetric):
             hits = tensor(bits(predicted == target))
             return {"targets": Count(hits, 2, where=where), "predictions": Count(hits * 0, 1, where=where)}
         if self._keeps_matrix():
-            return {"pairs": Count(tensor(target * classes + predicted), classes**2, where=where)}
+            return {"pairs": _count_in_place(target * classes + predicted, classes**2, batch)}
         return {
-            "targets": Count(tensor(target + target + (predicted == target)), 2 * classes, where=where),
-            "predictions": Count(tensor(predicted), classes, where=where),
+            "targets": _count_in_place(target + target + (predicted == target), 2 * classes, batch),
+            "predictions": _count_in_place(predicted if where is None else predicted + 0, classes, batch),
         }
 
     def _decisions(self, batch: batches.Labelled) -> tuple[Array, Array, Array]:
@@ -201,6 +198,13 @@ class Counting(ClassificationMetric):
             matrix = self._matrix(data)
             return matrix.diagonal(0, -2, -1), matrix.sum(-1), matrix.sum(-2)
         return _as_margins(data["targets"].numpy(), data["predictions"].numpy())
+
+
+def _count_in_place(bins: Array, size: int, batch: batches.Labelled) -> Count:
+    """Overwrites the bins of ignored entries. `Count(where=...)` would make a copy as large as the masks."""
+    return Count(
+        tensor(bins) if batch.counted is None else tensor(bins).masked_fill_(tensor(~batch.counted), size), size
+    )
 
 
 def _as_margins(targets: np.ndarray, predictions: np.ndarray) -> Margins:

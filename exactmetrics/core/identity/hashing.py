@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._nested import map_leaves
 from ...distributed import codec
+from ...kernels.arrays import native, tensor
 from ...kernels.dispatch import where_float64_works
 
 MODULUS = 2**64
@@ -38,16 +39,23 @@ def digest(values: Tensor | list[Any], ignore: float | None = None) -> Tensor:
         words = _words(values)
         return words if ignore is None else words * (words != int(ignore) + 1)
     rows = values.reshape(len(values), values.shape[1:].numel())
-    words = _words(rows)
+    # A row may be a whole image, so this works in place, and in NumPy on the host, which reuses freed memory.
+    whole = _words(rows) - 1 if rows.is_floating_point() or rows.is_complex() else rows.long()
+    words = native(whole) + 1
     if ignore is None:
-        places = torch.arange(rows.shape[1], device=rows.device)
+        weights = native(torch.arange(rows.shape[1], device=whole.device))
     else:
         counted = words != int(ignore) + 1
-        words, places = words * counted, counted.cumsum(1) - 1
-    # An odd pseudo-random weight for each place; the first is 1, so (N,) and (N, 1) agree.
-    scattered = places * -0x61C8864680B583EB
-    weights = (scattered ^ (scattered >> 29)) * 0x2545F4914F6CDD1E + 1
-    return (words * weights).sum(1)
+        words *= counted
+        weights = counted.cumsum(1)
+        weights -= 1
+    # Each place becomes an odd pseudo-random weight; the first is 1, so (N,) and (N, 1) agree.
+    weights *= -0x61C8864680B583EB
+    weights ^= weights >> 29
+    weights *= 0x2545F4914F6CDD1E
+    weights += 1
+    words *= weights
+    return tensor(words.sum(1))
 
 
 def _words(values: Tensor) -> Tensor:

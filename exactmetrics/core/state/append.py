@@ -16,6 +16,7 @@ from .state import State
 from .streams import StreamState
 
 _UNMARKED, _PARTIAL, _TRAINING = frozenset[str](), frozenset([Mark.PARTIAL]), frozenset([Mark.TRAINING])
+_LARGE_BATCH = 2**16  # bytes
 
 
 def appended(state: State, batch: Batch, cursor: Cursor | None, on_cpu: bool, needs_ids: bool) -> State:
@@ -40,11 +41,24 @@ def appended(state: State, batch: Batch, cursor: Cursor | None, on_cpu: bool, ne
     if on_cpu:
         stream = stream._replace(fresh=columns.moved(stream.fresh, "cpu"))
     if (held := state.live.get(stream.key)) is not None:
+        if stream.fresh and _keeps_little_of_much(batch, stream.fresh[0]):
+            held = held._replace(fresh=columns.pack(held.fresh))
         # No sampler pads by more than a batch on each rank.
         stream = held.plus(stream, batch.specs, max(held.padding, stream.padding) if batch.ids is not None else None)
     elif has_process_group() and Mark.TRAINING not in stream.marks:
         stream = stream._replace(marks=stream.marks | {Mark.DISTRIBUTED})
     return state.with_stream(stream)
+
+
+def _keeps_little_of_much(batch: Batch, kept: columns.Chunk) -> bool:
+    """Whether a large batch, such as one of masks, leaves only small arrays. Those must be joined without delay.
+
+    They lie between the batch's large temporaries on the heap, and glibc cannot reuse such gaps for torch's aligned
+    blocks. Each array that stays would cost megabytes of resident memory.
+    """
+    if not isinstance(batch.target, torch.Tensor) or batch.target.nbytes < _LARGE_BATCH:
+        return False
+    return 4 * sum(getattr(column, "nbytes", 0) for column in kept.values()) < batch.target.nbytes
 
 
 def _indexed(batch: Batch, marks: frozenset[str]) -> StreamState:

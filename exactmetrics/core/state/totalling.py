@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...kernels import floats, maxima
+from ...kernels.arrays import native, tensor
 from ...kernels.floats import ONE, X, Y
 from ...kernels.histograms import check_bins, histogram
 from .columns import Chunk, take
@@ -139,7 +140,9 @@ class Term:
         bins, samples = self._checked_bins(), len(self) if per_sample else 1
         starts = torch.arange(0, samples * columns * slots, slots, device=bins.device)
         starts = starts.view(samples, columns, *[1] * (bins.ndim - 2)) if bins.ndim > 1 else starts
-        return histogram(bins + starts, starts.numel() * slots, (samples, *shape) if per_sample else shape)
+        return histogram(
+            tensor(native(bins) + native(starts)), starts.numel() * slots, (samples, *shape) if per_sample else shape
+        )
 
     def _checked_bins(self) -> Tensor:
         """The bins, checked, since one out of range would be counted in another column's or sample's total."""
