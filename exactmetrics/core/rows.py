@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any, TypedDict
 
 import numpy as np
@@ -31,6 +32,9 @@ class RowKeywords(TypedDict, total=False):
 
 
 ROW_KEYWORDS = tuple(RowKeywords.__annotations__)
+
+# Called as `listener(metric, args, keywords)` before every update. The Lightning callback sets it during a batch.
+update_listener: ContextVar[Callable[..., None] | None] = ContextVar("update_listener", default=None)
 
 
 def pop_row_keywords(keywords: dict[str, Any]) -> Any:
@@ -63,6 +67,8 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
     def call(metric: Any, /, *args: Any, **keywords: Any) -> None:
         attributes = metric.__dict__
         with attributes["_lock"]:
+            if (listener := update_listener.get()) is not None and attributes["_waiting_rows"] is None:
+                listener(metric, args, keywords)
             outer, before = attributes["_waiting_rows"], metric._state  # `outer` is None unless called by an update
             waiting = _NONE
             if keywords or outer:

@@ -26,6 +26,10 @@ class Transport:
     rank = 0
     size = 1
 
+    def members(self) -> list[int]:
+        """The ranks that this transport connects, as the whole job numbers them."""
+        return list(range(self.size))
+
     def near(self, device: torch.device) -> "Transport":
         """This transport for data on `device`. All ranks must name one type of device."""
         return self
@@ -129,6 +133,9 @@ class ProcessGroupTransport(Transport):
         else:
             kind = next(iter(self.backends))
             self.device = group.bound_device_id or torch.device(kind, torch.get_device_module(kind).current_device())
+
+    def members(self) -> list[int]:
+        return dist.get_process_group_ranks(self.group)
 
     def near(self, device: torch.device) -> Transport:
         if self.backends.get(device.type, "gloo") == "gloo":  # gloo copies device tensors to the host anyway

@@ -1,19 +1,13 @@
 """The Lightning callback. It serves both `lightning.pytorch` and `pytorch_lightning`."""
 
-import functools
 import importlib
 import importlib.util
-from typing import TYPE_CHECKING, Any, NoReturn
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
 
-from ..core import ExactMetric
-from ..core.identity.cursor import Cursor, Pass
 from ..errors import InputError
-from ..loaders.indexed import length
-from ..loaders.layout import untrackable
-from ..loaders.paths import exact_metrics
-from ..loaders.tracking import Tracked
-from ..loaders.watch import Watch
 from . import internals
+from .tracking import Tracking
 
 
 def _callback_classes() -> list[type]:
@@ -35,93 +29,45 @@ else:
 
 
 class ExactEvaluation(_Callback):
-    """Tracks the loaders of validate, test and predict for every exact metric in the module.
+    """Tracks the loaders of validate, test and predict for every exact metric that the module or a callback holds.
 
-    Sanity checks and `limit_*_batches` get no coverage check. In training every row counts, without a
+    Sanity checks and `limit_*_batches` get no coverage check. Within a training batch every row counts, without a
     warning. Updates that bring `index=` are left alone, and a loader whose rows cannot be placed is an error
-    only when an update relies on it.
+    only when an update relies on it. Ranks may log their metrics in any order, and need not log the same ones.
+
+    Args:
+        trim: take the padding out of each evaluation batch before it is loaded, so that a step may filter, flatten,
+            sort or split its rows. The last batches then differ in size between ranks.
+        presharded: each rank's evaluation loaders hold other samples and no padding, so every row counts. Iterable
+            datasets need this. For map-style ones, also pass `use_distributed_sampler=False` to the Trainer.
 
     Examples:
         >>> from lightning.pytorch import Trainer
         >>> trainer = Trainer(callbacks=[ExactEvaluation()], logger=False)
     """
 
-    def __init__(self) -> None:
-        self._loaders: list[Any] = []  # of the running loop
-        self._watches: dict[int, Watch] = {}  # of those that can be tracked
-        self._number = -1  # of the loader in hand
-        self._cursor: Cursor | None = None
-        self._metrics: list[ExactMetric] = []  # those that follow the cursor
+    def __init__(self, *, trim: bool = False, presharded: bool = False) -> None:
+        for name, value in {"trim": trim, "presharded": presharded}.items():
+            if not isinstance(value, bool):
+                raise InputError(f"`{name}` must be True or False, got {value!r}.")
+        self.trim, self.presharded = trim, presharded
+        self._attached: dict[int, ExitStack] = {}  # by the id of a running Trainer
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()
+        return type(self), (), {"trim": self.trim, "presharded": self.presharded}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        internals.before_loaders_open(trainer, self._watch)
+        self.teardown(trainer)
+        twins = [callback for callback in trainer.callbacks if isinstance(callback, ExactEvaluation)]
+        if any((twin.trim, twin.presharded) != (self.trim, self.presharded) for twin in twins):
+            raise InputError("The Trainer has two ExactEvaluation callbacks with different options. Keep one.")
+        if self is twins[-1]:
+            tracking = Tracking(trainer, self.trim, self.presharded)
+            self._attached[id(trainer)] = attached = internals.attach(trainer, tracking)
+            attached.callback(tracking.close)
 
     def teardown(self, trainer: Any, *_: Any, **__: Any) -> None:
-        internals.before_loaders_open(trainer, None)
-        self._release()
+        if (attached := self._attached.pop(id(trainer), None)) is not None:
+            attached.close()
 
-    def _watch(self, loaders: list[Any]) -> None:
-        self._release()
-        if any(isinstance(loader, Tracked) for loader in loaders):
-            raise InputError("ExactEvaluation tracks the loaders itself: give Lightning the DataLoader, not track().")
-        self._loaders = loaders
-        self._watches = {number: Watch(loader) for number, loader in enumerate(loaders)}
-
-    def _release(self, *_: Any, **__: Any) -> None:
-        for metric in self._metrics:
-            metric._follow(None)
-        for watch in self._watches.values():
-            watch.close()
-        self._loaders, self._watches, self._number, self._cursor, self._metrics = [], {}, -1, None, []
-
-    def _point(self, pl_module: Any, cursor: Cursor) -> None:
-        self._cursor, self._metrics = cursor, exact_metrics(pl_module)
-        for metric in self._metrics:
-            metric._follow(cursor)
-
-    def _start_training_batch(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if self._cursor is None:  # also after a validation in the middle of the epoch
-            self._point(pl_module, Cursor())
-
-    def _start_batch(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        if not self._loaders:  # of two of these callbacks, only the last is told of them
-            return
-        while self._number < dataloader_idx:  # ranks number their passes alike, even if one has no batch of a loader
-            self._number += 1
-            self._point(pl_module, self._new_cursor(trainer))
-        assert self._cursor is not None
-        self._cursor.advance(batch)
-
-    def _end_batch(self, trainer: Any, *_: Any, **__: Any) -> None:
-        if not self._loaders or self._cursor is None:
-            return
-        ran_out = self._cursor.step + 1 == length(self._loaders[self._number])
-        if ran_out or internals.is_last_batch(trainer):
-            self._cursor.origin.status = "finished"
-
-    def _pass(self, trainer: Any) -> Pass:
-        stage = "test" if trainer.testing else "predict" if trainer.predicting else "val"
-        loader, limit = self._loaders[self._number], getattr(trainer, f"num_{stage}_batches")[self._number]
-        # Lightning rebuilds loaders, so one is known by its place and its dataset's length.
-        name = stage, self._number, length(getattr(loader, "dataset", None))
-        whole = length(loader) if length(loader) >= 0 else float("inf")
-        return Pass(name, partial=trainer.sanity_checking or limit < whole)
-
-    def _new_cursor(self, trainer: Any) -> Cursor:
-        if not internals.is_stepwise(trainer):
-            fault = "Lightning combines it with others, or hands the step its iterator"
-            return Cursor(self._pass(trainer), functools.partial(_refuse, fault))
-        return self._watches[self._number].cursor(self._pass(trainer))
-
-    on_train_batch_start = _start_training_batch
-    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _start_batch
-    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch
-    on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = on_train_end = _release
     on_exception = teardown
-
-
-def _refuse(fault: str | None) -> NoReturn:
-    raise untrackable(str(fault))

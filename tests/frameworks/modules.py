@@ -11,6 +11,14 @@ from torchmetrics import MetricCollection
 import exactmetrics as em
 from tests.loaders.support import Seen, generator, seen
 
+both_packages = pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+
+
+def agreed(pool, run, ranks=2):
+    results = pool.run(ranks, run)
+    assert results == results[:1] * ranks
+    return results[0]
+
 
 def samples(size, seed=0):
     labels = torch.arange(size) % 3
@@ -77,16 +85,26 @@ class Classifier:
     test_step = validation_step
 
 
-class Rows:
-    """Notes, for each evaluation of batches of numbers, which rows counted."""
+class Trainable:
+    """The least that `fit` takes."""
 
     def __init__(self):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.zeros(()))
-        self.rows, self.counted, self.batches = Seen(), [], []
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def training_step(self, batch, batch_idx):
+        return self.weight * 1
+
+
+class Rows(Trainable):
+    """Notes, for each evaluation of batches of numbers, which rows counted."""
+
+    def __init__(self):
+        super().__init__()
+        self.rows, self.counted, self.batches = Seen(), [], []
 
     def training_step(self, batch, batch_idx):
         self.batches.append(batch.tolist())

@@ -4,7 +4,6 @@ import copy
 import pickle
 
 import pytest
-import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, WeightedRandomSampler
 
 import exactmetrics as em
@@ -42,9 +41,17 @@ def test_one_loader_given_twice_and_peeked_at():
     loader = numbers(11, shuffle=True)
     peek = {name: lambda *_: next(iter(loader)) for name in ("on_validation_start", "on_validation_batch_end")}
     model = module(Rows, **peek)
-    trainer(devices=1).validate(model, [loader, loader])
+    with pytest.warns(em.InexactWarning, match="second pass"):
+        trainer(devices=1).validate(model, [loader, loader])
     assert model.counted == [sorted(ALL * 2)]
     assert type(loader.batch_sampler) is BatchSampler
+
+
+def test_a_peek_at_a_loader_whose_workers_have_begun():
+    loader = numbers(11, shuffle=True, num_workers=1)
+    model = module(Rows, on_validation_start=lambda self: next(iter(loader)))
+    trainer(devices=1).validate(model, loader)
+    assert model.counted == [ALL]
 
 
 def test_a_batch_stays_current_until_the_next_starts():
@@ -96,7 +103,6 @@ def combined(mode):
     ("make_loader", "cause"),
     [
         (lambda: DataLoader(Stream(), 4), "iterable"),
-        (lambda: numbers(11, collate_fn=lambda rows: torch.tensor(sorted(rows, reverse=True))), "reorders"),
         (lambda: combined("min_size"), "combines it"),
         (lambda: iter(numbers(11)), "not a DataLoader"),
     ],

@@ -11,18 +11,11 @@ from sklearn.neighbors import NearestNeighbors
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import exactmetrics as em
-from tests.frameworks.modules import Classifier, Rows, module, one_process, samples, trainer
+from tests.frameworks.modules import Classifier, Rows, agreed, both_packages, module, one_process, samples, trainer
 from tests.frameworks.recipes import run_recipe
 from tests.loaders.support import Buckets, numbers
 
-both_packages = pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
 TRAIN, VAL, OTHER = samples(25, seed=1), samples(23), samples(7, seed=2)
-
-
-def agreed(pool, run, ranks=2):
-    results = pool.run(ranks, run)
-    assert results == results[:1] * ranks
-    return results[0]
 
 
 def recording(history, **options):

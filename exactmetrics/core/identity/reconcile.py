@@ -130,9 +130,10 @@ def doubts_about_order(
         return [
             "rows came on several ranks with nothing to say who they are, so a sampler's padding counts and their "
             "order depends on the ranks. Loop over em.track(loader, metric), with presharded=True if each rank has its "
-            "own data; add the ExactEvaluation() callback in Lightning; or pass index= to update. Only metrics that "
-            "exist when the loop begins are tracked, and those in a module only if a ModuleList or ModuleDict holds "
-            "them, not a plain list or dict. Update within the loop, with each rank's own rows, without gathering them."
+            "own data, or pass index= to update. In Lightning, add the ExactEvaluation() callback for the Trainer's "
+            "loops; a loop of your own in a hook still needs track. That sees only the metrics that exist when its "
+            "loop begins, and those in a module only if a ModuleList or ModuleDict holds them, not a plain list or "
+            "dict. Update within the loop, with each rank's own rows, without gathering them."
         ], False
     holders = {id(report.origin) for report in job.summary.counted if report.samples}
     if (

@@ -1,6 +1,7 @@
 """What each rank tells the others about the rows that it holds, in a few hundred bytes."""
 
 import bisect
+import itertools
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -119,4 +120,9 @@ def _renumbered(passes: list[list[PassReport]], with_rows: list[set[int]]) -> li
             seen[dataset] += 1
             new[number] = numbers.setdefault((dataset, seen[dataset]), len(numbers))
         result.append([each._replace(number=new.get(each.number, -1)) for each in own])
+    # A rank that ran through a dataset without a row for this metric has still handed out its part of that dataset.
+    for own, ((dataset, _), number) in itertools.product(result, reversed(numbers.items())):
+        idle = [n for n, each in enumerate(own) if each.number < 0 and each.source and each.source.dataset == dataset]
+        if idle and own[idle[-1]].status == "finished" and all(each.number != number for each in own):
+            own[idle[-1]] = own[idle[-1]]._replace(number=number)
     return result

@@ -1,0 +1,185 @@
+"""Has all ranks compute the same logged metrics in the same order.
+
+Lightning computes what a rank has logged, in the order in which that rank first logged it. With conditional logging
+these lists differ between ranks. So the ranks exchange them first, and each logs whatever only the others did.
+"""
+
+import copy
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torchmetrics import Metric
+
+from ..core import ExactMetric
+from ..distributed import Peers, connect
+from ..errors import SyncError
+from . import internals
+from .internals import Entry
+
+_TOPIC = "the end of a loader or an epoch in Lightning"
+_LONGEST_HOOK = 7 * 86_400.0  # seconds; one rank may work on alone in a hook for longer than a collective may take
+
+
+class _Logged(NamedTuple):
+    """An entry as the other ranks hear of it."""
+
+    key: str
+    members: tuple[int, ...]  # the ranks that must compute it together
+    exact: bool
+    path: str | None  # of the metric, if the module or a callback holds it
+    options: dict[str, Any]
+
+
+Holders = dict[int, _Logged]  # the ranks that have logged one entry
+
+
+class Agreement:
+    """The exchange between the ranks of one Trainer.
+
+    Args:
+        trainer: its running loop holds what was logged.
+        find_metrics: gives this rank's metrics by path.
+        adopt: is called with each stand-in: an empty copy of a metric that only other ranks have made.
+    """
+
+    def __init__(
+        self, trainer: Any, find_metrics: Callable[[], dict[str, Metric]], adopt: Callable[[Metric], None]
+    ) -> None:
+        self._trainer, self._find_metrics, self._adopt = trainer, find_metrics, adopt
+        self._rank = 0
+
+    def gather(self, value: Any) -> list[Any]:
+        """Collective. It opens as a metric's `compute` does, so that a rank which is in one gets a `SyncError`."""
+        if self._trainer.world_size == 1:
+            return [value]
+        device = self._trainer.strategy.root_device
+        connect(None, _LONGEST_HOOK, device).roll_call()
+        with Peers(connect(None, None, device), _TOPIC, confirm=False) as peers:
+            self._rank = peers.rank
+            return peers.gather(value)
+
+    def settle(self, compute: bool = True) -> bool:
+        """Collective. Logs and computes every exact metric that any rank has logged. Returns whether one has logged."""
+        while self._trainer.world_size > 1:
+            settled, logged = self._round(True, compute)
+            if settled:
+                return logged
+        return False
+
+    def before_early_read(self) -> list[Entry]:
+        """For a rank that reads the values before `settle`, perhaps alone, as a progress bar does.
+
+        It computes what all ranks have logged so far, along with them. Returns the entries that must wait.
+        """
+        if self._trainer.world_size == 1 or not self._collective_entries():
+            return []
+        self._round(False, True)
+        return [entry for entry in self._collective_entries() if _members(entry)]
+
+    def _collective_entries(self) -> list[Entry]:
+        entries = internals.uncomputed(self._trainer)
+        return [entry for entry in entries if (_members(entry) if _exact_parts(entry) else entry.is_collective)]
+
+    def _round(self, ready: bool, compute: bool) -> tuple[bool, bool]:
+        """One exchange. Returns whether all ranks were `ready`, and whether any had an entry."""
+        own = {entry.key: entry for entry in self._collective_entries()}
+        metrics = self._find_metrics()
+        paths = {id(metric): path for path, metric in metrics.items()}
+        described = [
+            [key, _members(entry), bool(_exact_parts(entry)), paths.get(id(entry.metric)), entry.options]
+            for key, entry in own.items()
+        ]
+        answers = self.gather([ready, described])
+        settled = all(each for each, _ in answers)
+        entries = _by_entry([each for _, each in answers])
+        due = [each for each in entries if _is_unanimous(each) or (settled and _first(each).exact)]
+        for holders in due:
+            _check_one_metric(holders)
+        metrics.update(self._stand_ins([each for each in due if not _is_unanimous(each)], metrics))
+        for logged in map(_first, due):
+            if self._rank in logged.members:
+                entry = own.get(logged.key) or internals.log_like(
+                    self._trainer, logged.key, logged.options, metrics[str(logged.path)]
+                )
+                if compute:
+                    internals.compute(self._trainer, entry)
+        return settled, bool(entries)
+
+    def _stand_ins(self, entries: list[Holders], metrics: dict[str, Metric]) -> dict[str, Metric]:
+        """Collective. For each of these entries whose metric this rank has not made, an empty copy of another's."""
+        if not entries:
+            return {}
+        senders = {_first(holders).path: min(holders) for holders in entries}
+        mine = [_first(holders).path for holders in entries if self._rank in _first(holders).members]
+        lacking = [path for path in mine if path not in metrics]
+        wanted = {path for paths in self.gather(lacking) for path in paths}
+        if not wanted:
+            return {}
+        sent = self.gather({path: _empty_copy(metrics[path]) for path in wanted if senders[path] == self._rank})
+        copies = {path: packed for each in sent for path, packed in each.items()}
+        for path, packed in copies.items():
+            if isinstance(packed, str):
+                raise SyncError(
+                    f"Rank {senders[path]} logged the metric {path!r}, which other ranks have not made, and it cannot "
+                    f"be copied to them ({packed}). Make it on every rank, in __init__ or setup."
+                )
+        stand_ins = {str(path): pickle.loads(copies[path]).to(self._trainer.strategy.root_device) for path in lacking}
+        for metric in stand_ins.values():
+            self._adopt(metric)
+        return stand_ins
+
+
+def _exact_parts(entry: Entry) -> list[ExactMetric]:
+    """The logged metric if it is exact, or the exact ones that it wraps."""
+    return [] if entry.metric is None else [each for each in entry.metric.modules() if isinstance(each, ExactMetric)]
+
+
+def _members(entry: Entry) -> list[int]:
+    """The ranks that compute an exact entry together; none for any other, or if this rank computes it alone."""
+    transports = [metric._transport() for metric in _exact_parts(entry) if metric.sync_on_compute]
+    return sorted({rank for transport in transports if transport.size > 1 for rank in transport.members()})
+
+
+def _by_entry(described: list[list[Any]]) -> list[Holders]:
+    """Every rank's entries, in one order."""
+    entries: dict[Any, Holders] = {}
+    for rank, own in enumerate(described):
+        for key, members, *rest in own:
+            logged = _Logged(key, tuple(members or range(len(described))), *rest)
+            entries.setdefault((key, logged.members), {})[rank] = logged
+    return list(entries.values())
+
+
+def _first(holders: Holders) -> _Logged:
+    return holders[min(holders)]
+
+
+def _is_unanimous(holders: Holders) -> bool:
+    return holders.keys() >= set(_first(holders).members)
+
+
+def _check_one_metric(holders: Holders) -> None:
+    first, ours = min(holders), _first(holders)
+    name = ours.options["name"]
+    for rank, theirs in holders.items():
+        if ours.exact and None not in (ours.path, theirs.path) and ours.path != theirs.path:
+            raise SyncError(
+                f"Under the name {name!r}, rank {first} logged the metric {ours.path!r}, but rank {rank} "
+                f"logged {theirs.path!r}. Log each metric under a name of its own."
+            )
+    if ours.path is None and not _is_unanimous(holders):
+        raise SyncError(
+            f"Only some ranks logged {name!r}, and the others cannot find its metric, since neither the module nor a "
+            "callback holds it. Keep it in an attribute, or log it on every rank."
+        )
+
+
+def _empty_copy(metric: Metric) -> bytes | str:
+    """The pickle of a metric without its rows, or else the error, which all ranks must hear of."""
+    try:
+        empty = copy.deepcopy(metric)
+        empty.reset()
+        return pickle.dumps(empty.to("cpu"))
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
