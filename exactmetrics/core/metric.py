@@ -179,8 +179,17 @@ class ExactMetric(TorchMetricsAdapter):
             preds: the predictions, one row per sample.
             target: the ground truth, one row per sample.
         """
-        preds, target = as_pair(preds, target)
+        try:
+            preds, target = as_pair(preds, target)
+        except InputError:
+            if (batch := self._batch_of_one(preds, target)) is None:
+                raise
+            preds, target = batch
         self.accumulate(self.contribute(preds, target), preds=preds, target=target, **rows)
+
+    def _batch_of_one(self, preds: Any, target: Any) -> tuple[Tensor, Tensor] | None:
+        """Inputs that are not a batch, with a first axis added if the metric can read them as a single sample."""
+        return None
 
     def accumulate(
         self,

@@ -55,6 +55,24 @@ def test_spellings_of_predicted_labels():
         assert em.MulticlassAccuracy(average="micro")(spelt, target) == 0.8
 
 
+@pytest.mark.parametrize(("name", "options"), [each for each in METRICS if not each[0].startswith("Multilabel")])
+@pytest.mark.parametrize("indexed", [False, True])
+def test_one_sample_without_its_first_axis(name, options, indexed):
+    preds, target = clean(name, options)
+    metric = getattr(em, name)(**options)
+    for row, (pred, label) in enumerate(zip(preds, target, strict=True)):
+        spellings = [(pred, label), (pred[None], label), (pred, label[None]), (pred.tolist(), label.item())]
+        (metric if row % 3 else metric.update)(*spellings[row % 4], index=row if indexed else None)
+    assert bits(metric.compute()) == bits(getattr(em, name)(**options)(preds, target))
+
+
+def test_one_label_for_several_predictions_is_refused():
+    assert em.MulticlassAccuracy(3)(2, 2) == em.MulticlassAccuracy(average="micro")([0.1, 0.2, 0.7], 2) == 1
+    for metric, preds in (em.BinaryAUROC(), [0.1, 0.2]), (em.MulticlassAccuracy(3), [0, 1, 2]):
+        with pytest.raises(em.InputError, match="single number"):
+            metric.update(preds, 1)
+
+
 def test_narrow_labels_do_not_wrap():
     labels = torch.tensor([199, 3, 255], dtype=torch.uint8)
     assert em.MulticlassConfusionMatrix(200, ignore_index=255)(labels, labels).diagonal().sum() == 2

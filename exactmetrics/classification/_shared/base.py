@@ -58,6 +58,9 @@ class ClassificationMetric(ExactMetric):
             return batches.multiclass(preds, target, self.num_classes, self.ignore_index, self.validate_args)
         return batches.binary(preds, target, self.num_labels, self.ignore_index, self.validate_args)
 
+    def _batch_of_one(self, preds: Any, target: Any) -> tuple[Tensor, Tensor] | None:
+        return None if self.task == "multilabel" else batches.single_sample(preds, target, self.task, self.num_classes)
+
     def update_key(self) -> tuple[Any, ...]:
         return self.task, self.num_classes, self.num_labels, self.ignore_index, self.validate_args
 

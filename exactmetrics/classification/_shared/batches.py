@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.inputs import as_integers, refuse
+from ...core.inputs import as_integers, as_tensor, refuse
 from ...errors import InputError
 from ...kernels.arrays import SMALL, Array, largest, native, tensor, winners
 
@@ -71,6 +71,22 @@ def multiclass(preds: Any, target: Any, classes: int | None, ignore: int | None,
     if classes is None and preds.ndim > target.ndim:
         classes = preds.shape[1]
     return _labelled(preds, target, classes, ignore, validate)
+
+
+def single_sample(preds: Any, target: Any, task: str, classes: int | None) -> tuple[Tensor, Tensor] | None:
+    """A batch of one from one label and its prediction, as indexing or `squeeze()` leaves them; else None."""
+    try:
+        preds, target = as_tensor(preds, "preds"), as_tensor(target, "target")
+    except InputError:
+        return None
+    if target.numel() != 1:
+        return None
+    if preds.numel() == 1:
+        return preds.reshape(1), target.reshape(1)
+    expected = classes or (preds.numel() if target.ndim == 0 else None)
+    if task == "multiclass" and preds.is_floating_point() and preds.shape in ((expected,), (1, expected)):
+        return preds.reshape(1, -1), target.reshape(1)
+    return None
 
 
 def plain_pairs(preds: Any, target: Any, classes: int) -> Tensor | None:
