@@ -60,8 +60,8 @@ class _CalibrationError(ClassificationMetric):
         return tensor(masks[0] | masks[-1])
 
     def _gaps(self, confidence: Tensor, outcome: Tensor, bins: Tensor, where: Tensor | None) -> Sum:
-        if outcome.is_mps:  # its float64 confidences are on the host
-            outcome, bins, where = moved((outcome, bins, where), "cpu")
+        if outcome.device != confidence.device:  # a device without float64 has left the confidences on the host
+            outcome, bins, where = moved((outcome, bins, where), confidence.device)
         return Sum(confidence.add_(outcome, alpha=-1), bins=bins, size=self.n_bins + 2, where=where)
 
     def _count_outside(self, job: Job, rows: Mapping[str, Any]) -> tuple[int, int]:

@@ -16,9 +16,6 @@ MAY_ASK = {
     "distributed/transport.py",  # a process group has a backend for each type of device, and must be given its tensors
 }
 NOT_YET_CONVERTED = {
-    "classification/calibration_error.py",
-    "classification/_shared/batches.py",
-    "classification/_shared/logit_rules.py",
 }
 
 FLAGS = {f"is_{kind}" for kind in ("cpu", "cuda", "mps", "xpu", "meta", "xla")} | {"get_device"}

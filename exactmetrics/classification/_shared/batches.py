@@ -9,6 +9,7 @@ from torch import Tensor
 from ...core.inputs import as_integers, as_tensor, refuse
 from ...errors import InputError
 from ...kernels.arrays import SMALL, Array, largest, native, tensor, winners
+from ...kernels.dispatch import can_read
 
 
 class Labelled(NamedTuple):
@@ -95,7 +96,7 @@ def plain_pairs(preds: Any, target: Any, classes: int) -> Tensor | None:
     For such a batch the general route would cost several times the work itself.
     """
     usual = type(preds) is type(target) is Tensor and preds.dtype is torch.float32 and target.dtype is torch.int64
-    if not (usual and preds.is_cpu and target.is_cpu):
+    if not (usual and can_read(preds) and can_read(target)):
         return None
     values, labels = preds.numpy(), target.numpy()
     if values.shape != (labels.size, classes) or labels.ndim != 1 or not 0 < values.size < SMALL:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.arrays import HALVES, Array
-from ...kernels.dispatch import send
+from ...kernels.dispatch import send, where_float64_works
 
 Thresholds = int | tuple[float, ...]
 
@@ -86,8 +86,7 @@ def _at_least(value: float, dtype: torch.dtype) -> float:
 
 def widened(values: Tensor) -> Tensor:
     """A float64 copy."""
-    values = values.cpu() if values.is_mps else values  # it has no float64
-    return values.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
+    return where_float64_works(values).to(torch.float64, copy=True, memory_format=torch.contiguous_format)
 
 
 def sigmoid(logits: Tensor) -> Tensor:
