@@ -1,4 +1,4 @@
-"""The counts behind the other metrics of decisions."""
+"""Counts of true and false positives and negatives."""
 
 from typing import Any
 

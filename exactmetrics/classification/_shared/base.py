@@ -17,7 +17,7 @@ from .score_checks import mostly_probabilities
 
 
 class ClassificationMetric(ExactMetric):
-    """A metric of one task. The options that its constructor does not take keep the values below."""
+    """A binary, multiclass or multilabel metric. Options that its constructor lacks keep the defaults below."""
 
     task: ClassVar[Task]
     num_classes: Any = None
@@ -26,7 +26,7 @@ class ClassificationMetric(ExactMetric):
     from_logits: bool | None = None
     validate_args = True
     _averages: ClassVar[tuple[Average, ...]] = ("micro", "macro", "weighted", "none", None)
-    _scalar = False  # whether the metric has no value for a single class, and so no average
+    _scalar = False  # true for metrics such as kappa, which have one value for all classes and no `average`
 
     def __init_subclass__(cls, task: Task | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -80,7 +80,7 @@ class ClassificationMetric(ExactMetric):
         return {"logits": outside > 0, "scores outside": outside, "scores": total}
 
     def _are_logits(self, data: Data) -> bool:
-        """What `derive` decided. Warns if that rests on a few scores."""
+        """Whether `derive` took the scores for logits. Warns if only a few scores made it do so."""
         self._warn_of_stray_scores(data)
         return data.facts["logits"]
 
@@ -109,7 +109,7 @@ class ClassificationMetric(ExactMetric):
         return np.arange(self._columns) != (self.ignore_index if self.task == "multiclass" else None)
 
     def _averaged(self, values: np.ndarray, support: np.ndarray, present: Any = True, empty: float = 0.0) -> np.ndarray:
-        """The average along the last axis, of the classes that are `present` and have a value; else `empty`."""
+        """The average along the last axis, over the classes that are `present` and not NaN; `empty` if none is."""
         if self._per_class:
             return values
         weights = (support if self.average == "weighted" else 1) * (present & self._not_ignored() & ~np.isnan(values))
@@ -129,7 +129,7 @@ class TaskWrapper(Metric):
 
     @classmethod
     def _build(cls, arguments: dict[str, Any]) -> Any:
-        """`arguments` are the locals of `__new__`."""
+        """The body of every `__new__`, whose `locals()` are the `arguments`."""
         variants = {variant.task: variant for variant in cls.variants}
         task = getattr(arguments["task"], "value", arguments["task"])  # TorchMetrics has an enum for it
         variant = variants[one_of(task.lower() if isinstance(task, str) else task, list(variants), "task")]

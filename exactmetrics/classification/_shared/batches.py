@@ -1,4 +1,4 @@
-"""The shapes and values that each task takes, checked and brought to one form."""
+"""Checks the shapes and values of a batch, and converts it to the standard form of its task."""
 
 from typing import Any, NamedTuple
 
@@ -93,7 +93,7 @@ def single_sample(preds: Any, target: Any, task: str, classes: int | None) -> tu
 def plain_pairs(preds: Any, target: Any, classes: int) -> Tensor | None:
     """`target * classes + predicted label`, for a small and valid batch of the commonest form; else None.
 
-    For such a batch the general route would cost several times the work itself.
+    For such a batch, the general checks would cost several times as much as the counting.
     """
     usual = type(preds) is type(target) is Tensor and preds.dtype is torch.float32 and target.dtype is torch.int64
     if not (usual and can_read(preds) and can_read(target)):
@@ -118,7 +118,7 @@ def scores(batch: Labelled, validate: bool) -> Tensor:
 
 
 def class_scores(batch: Labelled, validate: bool) -> Tensor:
-    """As `scores`, where a multiclass metric cannot do with predicted labels."""
+    """As `scores`, for a multiclass metric that needs a score for each class rather than predicted labels."""
     if batch.preds.ndim == batch.target.ndim:
         raise InputError(
             f"This metric needs a score for each class, shape (N, C, ...), but `preds` has the shape of `target`, "
@@ -128,7 +128,7 @@ def class_scores(batch: Labelled, validate: bool) -> Tensor:
 
 
 def predicted_labels(batch: Labelled, classes: int | None, validate: bool) -> Array:
-    """The class of each entry's highest score, the first of equals; or the labels that came instead of scores."""
+    """The class with each entry's highest score (the lowest class if tied), or `preds` if it holds labels."""
     if batch.preds.ndim > batch.target.ndim:
         values = native(batch.preds)
         if validate:
@@ -153,7 +153,7 @@ def _labelled(preds: Tensor, target: Tensor, classes: int | None, ignore: int | 
 
 
 def _check_range(labels: Array, counted: Array | None, classes: int | None, name: str, fix: str) -> None:
-    # Read as unsigned, a negative label is huge, so one maximum clears the usual batch.
+    # Read as unsigned, a negative label is huge, so one maximum checks both bounds.
     if classes and counted is None and type(labels) is np.ndarray and largest(labels.view(np.uint64)) < classes:
         return
     if classes is None:

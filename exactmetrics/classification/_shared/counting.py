@@ -1,9 +1,10 @@
 """Metrics of hard decisions. They all keep the same few counts, and differ only in their formula.
 
-Binary and multilabel: "cells" counts, for each label, the entries by four binary digits: whether the score
-lies outside [0, 1], the target, the decision if it is a logit, and the decision if it is a probability.
-Multiclass: "pairs" is the confusion matrix. With many classes, "targets" (by class, missed then hit) and
-"predictions" hold just its diagonal and margins.
+Binary and multilabel: the total "cells" has 16 bins for each label. The binary digits of an entry's bin are: whether
+the score lies outside [0, 1], the target, the decision if scores are logits, and that if they are probabilities.
+
+Multiclass: the total "pairs" is the confusion matrix. With many classes, two smaller totals replace it: "targets"
+counts each class's misses and hits, and "predictions" how often each class was predicted.
 """
 
 import math
@@ -111,7 +112,7 @@ class Counting(ClassificationMetric):
         return logit_rules.outside(scores), scores > logit, scores > probability
 
     def _predicted(self, batch: batches.Labelled) -> Array:
-        """The target if it is among the `top_k` classes, of which equals go by number; else the best class."""
+        """The target if it is among the `top_k` classes, else the best class. Ties go to the lower class."""
         best = batches.predicted_labels(batch, self.num_classes, self.validate_args)
         if self.top_k == 1:
             return best
@@ -150,7 +151,7 @@ class Counting(ClassificationMetric):
         return self.multidim_average == "samplewise"
 
     def _counts(self, data: Data, name: str) -> np.ndarray:
-        """The total of a term, or those of each sample, in id order, along a first axis."""
+        """The total of a term or, if samplewise, each sample's total along a first axis, in id order."""
         if self.multidim_average == "global":
             return data[name].numpy()
         return host(data.ordered(name)[name])
@@ -187,7 +188,7 @@ class Counting(ClassificationMetric):
         return np.concatenate([formula(self._outcomes(*_as_margins(*block))) for block in blocks])
 
     def _outcomes(self, hits: np.ndarray, support: np.ndarray, predicted: np.ndarray) -> Outcomes:
-        """From the margins of each class, or those of all classes together."""
+        """The outcomes of each class from its margins. A last axis of size 1 stands for all classes together."""
         copies = self.num_classes if hits.shape[-1] == 1 else 1  # an entry is a negative for each other class
         others = copies * support.sum(-1, keepdims=True) - support
         return Outcomes(hits, predicted - hits, others - (predicted - hits), support - hits)
@@ -222,7 +223,7 @@ class Rate(Counting):
         raise NotImplementedError
 
     def _present(self, outcomes: Outcomes) -> np.ndarray:
-        """The classes that a multiclass average takes in."""
+        """A mask of the classes that count in a multiclass average."""
         return outcomes.tp + outcomes.fp + outcomes.fn > 0
 
     def finish(self, data: Data) -> np.ndarray:

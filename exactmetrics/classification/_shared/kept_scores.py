@@ -1,4 +1,4 @@
-"""The scores that one rank holds for an exact curve, seen class by class.
+"""The scores that one rank keeps for an exact curve, rearranged by class.
 
 A chunk has "scores" as they came, and "target" with -1 for ignored entries. Chunks may differ in dtype and in
 their trailing shape.
@@ -60,7 +60,7 @@ class _ScoreMatrices:
             self.low, self.high = min(self.low, low), max(self.high, high)
 
     def _transposed(self, matrices: list[np.ndarray], columns: range, dtype: Any = None) -> np.ndarray:
-        """These columns of all the matrices, each as one row."""
+        """The given columns of the stacked matrices, transposed so that each class is contiguous."""
         block = np.empty((len(columns), self.rows), dtype or np.result_type(*{matrix.dtype for matrix in matrices}))
         start, step = 0, max(_TILE // 8 // len(columns), 64)
         for matrix in matrices:
@@ -96,7 +96,7 @@ class LabelScores(_ScoreMatrices):
     def negatives(self, columns: range) -> list[np.ndarray]:
         scores, targets = (self._transposed(matrices, columns) for matrices in (self.scores, self.targets))
         others = targets != 0
-        np.putmask(scores, others, -np.inf)  # sorted to the front and cut off
+        np.putmask(scores, others, -np.inf)  # sorting moves these to the front, where they are cut off
         return [sort(row)[np.count_nonzero(other) :] for row, other in zip(scores, others, strict=True)]
 
     @staticmethod
@@ -147,7 +147,7 @@ class ClassScores(_ScoreMatrices):
             block -= keys.norm
             winners = _within(keys.winner, columns)
             block[winners] = keys.peak[winners[1]]
-        # Sorted to the front and cut off, the positives need no copy to be taken out.
+        # Sorting moves the positives to the front, where they are cut off without a copy.
         positives = _within(self.target, columns)
         block[positives] = -np.inf
         block.sort()
@@ -159,7 +159,7 @@ class ClassScores(_ScoreMatrices):
 
 
 class _Keys:
-    """For each row: a logit x has the key `x - top - norm`, but that of the class `winner` is `peak`."""
+    """Turns each row's logits into keys: a logit x gets `x - top - norm`, but the class `winner` gets `peak`."""
 
     def __init__(self, matrices: list[np.ndarray]) -> None:
         step = max(_TILE // matrices[0].shape[1], 1)
@@ -171,7 +171,7 @@ class _Keys:
         winner = torch.from_numpy(logits.argmax(1))[:, None]
         wide = logit_rules.widened(torch.from_numpy(logits))
         top = wide.gather(1, winner)
-        # Measured from the runner-up, the losers' sum keeps its digits however far ahead the winner is.
+        # Sum the other classes relative to the second largest logit, so that a large lead loses no precision.
         second = wide.scatter_(1, winner, -np.inf).amax(1, keepdim=True)
         losers = logit_rules.class_sums(wide.sub_(second).exp_())
         norm, odds = (losers * (second - top).exp()).log1p(), top - second - losers.log()

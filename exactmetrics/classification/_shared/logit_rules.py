@@ -1,8 +1,8 @@
-"""The two readings of a score, as a probability and as a logit.
+"""Comparing scores with thresholds, whether the scores are probabilities or logits.
 
-Which one holds is known only once the whole dataset has been seen, so constant-size states count under both.
-A threshold is carried over to the scores, never the scores to the threshold: a sigmoid saturates, and
-torch's gives one value different bits at different places of a tensor.
+Which they are is known only after the whole dataset has been seen, so states of constant size count both ways.
+Thresholds are converted to logits, rather than scores to probabilities: a sigmoid saturates, and torch's sigmoid
+gives one value different bits at different positions in a tensor.
 """
 
 import functools
@@ -17,12 +17,12 @@ from ...kernels.dispatch import send, where_float64_works
 
 Thresholds = int | tuple[float, ...]
 
-# One counted score outside these bounds makes all of them logits.
+# If any score that counts lies outside these bounds, all scores are taken for logits.
 LOWEST, HIGHEST = -0.01, 1.01
 # Logits are clamped to this, so that differences of infinite ones are defined.
 HUGE = 1e300
 _BELOW_ONE = 1 - 2**-53
-_ADDENDS = 2**11 - 1  # so many integers up to 2**52 fit an int64
+_ADDENDS = 2**11 - 1  # the sum of this many integers up to 2**52 fits an int64
 
 
 def outside(scores: Array) -> Array:
@@ -39,7 +39,7 @@ def decision_cuts(threshold: float, dtype: torch.dtype) -> tuple[float, float]:
 
 
 def grid(thresholds: Thresholds) -> np.ndarray:
-    """The thresholds, in the order given. An integer stands for so many from 0 to 1."""
+    """The thresholds, in the order given. An integer n stands for n evenly spaced ones from 0 to 1."""
     return np.arange(thresholds) / (thresholds - 1) if isinstance(thresholds, int) else np.array(thresholds)
 
 
@@ -85,17 +85,17 @@ def _at_least(value: float, dtype: torch.dtype) -> float:
 
 
 def widened(values: Tensor) -> Tensor:
-    """A float64 copy."""
+    """A float64 copy; on the host if the device lacks float64."""
     return where_float64_works(values).to(torch.float64, copy=True, memory_format=torch.contiguous_format)
 
 
 def sigmoid(logits: Tensor) -> Tensor:
-    """In float64, with bits that depend on the value alone."""
+    """The sigmoid in float64. A value's bits do not depend on its position in the tensor."""
     return widened(logits).neg_().exp_().add_(1).reciprocal_()
 
 
 def softmax(logits: Tensor) -> Tensor:
-    """Along the second axis, in float64 and never quite 1, with bits that depend on the entry's own logits alone."""
+    """The softmax along the second axis, in float64 and always below 1. Other samples do not affect its bits."""
     powers = _powers(logits)
     return powers.div_(class_sums(powers.clone())).clamp_(max=_BELOW_ONE)
 
@@ -111,7 +111,7 @@ def _powers(logits: Tensor) -> Tensor:
 
 
 def class_sums(powers: Tensor) -> Tensor:
-    """Sums along the second axis of float64 numbers from 0 to 1, alike in any order. It overwrites them.
+    """Sums float64 numbers from 0 to 1 along the second axis, with the same bits in any order. Overwrites them.
 
     Adding 1 rounds each to a multiple of 2**-52, which its low bits then hold as an integer.
     """
