@@ -103,4 +103,6 @@ ROWS = [
     row(em.BinarySensitivityAtSpecificity, "tied", min_specificity=0.77),
     row(em.MulticlassSensitivityAtSpecificity, "logits", min_specificity=0.77),
     row(em.MultilabelSensitivityAtSpecificity, min_specificity=0.77),
+    row(em.MulticlassAccuracy, "labels", (5,), num_classes=40, average="micro", multidim_average="samplewise"),
+    row(em.MulticlassF1Score, "labels", (5,), num_classes=40, multidim_average="samplewise", ignore_index=-1),
 ]

@@ -15,8 +15,6 @@ MAY_ASK = {
     "kernels/dispatch.py",
     "distributed/transport.py",  # a process group has a backend for each type of device, and must be given its tensors
 }
-NOT_YET_CONVERTED = {
-}
 
 FLAGS = {f"is_{kind}" for kind in ("cpu", "cuda", "mps", "xpu", "meta", "xla")} | {"get_device"}
 DEVICE = re.compile(r"torch\.device\(.*\)|'(cpu|cuda|mps|xpu|meta|xla)(:\d+)?'")
@@ -39,7 +37,7 @@ def questions(source: str) -> list[str]:
 def test_only_the_dispatcher_asks_which_device_it_is_on():
     found = {path.relative_to(PACKAGE).as_posix(): questions(path.read_text()) for path in PACKAGE.rglob("*.py")}
     assert all(found[name] for name in MAY_ASK)
-    assert {name: asked for name, asked in found.items() if asked and name not in MAY_ASK | NOT_YET_CONVERTED} == {}
+    assert {name: asked for name, asked in found.items() if asked and name not in MAY_ASK} == {}
 
 
 @pytest.mark.parametrize(
