@@ -12,6 +12,7 @@ from torchmetrics import Metric, MetricCollection
 
 from ..core import Data, ExactMetric, Job, Units
 from ..core.compat.plotting import require_matplotlib
+from ..core.compat.stock_wrappers import warn_if_follows_batches
 from ..core.inputs import as_part, as_tensor
 from ..core.options import whole_number
 from ..core.rows import ROW_KEYWORDS, pop_row_keywords
@@ -66,6 +67,7 @@ class Exact(ExactMetric):
         if not replay and any(isinstance(each, ExactMetric) for each in inner):
             raise InputError("This metric is exact already, and drops its padding under tracking. Use it unwrapped.")
         super().__init__(**{"process_group": inner[0].process_group, "compute_with_cache": False, **kwargs})
+        warn_if_follows_batches(inner)
         self.to(inner[0].device)
         self.metric, self.replay = metric, replay
         self.chunk_size = None if chunk_size is None else whole_number(chunk_size, "chunk_size")

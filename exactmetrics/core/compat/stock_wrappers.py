@@ -1,19 +1,38 @@
 """Refuses the TorchMetrics wrappers that would give a wrong number around an exact metric."""
 
 import functools
+from collections.abc import Iterable
 
 import torch
 from torch.nn import Module, ModuleList
 from torchmetrics import Metric, wrappers
 
-from ...errors import InputError
+from ...errors import InputError, warn
 
+# Why each cannot hold an exact metric, and what to use instead.
 _UNSERVED = {
-    wrappers.BootStrapper: "it resamples rows and their ids",
-    wrappers.MultioutputWrapper: "it slices and filters every argument, ids too",
-    wrappers.Running: "it rewrites the states of the metric that it holds",
-    wrappers.MinMaxMetric: "its forward resets the metric that it holds",
+    wrappers.BootStrapper: ("it resamples rows and their ids", "em.Exact(BootStrapper(stock_metric))"),
+    wrappers.MultioutputWrapper: (
+        "it slices and filters every argument, ids too",
+        "em.Exact(MultioutputWrapper(stock_metric))",
+    ),
+    wrappers.Running: (
+        "it rewrites the states of the metric that it holds",
+        "a stock metric within it (the last few batches depend on the split in any case)",
+    ),
+    wrappers.MinMaxMetric: ("its forward resets the metric that it holds", "MetricTracker"),
 }
+
+
+def warn_if_follows_batches(metrics: Iterable[Metric]) -> None:
+    """For `Exact`, which cannot reproduce a value that depends on the calls of `update` and `compute` themselves."""
+    for metric in metrics:
+        if isinstance(metric, (wrappers.Running, wrappers.MinMaxMetric)):
+            fix = "it without Exact" if isinstance(metric, wrappers.Running) else "MetricTracker around Exact(metric)"
+            warn(
+                f"Exact replays all samples into a fresh metric at each compute(), so this {type(metric).__name__} "
+                f"will not see the earlier batches and results that its value depends on. Use {fix}."
+            )
 
 
 @functools.cache
@@ -26,10 +45,7 @@ def guard_against_wrappers(exact: type) -> None:
             return
         if any(isinstance(module, exact) for module in child.modules()):
             kind = next(kind for kind in unserved if isinstance(parent, kind))
-            fix = f"em.Exact({kind.__name__}(stock_metric))"
-            raise InputError(
-                f"{kind.__name__} cannot hold an exact metric: {_UNSERVED[kind]}. Use "
-                f"{'MetricTracker' if kind is wrappers.MinMaxMetric else fix} instead."
-            )
+            reason, fix = _UNSERVED[kind]
+            raise InputError(f"{kind.__name__} cannot hold an exact metric: {reason}. Use {fix} instead.")
 
     torch.nn.modules.module.register_module_module_registration_hook(check)

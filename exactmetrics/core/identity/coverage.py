@@ -13,6 +13,7 @@ from .cursor import Samples, Source
 from .fingerprints import disagreement
 from .hashing import MODULUS, checksum
 from .marks import Mark
+from .probes import is_telling
 from .reports import PassReport, Report
 
 T = TypeVar("T")
@@ -43,6 +44,11 @@ class Feed(NamedTuple):
     @property
     def has_ids(self) -> bool:
         return all(stream.has_ids for stream in self.streams)
+
+    @property
+    def is_telling(self) -> bool:
+        hints = [stream.hints for stream in self.streams]
+        return any(each.variety == 2 or (each.first and is_telling(each.first[2])) for each in hints)
 
     @property
     def evidence(self) -> list[Any] | None:
@@ -152,10 +158,13 @@ def _without_replicas(feeds: list[Feed], keep_first: bool, verdict: Verdict) -> 
     """Of ranks that took the same batches of the same shard, only the first."""
     first: dict[Any, Feed] = {}
     for feed in feeds:
-        kept = first.setdefault((feed.source.shard, feed.covered), feed)
+        # Replicas that shuffle differently and skip the batches without rows have updates for different batches.
+        others = first.items() if feed.evidence else ()
+        alike = (key for key, other in others if key[0] == feed.source.shard and _surely_alike(other, feed))
+        kept = first.setdefault(next(alike, (feed.source.shard, feed.covered)), feed)
         if keep_first or kept is feed or (ours := kept.evidence) is None or (theirs := feed.evidence) is None:
             continue
-        differing = disagreement(ours, theirs, by_id=kept.has_ids and feed.has_ids)
+        differing = None if _surely_alike(kept, feed) else disagreement(ours, theirs, kept.has_ids and feed.has_ids)
         if differing == "targets":
             raise CoverageError(
                 f"Ranks {kept.rank} and {feed.rank} were given the same indices, but with different targets. If each "
@@ -166,6 +175,12 @@ def _without_replicas(feeds: list[Feed], keep_first: bool, verdict: Verdict) -> 
             )
         verdict.marks |= {Mark.UNLIKE_REPLICAS} if differing else set()
     return list(first.values())
+
+
+def _surely_alike(a: Feed, b: Feed) -> bool:
+    """Whether two feeds have the same rows in some order, and those vary too much for that to be chance."""
+    ours, theirs = a.evidence, b.evidence
+    return ours is not None and theirs is not None and a.is_telling and not disagreement(ours, theirs, by_id=False)
 
 
 def _by_shard(feeds: list[Feed]) -> Iterable[list[Feed]]:
@@ -238,7 +253,9 @@ def _judge_scalars(feeds: list[Feed], verdict: Verdict) -> list[Report]:
         return streams
     marks = {mark for stream in streams for mark in stream.marks}
     # A tensor with one value may just be a batch that a filter has left one row of.
-    filtered = Mark.NUMBERS not in marks and (Mark.VECTORS in marks or any(feed.origin.filtered for feed in feeds))
+    filtered = Mark.NUMBERS not in marks and (
+        Mark.VECTORS in marks or any(feed.origin.filtered or feed.covered[0] < feed.origin.handed[0] for feed in feeds)
+    )
     if not filtered and (
         message := scalars.whole_batch_warning([tuple(pair) for pairs, _ in counts for pair in pairs])
     ):
@@ -252,11 +269,20 @@ def _judge_scalars(feeds: list[Feed], verdict: Verdict) -> list[Report]:
 def _were_gathered(feeds: list[Feed]) -> bool:
     """Whether ranks that should hold different samples brought the same rows."""
     streams = [stream for feed in feeds for stream in feed.streams if not stream.has_ids and stream.hints.variety]
-    whole_job = sum(feed.covered[0] for feed in feeds)
-    return any(
-        len(same) > 1 and (same[0].hints.variety == 2 or (len(same) == len(feeds) and same[0].samples == whole_job))
-        for same in grouped(streams, lambda stream: (stream.hints.content, stream.samples)).values()
+    whole_job, padding = (
+        sum(feed.covered[0] for feed in feeds),
+        sum(each.padding for feed in feeds for each in feed.streams),
     )
+    for same in grouped(streams, lambda stream: stream.hints.content).values():
+        sizes = [stream.samples for stream in same]
+        # Rows can begin alike, as the tokens of a shared prompt do, so their numbers must fit too.
+        if same[0].hints.variety == 2:
+            fits = padding > 0 or len(set(sizes)) == 1
+        else:
+            fits = len(same) == len(feeds) and whole_job <= max(sizes) <= whole_job + padding
+        if len(same) > 1 and fits:
+            return True
+    return False
 
 
 def _union(parts: Iterable[Samples]) -> Samples:

@@ -133,6 +133,7 @@ class Cursor:
         self.step, self.batch = -1, None
         self.running = True
         self.replicated = False  # whether other ranks may hold the same shard; known with the plan
+        self.has_landmark = False  # whether the batch in hand has one; known with its placement
         self._plan: Plan | None = None
         self._find_fault = collate_fault
         self._fault: str | None = None
@@ -173,7 +174,8 @@ class Cursor:
             origin.handed = plan.handed(self.step + 1)
             if origin.status == "last":
                 origin.status = "finished"
-            notable = placement.real is not None or self.replicated or self.landmarks(placement.indices).any()
+            self.has_landmark = bool(self.landmarks(placement.indices).any())
+            notable = placement.real is not None or self.replicated or self.has_landmark
             self._plain = None if notable else (len(placement.indices), placement.checksum)
             self._placement = placement
         return self._placement

@@ -16,7 +16,7 @@ from ...kernels.arrays import host
 from ..state import columns
 from ..state.columns import DIGEST, ID, ROLE, SUBROW, Chunk
 from ..state.streams import Stream, StreamState
-from .fingerprints import disagreement, evidence, fingerprints
+from .fingerprints import disagreement, evidence_of, fingerprints
 from .hashing import MODULUS, checksum, mix
 from .ids import fits_int64
 from .summary import JobSummary
@@ -75,7 +75,7 @@ def _contents(streams: list[StreamState], summary: JobSummary) -> list[Any]:
         ids = records["key"] + records["salt"].astype(np.int64) * _BLEND
         values = [column for name, column in chunk.items() if name not in (*columns.KEYS, SUBROW, DIGEST)]
         rows = fingerprints(values or [chunk[ID]], chunk.get(DIGEST), None)
-        sums = evidence(rows, ids) if sums is None else sums.plus(evidence(rows, ids))
+        sums = evidence_of(rows, ids) if sums is None else sums.plus(evidence_of(rows, ids))
         mixed = host(rows.inputs) + host(rows.targets) % 65521
         lowest, highest = min(lowest, mixed.min()), max(highest, mixed.max())
         samples, total = samples + len(_first_rows(chunk, (ID,))[ID]), (total + checksum(ids)) % MODULUS

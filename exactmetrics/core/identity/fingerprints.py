@@ -51,7 +51,7 @@ def fingerprints(
     return Fingerprints(torch.zeros_like(total, dtype=torch.int64) if target is None else digest(target, ignore), total)
 
 
-def evidence(rows: Fingerprints, ids: np.ndarray) -> Evidence:
+def evidence_of(rows: Fingerprints, ids: np.ndarray) -> Evidence:
     words = mix(ids)
     odd = send(torch.from_numpy(words.view(np.int64) | 1), rows.targets.device)
     scale = send(torch.from_numpy(words / 2.0**63 - 1), rows.inputs.device)

@@ -18,11 +18,11 @@ from ..state.columns import ID, POSITION, ROLE, SUBROW
 from ..state.state import State
 from ..state.streams import NO_IDS, Stream, StreamState
 from .cursor import Cursor, Placement
-from .fingerprints import evidence
+from .fingerprints import evidence_of
 from .marks import Mark
+from .probes import FIRST_ROWS, NO_ID, Probe, rows_to_note
 from .reordering import is_shuffled_field
 from .scalars import Scalars
-from .spot_checks import FIRST_ROWS, NO_ID, Probe
 
 _USE_TRIM = "Pass trim=True to track() or ExactEvaluation(), which takes the padding out before a batch is loaded"
 _CHECKED_STEPS = 3  # in which the order of the rows is compared with the batch's own
@@ -30,72 +30,76 @@ _CHECKED_STEPS = 3  # in which the order of the rows is compared with the batch'
 
 def tracked_stream(state: State, batch: Batch, cursor: Cursor, needs_ids: bool) -> tuple[State, StreamState | None]:
     """The state, ready for these rows, and the stream that holds them alone; None if there is none to add."""
-    placement, origin = cursor.placement(), cursor.origin
+    placement, step = cursor.placement(), cursor.step
     if not batch.size:
-        origin.filtered = True
+        cursor.origin.filtered = True
         return state, None
     owner = _owners(batch, cursor, placement, needs_ids)
-    state = state.admit("tracked", batch.specs, batch.facts)
-    marks: set[str] = {Mark.PARTIAL} if origin.partial else set()
+    state, number, marks = _in_its_pass(state.admit("tracked", batch.specs, batch.facts), cursor)
+    feed = [stream for key, stream in state.live.items() if key[:2] == (number, batch.part)]
+    view, fed = (NO_IDS, None) if owner is None else _view(feed, step, batch.owner)
+    key = (number, batch.part, view)
+    if (held := state.live.get(key)) is None:
+        marks |= _first_marks(state, batch, cursor, key, feed)
+    if batch.given is not None and not _is_scalar(batch):
+        marks.add(Mark.VECTORS)
+    elif batch.given == "number" and owner is None:
+        marks.add(Mark.NUMBERS)
+    checks_order = needs_ids and owner is not None and batch.owner is None and step < _CHECKED_STEPS
+    if checks_order and is_shuffled_field(batch.columns.values(), cursor.batch):
+        marks.add(Mark.SHUFFLED)
+
+    real, samples, padding = _real_rows(batch, placement, owner)
+    if owner is None and held is not None and held.step == step:
+        padding = 0  # the batch's first update has counted it
+    covered = all(stream.step != step for stream in feed)
+    counts = (len(placement.positions), placement.checksum) if covered else (0, 0)
+    stream = StreamState(
+        0, 0, {}, *counts, step, "tracked", key, padding, (), (), frozenset(marks), "", cursor.origin, fed
+    )
+    if not samples:
+        return state, stream
+    evidence = scalars = None
+    if cursor.replicated:
+        ids = np.zeros(batch.size, np.int64) if owner is None else placement.indices[owner]
+        evidence = evidence_of(batch.fingerprints(real), ids if real is None else ids[real])
+    if owner is None and _is_scalar(batch):
+        scalars = ((held and held.scalars) or Scalars()).plus_one(
+            step, len(placement.indices), placement.real is not None
+        )
+    return state, stream._replace(
+        rows=batch.size if real is None else len(real),
+        samples=samples,
+        totals=batch.totals(real),
+        fresh=(_kept(batch, placement, owner, real),) if batch.columns else (),
+        evidence=evidence,
+        probes=_probes(batch, cursor, placement, owner, held),
+        scalars=scalars,
+    )
+
+
+def _in_its_pass(state: State, cursor: Cursor) -> tuple[State, int, set[str]]:
+    """The state with the cursor's pass in it, the number of that pass, and the marks of its rows."""
+    origin = cursor.origin
+    partial = origin.partial
     if state.number_of(origin) is None:  # reset within the loop: the rows before are gone on purpose
-        state = state.begin(origin)
-        marks |= {Mark.PARTIAL} if cursor.step else set()
+        state, partial = state.begin(origin), partial or cursor.step > 0
     if origin.start and not any(stream.origin is origin for stream in state.live.values()):
         state = state.resume(origin)
     number = state.number_of(origin)
-    feed = [stream for key, stream in state.live.items() if key[:2] == (number, batch.part)]
-    key, fed = _view(
-        state, (number, batch.part), cursor.step, None if batch.owner is None else owner, owner is not None
-    )
-    held = state.live.get(key)
+    assert number is not None
+    return state, number, {Mark.PARTIAL} if partial else set()
 
+
+def _real_rows(batch: Batch, placement: Placement, owner: np.ndarray | None) -> tuple[np.ndarray | None, int, int]:
+    """The rows that count, or None for all; how many samples those are; and how many samples are padding."""
     if owner is None:
-        real = None if len(placement.positions) else np.zeros(0, np.int64)
-        rows = samples = batch.size if real is None else 0
-        new_step = held is None or held.step != cursor.step
-        padding = (len(placement.indices) - len(placement.positions)) * new_step
-    else:
-        is_real = np.ones(len(placement.indices), bool)
-        if placement.real is not None:
-            is_real = np.isin(np.arange(len(is_real)), placement.real)
-        real = None if placement.real is None else np.flatnonzero(is_real[owner])
-        rows = batch.size if real is None else len(real)
-        samples = rows if batch.owner is None else int(is_real[np.unique(owner)].sum())
-        padding = batch.samples() - samples
-
-    if held is None:
-        marks |= _first_marks(state, batch, cursor, key, feed)
-    if batch.given is not None:
-        marks |= (
-            {Mark.NUMBERS} if batch.given == "number" and owner is None else {Mark.VECTORS} if batch.size > 1 else set()
-        )
-    if needs_ids and batch.owner is None and owner is not None and cursor.step < _CHECKED_STEPS:
-        marks |= {Mark.SHUFFLED} if is_shuffled_field(batch.columns.values(), cursor.batch) else set()
-    first_update = all(stream.step != cursor.step for stream in feed)
-    stream = StreamState(
-        rows,
-        samples,
-        batch.totals(real) if rows else {},
-        len(placement.positions) * first_update,
-        placement.checksum * first_update,
-        cursor.step,
-        "tracked",
-        key,
-        padding,
-        fresh=(_kept(batch, placement, owner, real),) if rows and batch.columns else (),
-        marks=frozenset(marks),
-        origin=origin,
-        fed=fed,
-        probes=_probes(batch, cursor, placement, owner, held) if rows or placement.real is not None else (),
-    )
-    if rows and cursor.replicated:
-        ids = np.zeros(batch.size, np.int64) if owner is None else placement.indices[owner]
-        stream = stream._replace(evidence=evidence(batch.fingerprints(real), ids if real is None else ids[real]))
-    if rows and owner is None and _is_scalar(batch):
-        counts = (held and held.scalars) or Scalars()
-        mixed = placement.real is not None
-        stream = stream._replace(scalars=counts.plus_one(cursor.step, max(1, len(placement.indices)), mixed))
-    return state, stream
+        return None, batch.size if len(placement.positions) else 0, len(placement.indices) - len(placement.positions)
+    if placement.real is None:
+        return None, batch.samples(), 0
+    real = np.flatnonzero(np.isin(owner, placement.real))
+    samples = len(np.unique(owner[real]))
+    return real, samples, batch.samples() - samples
 
 
 def _is_scalar(batch: Batch) -> bool:
@@ -149,19 +153,16 @@ def _refusal(rows: int, size: int, fault: str | None, needs_ids: bool, began_lat
     return InputError(message)
 
 
-def _view(
-    state: State, feed: Stream, step: int, owner: np.ndarray | None, has_ids: bool
-) -> tuple[Stream, frozenset[int] | None]:
-    """The first stream that has none of these samples yet, and the samples of the batch that it will then have."""
-    if not has_ids:
-        return (*feed, NO_IDS), None
+def _view(feed: list[StreamState], step: int, owner: np.ndarray | None) -> tuple[int, frozenset[int] | None]:
+    """The first view that has none of these samples yet, and the samples of the batch that it will then have."""
     samples = None if owner is None else frozenset(np.unique(owner).tolist())
+    taken = {stream.key[2]: stream.fed for stream in feed if stream.step == step}
     view = 0
-    while (held := state.live.get((*feed, view))) is not None and held.step == step:
-        if samples is not None and held.fed is not None and samples.isdisjoint(held.fed):
-            return (*feed, view), samples | held.fed
+    while view in taken:
+        if samples is not None and (fed := taken[view]) is not None and samples.isdisjoint(fed):
+            return view, samples | fed
         view += 1
-    return (*feed, view), samples
+    return view, samples
 
 
 def _first_marks(state: State, batch: Batch, cursor: Cursor, key: Stream, feed: list[StreamState]) -> set[str]:
@@ -207,29 +208,14 @@ def _kept(batch: Batch, placement: Placement, owner: np.ndarray | None, real: np
 def _probes(
     batch: Batch, cursor: Cursor, placement: Placement, owner: np.ndarray | None, held: StreamState | None
 ) -> tuple[Probe, ...]:
-    """The fingerprints that `spot_checks` needs of this update, which are none as a rule."""
-    if not len(placement.positions):
+    rows_before, probes_before = (0, 0) if held is None else (held.rows, len(held.probes))
+    if rows_before >= FIRST_ROWS and not cursor.has_landmark and placement.real is None:
         return ()
-    plan, before = cursor.plan, 0 if held is None else held.rows
-    by_row = plan.padded and not plan.trimmed and owner is not None and batch.owner is None
     ids = np.full(batch.size, NO_ID) if owner is None else placement.indices[owner]
-    if batch.owner is not None and owner is not None:
+    if owner is not None and batch.owner is not None:
         ids = np.where(batch.subrows() == 0, ids, NO_ID)
-    chosen: dict[str, np.ndarray] = {}
-    if before < FIRST_ROWS:
-        chosen["first"] = np.arange(batch.size if by_row and held is None else min(batch.size, FIRST_ROWS - before))
-    if owner is not None:
-        chosen["landmarks"] = np.flatnonzero(cursor.landmarks(ids) & (ids != NO_ID))[:FIRST_ROWS]
-    elif held is None and batch.size > FIRST_ROWS:
-        chosen["spread"] = np.linspace(0, batch.size - 1, FIRST_ROWS).astype(np.int64)
-    padding = 0
-    if by_row and placement.real is not None:
-        chosen["mixed"] = np.arange(batch.size)
-        padding = int(np.setdiff1d(chosen["mixed"], placement.real)[0])
-    if held is not None and len(held.probes) >= 4 * FIRST_ROWS:  # a sampler may repeat a landmark without end
-        chosen.pop("landmarks", None)
-    return tuple(
-        Probe(kind, ids[rows], batch.fingerprints(rows), padding, _roles(batch) if kind == "first" else frozenset())  # type: ignore[arg-type]
-        for kind, rows in chosen.items()
-        if len(rows)
-    )
+    by_position = cursor.plan.padded and not cursor.plan.trimmed and owner is not None and batch.owner is None
+    padding = 0 if placement.real is None else int(np.setdiff1d(np.arange(len(placement.indices)), placement.real)[0])
+    about = (int(placement.indices[0]), len(placement.indices)), batch.size, padding, _roles(batch)
+    chosen = rows_to_note(cursor, placement, ids, rows_before, probes_before, by_position)
+    return tuple(Probe(kind, ids[rows], batch.fingerprints(rows), *about) for kind, rows in chosen)

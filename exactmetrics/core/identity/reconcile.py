@@ -12,9 +12,9 @@ from ..state import columns
 from ..state.state import State
 from ..state.streams import NO_IDS, Mode, Stream, StreamState
 from ..state.totalling import Spec, stored_total
-from . import duplicates, spot_checks
-from .coverage import grouped
+from . import duplicates
 from .marks import Mark, warnings_for
+from .spot_checks import spot_check
 from .summary import JobSummary, Request, summarise_job
 
 NO_SAMPLE_IDS = (
@@ -84,7 +84,7 @@ def reconcile(state: State, peers: Peers, request: Request, earlier: Ledger | No
     marks, warnings = summary.marks, list(summary.warnings)
     copies = summary.arrived - sum(ledger.samples)
     if summary.mode == "tracked":
-        marks |= _spot_check(streams, summary, peers, request.keep_first)
+        marks |= spot_check(streams, summary, peers, request.keep_first)
     elif summary.mode == "indexed" and not request.keep_first and copies > (summary.explained_copies or 0):
         warnings += duplicates.too_many(streams, summary, copies, peers)
     if request.whole_job and Mark.DISTRIBUTED in marks and world_size() == 1:
@@ -184,34 +184,3 @@ def _local_total(streams: list[StreamState], name: str, spec: Spec) -> np.ndarra
         for part in [stream.totals[name]] if name in stream.totals else stored:
             total = part if total is None else spec.combine(total, part)
     return spec.identity() if total is None else host(total)
-
-
-def _spot_check(streams: list[StreamState], summary: JobSummary, peers: Peers, keep_first: bool) -> set[str]:
-    """Collective only if the summary gives cause for suspicion. Returns the marks of the faults found."""
-    unlike = [
-        (same[first], same[mixed])
-        for same in grouped(summary.counted, lambda report: report.key).values()
-        for first, mixed in ([] if keep_first else spot_checks.unlike_copies([report.hints for report in same]))
-    ]
-    # Of each rank's feed, the stream that began first. Only passes whose samplers give the same samples can repeat.
-    leading = [same[0] for same in grouped(summary.counted, lambda report: (id(report.origin), report.key[1])).values()]
-    comparable = grouped(
-        leading, lambda r: (r.key[1], r.origin.source.dataset and r.origin.source[:2] + r.origin.source[3:5])
-    )
-    suspects = [each for same in comparable.values() if len(each := grouped(same, lambda report: report.key[0])) > 1]
-    if not unlike and (not suspects or Mark.REPEATED in summary.marks):
-        return set()
-    noted = peers.gather([list(spot_checks.noted(stream.probes)) for stream in streams])
-
-    def rows(report: Any) -> spot_checks.Noted:
-        return spot_checks.Noted(*noted[report.rank][report.place])
-
-    def seen(reports: list[Any]) -> spot_checks.SeenPass:
-        own = reports[0].origin.source.presharded
-        scoped = [(own and r.rank, r.rank if own else r.origin.source.shard, rows(r)) for r in reports]
-        return spot_checks.SeenPass.of(scoped, reports[0].origin.epoch)
-
-    marks = {
-        Mark.REORDERED for first, mixed in unlike if spot_checks.was_reordered(rows(first).first, rows(mixed).mixed)
-    }
-    return marks.union(*(spot_checks.second_pass([seen(passes[n]) for n in sorted(passes)]) for passes in suspects))

@@ -3,13 +3,13 @@
 import bisect
 import itertools
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..state.state import State
 from ..state.streams import NO_IDS, Stream, StreamState
-from . import spot_checks
 from .cursor import Pass, Samples, Source, Status
-from .spot_checks import Hints
+from .probes import Hints
 
 
 class PassReport(NamedTuple):
@@ -64,7 +64,7 @@ def _describe_stream(stream: StreamState, places: dict[tuple[int, int], int]) ->
     common = [list(stream.key), stream.samples, stream.padding, sorted(stream.marks), stream.restored]
     if stream.origin is None:
         return common
-    hints = spot_checks.hints(stream.probes, stream.key[2] != NO_IDS)
+    hints = Hints.of(stream.probes, stream.key[2] != NO_IDS)
     return [
         *common,
         places[stream.key[0], id(stream.origin)],
@@ -108,17 +108,20 @@ def _read_pass(*fields: Any) -> PassReport:
 def _renumbered(passes: list[list[PassReport]], with_rows: list[set[int]]) -> list[list[PassReport]]:
     """For ranks that began different numbers of passes, as when one peeks at a batch.
 
-    Passes then match by their dataset and their order, and those that brought no row are left out, as number -1.
+    Passes then match by their dataset and their order. One that brought no row takes part only if it was finished and
+    another rank has a pass with rows to match it. The others get the number -1.
     """
+    fed = [_by_dataset(own[place] for place in places) for own, places in zip(passes, with_rows, strict=True)]
+    most = {dataset: max(len(each.get(dataset, ())) for each in fed) for own in fed for dataset in own}
     numbers: dict[Any, int] = {}
     result = []
-    for own, fed in zip(passes, with_rows, strict=True):
-        datasets = {own[place].number: source.dataset for place in fed if (source := own[place].source)}
-        seen: dict[Any, int] = defaultdict(int)
-        new = {}
-        for number, dataset in sorted(datasets.items(), key=lambda item: item[0]):
-            seen[dataset] += 1
-            new[number] = numbers.setdefault((dataset, seen[dataset]), len(numbers))
+    for own, has_rows in zip(passes, fed, strict=True):
+        finished, keys = _by_dataset(each for each in own if each.status == "finished"), {}
+        for dataset, count in most.items():
+            chosen = has_rows.get(dataset, set())
+            chosen |= set(sorted(finished.get(dataset, set()) - chosen, reverse=True)[: count - len(chosen)])
+            keys.update({number: (dataset, place) for place, number in enumerate(sorted(chosen))})
+        new = {number: numbers.setdefault(keys[number], len(numbers)) for number in sorted(keys)}
         result.append([each._replace(number=new.get(each.number, -1)) for each in own])
     # A rank that ran through a dataset without a row for this metric has still handed out its part of that dataset.
     for own, ((dataset, _), number) in itertools.product(result, reversed(numbers.items())):
@@ -126,3 +129,11 @@ def _renumbered(passes: list[list[PassReport]], with_rows: list[set[int]]) -> li
         if idle and own[idle[-1]].status == "finished" and all(each.number != number for each in own):
             own[idle[-1]] = own[idle[-1]]._replace(number=number)
     return result
+
+
+def _by_dataset(passes: Iterable[PassReport]) -> dict[Any, set[int]]:
+    numbers = defaultdict(set)
+    for each in passes:
+        if each.source is not None:
+            numbers[each.source.dataset].add(each.number)
+    return dict(numbers)

@@ -1,142 +1,130 @@
-"""Faults of a loop that counts and checksums cannot show, found from the fingerprints of a few rows.
+"""Two faults of a tracked loop that counts and checksums cannot show: reordered rows, and a second pass.
 
-A tracked stream notes its first rows, a few landmarks of the dataset, and the batch that is partly padding. Every
-rank's report carries short hints; only if those raise a suspicion do the ranks exchange the fingerprints themselves.
+They are found from the rows that `probes.py` notes. The ranks exchange those only if their reports raise a suspicion.
 """
 
-import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from ...kernels.arrays import host
-from .fingerprints import TOLERANCE, Fingerprints
+from ...distributed import Peers
+from ..state.streams import StreamState
+from .coverage import grouped
+from .fingerprints import TOLERANCE
 from .marks import Mark
+from .probes import FIRST_ROWS, NO_ID, Noted, Row, is_telling
+from .reports import Report
+from .summary import JobSummary
 
-FIRST_ROWS = 16
-NO_ID = -(2**63)
-
-Kind = Literal["first", "landmarks", "spread", "mixed"]
-Row = tuple[int, int, float]  # an id, and the fingerprints of the target and the inputs
-
-
-class Probe(NamedTuple):
-    """The fingerprints of some rows of one update."""
-
-    kind: Kind
-    ids: np.ndarray
-    values: Fingerprints
-    padding: int = 0  # in a mixed batch, the first row that is padding
-    roles: frozenset[int] = frozenset()  # see `columns.ROLE`
-
-    def rows(self) -> list[Row]:
-        return list(zip(self.ids.tolist(), *(host(each).tolist() for each in self.values), strict=True))
+_ENOUGH_ROWS = 4  # that two passes have in common, to be the same samples
 
 
-class Hints(NamedTuple):
-    first: Row | None = None  # the stream's first row, which padding repeats
-    padding: Row | None = None  # the row that was dropped as padding
-    content: int = 0  # rows without ids: a hash of those noted
-    variety: int = 0  # of those rows: 0 if all are alike, 2 if too varied to agree by chance, else 1
+def spot_check(streams: list[StreamState], summary: JobSummary, peers: Peers, keep_first: bool) -> set[str]:
+    """Collective. The marks of the faults that were found."""
+    unlike = [] if keep_first else _unlike_copies(summary.counted)
+    suspects = [] if Mark.REPEATED in summary.marks else _comparable_passes(summary.counted)
+    if not (unlike or suspects):
+        return set()
+    received = peers.gather([list(Noted.of(stream.probes)) for stream in streams])
+
+    def noted(report: Report) -> Noted:
+        return Noted(*received[report.rank][report.place])
+
+    found = {
+        Mark.REORDERED: any(_was_reordered(noted(first).first, noted(mixed).mixed) for first, mixed in unlike),
+        Mark.REPEATED: any(
+            _repeats(earlier, later)
+            for passes in suspects
+            for earlier, later in itertools.combinations([_SeenPass.of(each, noted) for each in passes], 2)
+        ),
+    }
+    return {mark for mark, holds in found.items() if holds}
 
 
-class Noted(NamedTuple):
-    """A stream's probes as they travel between ranks."""
-
-    first: list[Row]
-    others: list[Row]
-    mixed: list[Row]
-    roles: list[int]
-
-
-def hints(probes: Sequence[Probe], has_ids: bool) -> Hints:
-    if not probes:
-        return Hints()
-    if has_ids:
-        first = next((_short(probe.rows()[0]) for probe in probes if probe.kind == "first"), None)
-        return Hints(first, next((_short(p.rows()[p.padding]) for p in probes if p.kind == "mixed"), None))
-    rows = [row[1:] for probe in probes for row in probe.rows()]
-    fractions = {number for _, number in rows if not number.is_integer()}
-    content = int.from_bytes(hashlib.blake2b(repr(rows).encode(), digest_size=4).digest(), "little")
-    return Hints(None, None, content, 2 if len(fractions) >= 8 else int(len(set(rows)) > 1))
-
-
-def noted(probes: Sequence[Probe]) -> Noted:
-    def rows(*kinds: Kind) -> list[Row]:
-        return [row for probe in probes if probe.kind in kinds for row in probe.rows()]
-
-    return Noted(rows("first"), rows("landmarks"), rows("mixed"), sorted({r for probe in probes for r in probe.roles}))
-
-
-def _short(row: Row) -> Row:
-    return row[0], row[1] % 65521, float(f"{row[2]:.7g}")
-
-
-def _same_inputs(a: float, b: float) -> bool:
+def _close(a: float, b: float) -> bool:
     return math.isclose(a, b, rel_tol=5 * TOLERANCE, abs_tol=1e-30)
 
 
 # Was the row that was dropped really the padding?
 
 
-def unlike_copies(all_hints: Sequence[Hints]) -> list[tuple[int, int]]:
+def _unlike_copies(reports: list[Report]) -> list[tuple[Report, Report]]:
     """The pairs of streams where the second dropped a row that is unlike the first's row of the same id."""
-    firsts = {each.first[0]: (place, each.first) for place, each in enumerate(all_hints) if each.first}
+    firsts = {(each.key, each.hints.first[0]): (each, each.hints.first) for each in reports if each.hints.first}
     pairs = []
-    for place, each in enumerate(all_hints):
-        if each.padding and each.padding[0] in firsts:
-            holder, first = firsts[each.padding[0]]
-            if first[1] != each.padding[1] or not _same_inputs(first[2], each.padding[2]):
-                pairs.append((holder, place))
+    for report in reports:
+        if (dropped := report.hints.padding) and (report.key, dropped[0]) in firsts:
+            holder, first = firsts[report.key, dropped[0]]
+            if first[1] != dropped[1] or not _close(first[2], dropped[2]):
+                pairs.append((holder, report))
     return pairs
 
 
-def was_reordered(first: list[Row], mixed: list[Row]) -> bool:
+def _was_reordered(first: list[Row], mixed: list[Row]) -> bool:
     """Whether the copy is in another row of the mixed batch, rather than changed by chance, as by a random crop."""
-    copies = {row[0] for row in first} & {row[0] for row in mixed}
-    targets = [{row[0]: row[1] for row in rows if row[0] in copies} for rows in (first, mixed)]
-    if targets[0] != targets[1]:
+    rows = first + mixed
+    samples = len({row[0] for row in rows})
+    if len({row[:2] for row in rows}) > samples:  # one id with two targets
         return not {row[1] for row in first}.isdisjoint(row[1] for row in mixed)
-    # With equal targets only the inputs can tell, and only if different samples have different inputs.
-    here, there = ({row[1:] for row in rows} for rows in (first, mixed))
-    distinct = len(here | there) == len({row[0] for row in first + mixed}) > 2
-    return distinct and not here.isdisjoint(there)
+    # Only the inputs can tell. Rows that were moved, not changed, still have one value for each sample.
+    values = {row[1:] for row in rows}
+    return len(values) == samples and (samples > 2 or all(is_telling(number) for _, number in values))
 
 
 # Did two passes bring the same samples?
 
 
-class SeenPass(NamedTuple):
+def _comparable_passes(reports: list[Report]) -> list[list[list[Report]]]:
+    """Sets of passes whose samplers give the same samples to the same part. A pass is a list of its streams."""
+
+    def samples(report: Report) -> Any:
+        source = report.origin.source
+        return report.key[1], source.dataset and (source.dataset, source.rows, source.checksum)
+
+    sets = (grouped(same, lambda report: report.key[0]) for same in grouped(reports, samples).values())
+    return [[passes[number] for number in sorted(passes)] for passes in sets if len(passes) > 1]
+
+
+class _SeenPass(NamedTuple):
     """What all ranks noted of one part of one pass."""
 
     by_id: dict[Any, tuple[int, float]]
     by_arrival: dict[Any, tuple[int, float]]
+    openings: dict[Any, Any]  # by first batch, the size and some targets of its update
+    telling: set[tuple[int, float]]  # the rows that other data would not have by chance
     roles: set[int]
     epoch: int
 
     @classmethod
-    def of(cls, streams: Iterable[tuple[Any, Any, Noted]], epoch: int) -> "SeenPass":
-        """Each stream comes with the scope of its ids, and with the shard within which its rows arrived."""
-        seen = cls({}, {}, set(), epoch)
-        for scope, shard, rows in streams:
-            seen.by_id.update(((scope, row[0]), row[1:]) for row in rows.first + rows.others if row[0] != NO_ID)
-            seen.by_arrival.update(((shard, place), row[1:]) for place, row in enumerate(rows.first[:FIRST_ROWS]))
+    def of(cls, streams: Sequence[Report], noted: Callable[[Report], Noted]) -> "_SeenPass":
+        seen = cls({}, {}, {}, set(), set(), streams[0].origin.epoch)
+        for feed in grouped(streams, lambda report: id(report.origin)).values():
+            own = feed[0].rank if feed[0].origin.source.presharded else None  # ids that hold on this rank only
+            for rows in map(noted, feed):
+                seen.telling.update(row[1:] for row in rows.first + rows.landmarks if is_telling(row[2]))
+            rows = noted(feed[0])  # the stream that began first
+            if rows.batch is None:
+                continue
+            seen.by_id.update(((own, row[0]), row[1:]) for row in rows.first + rows.landmarks if row[0] != NO_ID)
+            seen.by_arrival.update(((own, rows.batch[0], n), row[1:]) for n, row in enumerate(rows.first[:FIRST_ROWS]))
+            seen.openings[own, rows.batch] = rows.update_rows, [row[1] for row in rows.spread]
             seen.roles.update(rows.roles)
         return seen
 
 
-def second_pass(passes: Sequence[SeenPass]) -> set[str]:
+def _repeats(earlier: _SeenPass, later: _SeenPass) -> bool:
     """Equal targets with other inputs are a second view, unless a result was taken in between: then a second epoch."""
-    for earlier, later in itertools.combinations(passes, 2):
-        if earlier.roles and earlier.roles.isdisjoint(later.roles):
-            continue
-        a, b = (earlier.by_id, later.by_id) if earlier.by_id and later.by_id else (earlier.by_arrival, later.by_arrival)
-        common = a.keys() & b.keys()
-        if not common or any(a[key][0] != b[key][0] for key in common):
-            continue
-        if earlier.epoch != later.epoch or all(_same_inputs(a[key][1], b[key][1]) for key in common):
-            return {Mark.REPEATED}
-    return set()
+    if earlier.roles and earlier.roles.isdisjoint(later.roles):
+        return False
+    if any(later.openings.get(batch, opening) != opening for batch, opening in earlier.openings.items()):
+        return False
+    shared = len(earlier.telling & later.telling)
+    if shared and shared >= min(_ENOUGH_ROWS, len(earlier.telling), len(later.telling)):
+        return True
+    by_id = not earlier.by_id.keys().isdisjoint(later.by_id)
+    a, b = (earlier.by_id, later.by_id) if by_id else (earlier.by_arrival, later.by_arrival)
+    common = a.keys() & b.keys()
+    if any(a[key][0] != b[key][0] for key in common):
+        return False
+    return earlier.epoch != later.epoch or (bool(common) and all(_close(a[key][1], b[key][1]) for key in common))

@@ -14,7 +14,7 @@ from ...kernels.dispatch import can_read
 from ..identity.cursor import Cursor
 from ..identity.hashing import MODULUS
 from ..identity.marks import Mark
-from ..identity.spot_checks import FIRST_ROWS
+from ..identity.probes import FIRST_ROWS
 from .state import State
 from .streams import NO_IDS, StreamState, as_total
 from .totalling import Term

@@ -11,8 +11,8 @@ from ..identity.cursor import Pass
 from ..identity.fingerprints import Evidence
 from ..identity.hashing import MODULUS
 from ..identity.marks import Mark
+from ..identity.probes import Probe
 from ..identity.scalars import Scalars
-from ..identity.spot_checks import Probe
 from . import columns
 from .columns import Chunk
 from .totalling import Spec, Total, settled
