@@ -57,6 +57,15 @@ def test_restored_ranks_sync_with_a_rank_that_has_no_rows(make, retune):
     assert em.testing.simulate(3, evaluate) == [bits(alone(make(5), INPUTS))] * 3
 
 
+def test_rows_in_two_layouts_are_refused_and_kept(retune):
+    stored = feed(em.MulticlassF1Score(5), FIRST, way="indexed")
+    retune()
+    fresh = feed(em.MulticlassF1Score(5), INPUTS, way="indexed", shard=range(20, 40))
+    with pytest.raises(em.InputError, match="form of the total"):
+        fresh.merge_state(stored)
+    assert bits(fresh.compute()) == bits(alone(em.MulticlassF1Score(5), SECOND))
+
+
 def test_a_restored_collection_shares_only_states_that_fit(retune):
     def members():
         return {"f1": em.MulticlassF1Score(5), "matrix": em.MulticlassConfusionMatrix(5)}

@@ -65,8 +65,8 @@ class ClassificationMetric(ExactMetric):
         return self.task, self.num_classes, self.num_labels, self.ignore_index, self.validate_args
 
     def derive(self, job: Job) -> Units:
-        rows = super().derive(job).terms
-        return Units(rows, facts=self._logit_facts(lambda: self._count_outside(job, rows)))
+        rows = job.ordered() if job.keeps_rows else {}
+        return Units(rows, None, self._logit_facts(lambda: self._count_outside(job, rows)))
 
     def _count_outside(self, job: Job, rows: Mapping[str, Any]) -> tuple[int, int]:
         """How many scores of the whole dataset cannot be probabilities, and how many scores there are."""
@@ -112,12 +112,15 @@ class ClassificationMetric(ExactMetric):
         """The average along the last axis, over the classes that are `present` and not NaN; `empty` if none is."""
         if self._per_class:
             return values
-        weights = (support if self.average == "weighted" else 1) * (present & self._not_ignored() & ~np.isnan(values))
-        return divide((np.nan_to_num(values) * weights).sum(-1), weights.sum(-1), empty)
+        defined = values == values
+        weights = (support if self.average == "weighted" else 1) * (present & self._not_ignored() & defined)
+        return divide((np.where(defined, values, 0.0) * weights).sum(-1), weights.sum(-1), empty)
 
 
 def divide(numerator: Any, denominator: Any, undefined: float = 0.0) -> np.ndarray:
     """The quotient in float64, and `undefined` where the denominator is 0."""
+    if not getattr(denominator, "ndim", 0) and denominator:  # several times faster, for small and for large arrays
+        return np.asarray(numerator / np.float64(denominator))
     quotient = np.full(np.broadcast(numerator, denominator).shape, undefined, np.float64)
     return np.divide(numerator, denominator, out=quotient, where=denominator != 0)
 

@@ -161,8 +161,8 @@ class Counting(ClassificationMetric):
         if self.task == "multiclass" or not (name in job or name in rows):
             return 0, 0
         counts = job[name].numpy() if name in job else host(rows[name])
-        inside, outside = counts.reshape(-1, 2, counts.shape[-1] // 2).sum((0, 2)).tolist()
-        return outside, inside + outside
+        bins = (counts if counts.ndim == 1 else counts.reshape(-1, counts.shape[-1]).sum(0)).tolist()
+        return sum(bins[len(bins) // 2 :]), sum(bins)  # the highest digit marks the scores outside
 
     def _decided(self, data: Data) -> np.ndarray:
         """Turns counts by the digits (outside, ..., as a logit, as a probability) into counts by (..., decision)."""
