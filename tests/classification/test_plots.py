@@ -26,7 +26,7 @@ def legend(ax):
 @pytest.mark.usefixtures("quietly")
 @pytest.mark.parametrize("row", [row for row in ROWS if "task" not in row.kwargs], ids=str)
 def test_every_class_draws_its_result(row):
-    if row.kwargs.get("num_classes", 0) > 10:
+    if row.kwargs.get("num_classes", 0) > 10 and "multidim_average" not in row.kwargs:
         row = type(row)(row.cls, {**row.kwargs, "num_classes": 4}, lambda rng, n: INPUTS)
     metric = row.make()
     alone(metric, row.inputs(n=8))
