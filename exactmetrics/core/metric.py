@@ -1,7 +1,6 @@
 """The base of every exact metric."""
 
 import inspect
-import itertools
 import os
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
@@ -18,15 +17,12 @@ from .compat.eager import without_compile_or_autocast
 from .compat.plotting import plot_values
 from .compat.results import delivered
 from .data import Data
+from .evaluation import Derived, derived_units, evaluate, overrides_unknown_to, request
 from .identity.cursor import Cursor
-from .identity.hashing import fingerprint
-from .identity.marks import Mark
-from .identity.reconcile import Coverage, as_given, counted_against, doubts_about_order, reconcile
-from .identity.summary import Request
+from .identity.reconcile import Coverage, as_given, reconcile
 from .inputs import as_pair
 from .options import no_argument, one_of, positive_number, whole_number
 from .rows import RowKeywords, given_row_keywords, managed, with_row_keywords
-from .sharing import Derived
 from .state import config, storage
 from .state.append import appended
 from .state.batch import Batch, Given
@@ -51,9 +47,9 @@ _ACCUMULATING = ("update", "contribute", "accumulate")
 class ExactMetric(TorchMetricsAdapter):
     """A `torchmetrics.Metric` whose result has the same bits however the evaluation was distributed.
 
-    A subclass says what each sample contributes, in `contribute`, and turns the whole job's contributions
-    into a value, in `finish`. It never sees a rank. Keep each constructor argument in an attribute of the
-    same name: that is how ranks, and snapshots, are checked to be of one configuration.
+    A subclass says what each sample contributes, in `contribute`, and turns the whole job's contributions into a value,
+    in `finish`. Work on the whole dataset, such as a sort, goes between the two, in `derive`. Keep each constructor
+    argument in an attribute of the same name: that is how ranks and snapshots are checked to have one configuration.
 
     Every metric takes the following keywords.
 
@@ -155,9 +151,9 @@ class ExactMetric(TorchMetricsAdapter):
         return False
 
     def depends_on_order(self) -> bool | None:
-        """Whether the value can change with the order of the rows, so that several ranks need ids to agree on it.
+        """Whether the value can change with the order of the rows. Rows without ids on several ranks then warn.
 
-        The default, None, stands for yes if `finish` reads kept rows of updates that did not line up with their batch.
+        With the default, None, a metric that keeps rows and has no `derive` is warned about tracked rows without ids.
         """
         return self.lists_samples() or None
 
@@ -256,7 +252,7 @@ class ExactMetric(TorchMetricsAdapter):
             return self._deliver(self.undefined_value())
         ledger = as_given([batch.as_given() for batch in batches], batches[0].specs, batches[0].facts)
         job = Job(ledger, Peers(ALONE), [self], is_batch=True)
-        return self._deliver(self.finish(Data(job, self._checked_units(job))))
+        return self._deliver(self.finish(Data(job, derived_units(self, job))))
 
     def reset(self) -> None:
         """Forgets all rows. `coverage` and `plot` still tell of the last `compute`."""
@@ -288,7 +284,7 @@ class ExactMetric(TorchMetricsAdapter):
                 return self._batch_value([batch for batch in self._captured if batch.size])
             state, updates = self._state, self.update_count
         with self._peers("compute") as peers:
-            data, coverage, doubts = self._evaluate(state, peers)
+            data, coverage, doubts = evaluate(self, state, peers)
             value = self._deliver(self.undefined_value() if data is None else self.finish(data))
         self._set(_last=(value, tuple(coverage)), _computed_at=updates)
         for _, origin in state.passes:
@@ -305,63 +301,14 @@ class ExactMetric(TorchMetricsAdapter):
     def _known_as(self) -> str:
         return type(self).__name__ + ("" if self.name is None else f" {self.name!r}")
 
-    def _evaluate(self, state: State, peers: Peers) -> tuple[Data | None, Coverage, list[str]]:
-        """Collective. What to finish from, unless no sample came; the coverage; and reasons to doubt the value."""
-        setting = peers.size, self.sync_on_compute, self.duplicates
-        earlier = self._derived
-        if earlier is not None and (earlier.state is not state or earlier.setting != setting):
-            earlier = None
-        sharers = [self] if earlier is not None else self._sharers(state)
-        claim = fingerprint(str([config.call(*each._owner()) for each in sharers]))[:8] if peers.size > 1 else ""
-        outcome = reconcile(state, peers, self._request(peers, claim), earlier and earlier.ledger)
-        ledger, coverage, partial = outcome.ledger, outcome.coverage, Mark.PARTIAL in outcome.marks
-        if self.num_samples is not None and not partial:
-            coverage = counted_against(outcome, self.num_samples)
-        doubts, unordered = doubts_about_order(
-            outcome, self.depends_on_order(), coverage, type(self).derive is ExactMetric.derive
-        )
-        doubts = outcome.warnings + doubts
-        if not ledger.rows:
-            return (
-                None,
-                coverage,
-                [*doubts, "no sample has arrived on any rank since the last reset(), so the result is NaN."],
-            )
-        served = [self] if outcome.summary.agreed[0] is None else sharers
-        job = Job(ledger, peers, served, partial=partial, arbitrary_order=unordered)
-        if earlier is not None and ledger is earlier.ledger:
-            units = earlier.units
-        else:
-            units = self._checked_units(job)
-            for metric in served:
-                metric._keep(Derived(state, setting, ledger, units))
-        return Data(job, units), coverage._replace(skipped=units.skipped), doubts
-
-    def _checked_units(self, job: Job) -> Units:
-        units = self.derive(job)
-        if not isinstance(units, Units):
-            raise InputError(f"{type(self).__name__}.derive returned a {type(units).__name__}; expected em.Units(...).")
-        return units
-
-    def _sharers(self, state: State) -> list["ExactMetric"]:
-        """This metric and the others that its `derive` can serve."""
-        if len(group := self._group.members()) == 1 or (key := self._usable_derive_key()) is None:
-            return [self]
-        return [m for m in group if m is self or (m._state is state and m._usable_derive_key() == key)]
-
-    def _usable_derive_key(self) -> tuple[Any, ...] | None:
-        key = self.derive_key()
-        if key is None or not self.compute_with_cache or _overrides_unknown_to(type(self), "derive_key", ("derive",)):
-            return None
-        return type(self).derive, self.sync_on_compute, self.duplicates, id(self.process_group), key
+    @property
+    def _derives(self) -> bool:
+        return type(self).derive is not ExactMetric.derive
 
     def _keep(self, derived: Derived) -> None:
         """Takes note of a `derive` that served this metric. The default one only copies rows, and is not kept."""
-        if self.compute_with_cache and type(self).derive is not ExactMetric.derive:
+        if self.compute_with_cache and self._derives:
             self._set(_derived=derived)
-
-    def _request(self, peers: Peers, *claims: Any) -> Request:
-        return Request(self.sync_on_compute or peers.size > 1, self.duplicates == "first", self._path, claims)
 
     def _transport(self) -> Transport:
         wanted = self.distributed_available_fn
@@ -405,7 +352,7 @@ class ExactMetric(TorchMetricsAdapter):
         """The whole job's state, without copies, for `torch.save`. Collective, and the same on every rank."""
         state = self._state
         with self._peers("snapshot") as peers:
-            outcome = reconcile(state, peers, self._request(peers))
+            outcome = reconcile(state, peers, request(self, peers))
             stored = storage.dump(storage.whole_job(state, outcome, peers), *self._owner())
         if outcome.ledger.mode == "indexed":  # the copies are gone from the snapshot, so no later compute can tell
             self._warn(outcome.warnings)
@@ -428,7 +375,7 @@ class ExactMetric(TorchMetricsAdapter):
 
     def _shared_as(self) -> str:
         key = self.update_key()
-        if key is None or _overrides_unknown_to(type(self), "update_key", _ACCUMULATING):
+        if key is None or overrides_unknown_to(type(self), "update_key", _ACCUMULATING):
             return f"{self._lineage} {config.call(*self._owner())}"
         methods = [getattr(type(self), name) for name in _ACCUMULATING]
         owners = [f"{method.__module__}.{method.__qualname__}" for method in methods]
@@ -451,13 +398,6 @@ class ExactMetric(TorchMetricsAdapter):
     def _tracked_samples(self) -> int | None:
         """How many samples the batch in hand has, if the loop is tracked."""
         return None if self._cursor is None or self._cursor.draw is None else len(self._cursor.placement().indices)
-
-
-def _overrides_unknown_to(cls: type, key: str, methods: tuple[str, ...]) -> bool:
-    """Whether a user's subclass overrides one of the `methods`, but inherits the `key` that describes them."""
-    below = itertools.takewhile(lambda base: key not in vars(base), cls.__mro__)
-    foreign = (base for base in below if base.__module__.partition(".")[0] != "exactmetrics")
-    return any(name in vars(base) for base in foreign for name in methods)
 
 
 def _takes_own_name(cls: type) -> bool:

@@ -12,8 +12,8 @@ from torchmetrics import MetricCollection
 from .._pickles import by_public_name
 from ..core import Coverage, Data, Job, Units
 from ..core.compat.plotting import require_matplotlib
+from ..core.evaluation import Derived
 from ..core.options import whole_number
-from ..core.sharing import Derived
 from ..core.state import config
 from ..core.state.state import State
 from ..errors import ExactMetricsError, InputError

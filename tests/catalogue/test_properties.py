@@ -10,6 +10,7 @@ import torch
 import torchmetrics
 
 import exactmetrics as em
+from exactmetrics.core.evaluation import evaluate
 from exactmetrics.distributed import Peers
 from tests.catalogue.table import TABLE
 from tests.helpers import alone, assert_close, bits, count, feed, take
@@ -286,7 +287,7 @@ def test_finish_is_repeatable_changes_nothing_and_calls_no_collective(row, monke
         for metric in members(collection):
             expected = bits(metric.compute())
             with metric._peers("compute") as peers:
-                finished.append((metric, metric._evaluate(metric._state, peers)[0], expected))
+                finished.append((metric, evaluate(metric, metric._state, peers).data, expected))
         return finished
 
     finished = em.testing.simulate(2, run)[1]

@@ -18,10 +18,11 @@ from ...distributed.meshes import as_group
 from ...distributed.transport import pickled_group, unpickled_group
 from ...errors import InputError
 from ...kernels.dispatch import is_host
+from ..evaluation import Derived
 from ..identity.hashing import fingerprint
-from ..sharing import ComputeGroup, Derived
 from ..state import storage
 from ..state.state import State
+from .compute_groups import ComputeGroup
 from .stock_wrappers import guard_against_wrappers
 
 STATE_KEY = "exact_state"

@@ -1,1 +1,9 @@
-"""Which sample a row is, which rank counts it, and whether every sample arrived."""
+"""Which sample a row is, which rank counts it, and whether every sample arrived.
+
+| When | Files |
+|---|---|
+| in a tracked loop | `cursor` (what the loader says), `placing` (the rules for one update), `probes`, `reordering` |
+| in `compute` | `reports` and `summary` (what the ranks tell each other), then `reconcile` (who owns what) |
+| judging tracked rows | `coverage` (the rules for a pass), `replicas`, `scalars`, `spot_checks`, `marks` |
+| judging `index=` | `ids`, `duplicates` |
+"""

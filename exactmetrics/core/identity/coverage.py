@@ -1,84 +1,17 @@
-"""The rules for tracked rows: which ranks' rows count, and whether together they are the dataset."""
+"""The rules for a tracked pass as a whole: which ranks' rows count, and whether together they are the dataset."""
 
 import functools
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ...errors import CoverageError
 from . import scalars
 from .cursor import Samples, Source
-from .fingerprints import disagreement
-from .hashing import MODULUS, checksum
+from .feeds import Feed, Verdict, grouped, overlap_error, union
+from .hashing import checksum
 from .marks import Mark
-from .probes import is_telling
+from .replicas import check_disjoint, were_gathered, without_replicas, without_stragglers
 from .reports import PassReport, Report
-
-T = TypeVar("T")
-
-
-class Feed(NamedTuple):
-    """All that one rank's pass brought to one part: a stream for each view, and one for rows without ids."""
-
-    streams: list[Report]
-
-    @property
-    def rank(self) -> int:
-        return self.streams[0].rank
-
-    @property
-    def origin(self) -> PassReport:
-        return self.streams[0].origin
-
-    @property
-    def source(self) -> Source:
-        return self.streams[0].origin.source
-
-    @property
-    def covered(self) -> Samples:
-        """The samples of the batches that got an update."""
-        return _union(stream.covered for stream in self.streams)
-
-    @property
-    def has_ids(self) -> bool:
-        return all(stream.has_ids for stream in self.streams)
-
-    @property
-    def is_telling(self) -> bool:
-        hints = [stream.hints for stream in self.streams]
-        return any(each.variety == 2 or (each.first and is_telling(each.first[2])) for each in hints)
-
-    @property
-    def evidence(self) -> list[Any] | None:
-        known = [stream.evidence for stream in self.streams if stream.evidence is not None]
-        return [sum(numbers) for numbers in zip(*known, strict=True)] or None
-
-
-class Verdict:
-    """Collects what the rules decide.
-
-    Attributes:
-        counted: the streams whose rows count.
-        expected: how many samples the samplers call for, if that is known.
-        covered: how many samples the batches of the counted streams held.
-        marks: the faults that were found, of those that a stored state has to remember.
-    """
-
-    def __init__(self) -> None:
-        self.counted: list[Report] = []
-        self.expected: int | None = 0
-        self.covered = 0
-        self.marks: set[str] = set()
-        self.warnings: list[str] = []
-
-
-def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
 
 
 def judge(
@@ -97,12 +30,12 @@ def judge(
         count = _check_complete(feeds[0].source, [origin for _, origin in origins], verdict) if whole else None
         for part in grouped(feeds, lambda feed: feed.streams[0].key[1]).values():
             if not part[0].source.presharded:
-                part = _without_replicas(part, keep_first, verdict)
-                part = _without_stragglers(part) if uneven else part
+                part = without_replicas(part, keep_first, verdict)
+                part = without_stragglers(part) if uneven else part
                 if whole:
-                    _check_disjoint(part)
+                    check_disjoint(part)
             counted = _judge_scalars(part, verdict)
-            verdict.marks |= {Mark.GATHERED} if _were_gathered(part) else set()
+            verdict.marks |= {Mark.GATHERED} if were_gathered(part) else set()
             verdict.counted += counted
             verdict.covered += sum(feed.covered[0] for feed in part)
             views = len({stream.key for stream in counted}) if all(feed.has_ids for feed in part) else 1
@@ -154,66 +87,16 @@ def _uneven_progress(origins: list[tuple[int, PassReport]]) -> str | None:
     )
 
 
-def _without_replicas(feeds: list[Feed], keep_first: bool, verdict: Verdict) -> list[Feed]:
-    """Of ranks that took the same batches of the same shard, only the first."""
-    first: dict[Any, Feed] = {}
-    for feed in feeds:
-        # Replicas that shuffle differently and skip the batches without rows have updates for different batches.
-        others = first.items() if feed.evidence else ()
-        alike = (key for key, other in others if key[0] == feed.source.shard and _surely_alike(other, feed))
-        kept = first.setdefault(next(alike, (feed.source.shard, feed.covered)), feed)
-        if keep_first or kept is feed or (ours := kept.evidence) is None or (theirs := feed.evidence) is None:
-            continue
-        differing = None if _surely_alike(kept, feed) else disagreement(ours, theirs, kept.has_ids and feed.has_ids)
-        if differing == "targets":
-            raise CoverageError(
-                f"Ranks {kept.rank} and {feed.rank} were given the same indices, but with different targets. If each "
-                "rank's loader holds other samples, or each updates with other rows of it, pass presharded=True to "
-                "track() or ExactEvaluation(), or ids that hold across ranks as index=. If they are the same samples "
-                "and differ by chance (random crops or "
-                'masks), build the metric with duplicates="first".'
-            )
-        verdict.marks |= {Mark.UNLIKE_REPLICAS} if differing else set()
-    return list(first.values())
-
-
-def _surely_alike(a: Feed, b: Feed) -> bool:
-    """Whether two feeds have the same rows in some order, and those vary too much for that to be chance."""
-    ours, theirs = a.evidence, b.evidence
-    return ours is not None and theirs is not None and a.is_telling and not disagreement(ours, theirs, by_id=False)
-
-
-def _by_shard(feeds: list[Feed]) -> Iterable[list[Feed]]:
-    return grouped(feeds, lambda feed: (feed.source, feed.origin.start)).values()
-
-
-def _without_stragglers(feeds: list[Feed]) -> list[Feed]:
-    """Of replicas that stopped at different points, only the one that came furthest."""
-    kept = []
-    for same in _by_shard(feeds):
-        replicas = all(2 * feed.covered[0] > feed.origin.handed[0] for feed in same)  # else they share out the batches
-        kept += [max(same, key=lambda feed: feed.covered[0])] if replicas else same
-    return kept
-
-
-def _check_disjoint(feeds: list[Feed]) -> None:
-    """Ranks with one shard that are not replicas must have shared its batches out among them."""
-    for same in _by_shard([feed for feed in feeds if feed.covered[0]]):
-        covered, handed = _union(feed.covered for feed in same), max(feed.origin.handed for feed in same)
-        if len(same) > 1 and covered != handed:
-            raise _overlap(covered[0], handed[0])
-
-
 def _check_complete(first: Source, origins: list[PassReport], verdict: Verdict) -> int | None:
     """Compares the samples that the loaders handed out with those of one process, and returns how many those are."""
     if first.presharded:
         return None
     placed = [origin for origin in origins if origin.source and origin.source.dataset == first.dataset]
     stretches = grouped(placed, lambda origin: (origin.source, origin.start))
-    seen = _union(max(origin.handed for origin in same) for same in stretches.values())
+    seen = union(max(origin.handed for origin in same) for same in stretches.values())
     expected = _one_process(list(dict.fromkeys(source for source, _ in stretches)), seen, verdict)
     if seen[0] > expected[0] or (seen[0] == expected[0] and seen != _resolved(expected)):
-        raise _overlap(seen[0], expected[0])
+        raise overlap_error(seen[0], expected[0])
     start = max(origin.start for origin in placed)
     if seen[0] < expected[0] and all(origin.status == "finished" for origin in origins if origin.start == start):
         cause = (
@@ -234,10 +117,10 @@ def _one_process(sources: list[Source], seen: Samples, verdict: Verdict) -> tupl
     if len(given) == 1:
         return next(iter(given))
     # Shards made by hand. Their checksums prove them disjoint only if they add up to the whole dataset.
-    expected, size = _union(map(_resolved, given)), sources[0].size
+    expected, size = union(map(_resolved, given)), sources[0].size
     drawn = any(source.random or source.shard for source in sources)
     if drawn or (0 <= size <= expected[0] and expected != _resolved((size, None))):
-        raise _overlap(seen[0], sources[0].rows if drawn else size)
+        raise overlap_error(seen[0], sources[0].rows if drawn else size)
     if expected[0] != size:
         verdict.warnings.append(
             f"The ranks' samplers give {expected[0]} rows of a dataset of {size}, so tracking cannot tell whether "
@@ -266,45 +149,12 @@ def _judge_scalars(feeds: list[Feed], verdict: Verdict) -> list[Report]:
     return streams
 
 
-def _were_gathered(feeds: list[Feed]) -> bool:
-    """Whether ranks that should hold different samples brought the same rows."""
-    streams = [stream for feed in feeds for stream in feed.streams if not stream.has_ids and stream.hints.variety]
-    whole_job, padding = (
-        sum(feed.covered[0] for feed in feeds),
-        sum(each.padding for feed in feeds for each in feed.streams),
-    )
-    for same in grouped(streams, lambda stream: stream.hints.content).values():
-        sizes = [stream.samples for stream in same]
-        # Rows can begin alike, as the tokens of a shared prompt do, so their numbers must fit too.
-        if same[0].hints.variety == 2:
-            fits = padding > 0 or len(set(sizes)) == 1
-        else:
-            fits = len(same) == len(feeds) and whole_job <= max(sizes) <= whole_job + padding
-        if len(same) > 1 and fits:
-            return True
-    return False
-
-
-def _union(parts: Iterable[Samples]) -> Samples:
-    parts = list(parts)
-    return sum(count for count, _ in parts), sum(part for _, part in parts) % MODULUS
-
-
 @functools.lru_cache(maxsize=16)
 def _resolved(samples: tuple[int, int | None]) -> Samples:
     """With the checksum of range(count) filled in where it is None."""
     count, known = samples
     if known is not None:
         return count, known
-    return _union(
+    return union(
         (len(ids), checksum(ids)) for ids in (np.arange(a, min(a + 2**16, count)) for a in range(0, count, 2**16))
-    )
-
-
-def _overlap(seen: int, expected: int) -> CoverageError:
-    return CoverageError(
-        f"The ranks' shards overlap: together they hold {seen} rows that are not the {expected} samples that one "
-        "process would see. A random sampler must be seeded alike on every rank, only DistributedSampler's way of "
-        "padding is known, and a resumed loader must be from the same moment as its metric. Shard with "
-        "DistributedSampler, or pass index=, which counts each id once."
     )

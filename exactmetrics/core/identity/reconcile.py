@@ -6,7 +6,6 @@ import numpy as np
 
 from ...distributed import Peers
 from ...distributed.transport import world_size
-from ...errors import CoverageError
 from ...kernels.arrays import host
 from ..state import columns
 from ..state.state import State
@@ -16,11 +15,6 @@ from . import duplicates
 from .marks import Mark, warnings_for
 from .spot_checks import spot_check
 from .summary import JobSummary, Request, summarise_job
-
-NO_SAMPLE_IDS = (
-    "These rows have no sample ids, so that order depends on the ranks. Where an update does not have one row for each "
-    "sample of its batch, pass owner=; with presharded=True or without tracking, pass index=."
-)
 
 
 class Coverage(NamedTuple):
@@ -101,50 +95,6 @@ def as_given(streams: list[StreamState], specs: dict[str, Spec], facts: dict[str
     totals = {name: _local_total(streams, name, spec) for name, spec in specs.items()}
     rows = sum(stream.rows for stream in streams)
     return Ledger("anonymous", specs, facts, bool(streams[0].fresh), {(): 0}, streams, totals, rows)
-
-
-def counted_against(job: Reconciled, num_samples: int) -> Coverage:
-    """The coverage, if there are `num_samples` samples in all, or that many in each part or view."""
-    ledger, samples = job.ledger, job.coverage.samples
-    one_pass = ledger.mode != "tracked" or len({key[0] for key in ledger.streams}) == 1
-    if samples == num_samples or (one_pass and set(ledger.samples) == {num_samples}):
-        return job.coverage._replace(expected=samples)
-    if ledger.mode == "tracked" and not ledger.has_ids and job.summary.covered == num_samples:
-        return job.coverage._replace(expected=num_samples)  # the rows are not the samples, but their batches held them
-    if samples < num_samples:
-        fix = "Look for drop_last=True, a loop that ended early, or ids that repeat across ranks."
-    elif len(ledger.samples) > 1:
-        fix = f"They came in parts, views or passes of {list(ledger.samples[:8])} rows. Is a reset() missing?"
-    else:
-        fix = "Drop a sampler's padding with em.track or index=, and call reset() between epochs."
-    raise CoverageError(f"num_samples is {num_samples}, but {samples} samples arrived. {fix}")
-
-
-def doubts_about_order(
-    job: Reconciled, depends_on_order: bool | None, coverage: Coverage, reads_rows: bool
-) -> tuple[list[str], bool]:
-    """The warnings for rows without ids on several ranks; and whether, without a warning, their order is arbitrary."""
-    if Mark.UNGUARDED in job.marks:
-        if coverage.expected is not None and not depends_on_order:
-            return [], True
-        return [
-            "rows came on several ranks with nothing to say who they are, so a sampler's padding counts and their "
-            "order depends on the ranks. Loop over em.track(loader, metric), with presharded=True if each rank has its "
-            "own data, or pass index= to update. In Lightning, add the ExactEvaluation() callback for the Trainer's "
-            "loops; a loop of your own in a hook still needs track. That sees only the metrics that exist when its "
-            "loop begins, and those in a module only if a ModuleList or ModuleDict holds them, not a plain list or "
-            "dict. Update within the loop, with each rank's own rows, without gathering them."
-        ], False
-    holders = {id(report.origin) for report in job.summary.counted if report.samples}
-    if (
-        job.ledger.mode != "tracked"
-        or job.ledger.has_ids
-        or len(holders) <= len({key[0] for key in job.ledger.streams})
-    ):
-        return [], False
-    if depends_on_order or (depends_on_order is None and reads_rows and job.ledger.keeps_rows):
-        return [f"its value can depend on the order of its rows. {NO_SAMPLE_IDS}"], False
-    return [], True
 
 
 def _settle(streams: list[StreamState], summary: JobSummary, peers: Peers, keep_first: bool) -> Ledger:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ...distributed import Peers
 from ..state.streams import StreamState
-from .coverage import grouped
+from .feeds import grouped
 from .fingerprints import TOLERANCE
 from .marks import Mark
 from .probes import FIRST_ROWS, NO_ID, Noted, Row, is_telling

@@ -12,6 +12,7 @@ from ..state.state import State, difference, mixed_modes
 from ..state.streams import Mode, Stream
 from ..state.totalling import Spec
 from . import coverage, reports
+from .feeds import Verdict
 from .marks import Mark
 from .reports import PassReport, Report
 
@@ -74,7 +75,7 @@ def _conclude(received: list[list[Any]], request: Request, alone: bool) -> JobSu
     if mode == "tracked":
         verdict = coverage.judge(passes, streams, request.whole_job, request.keep_first)
     else:
-        verdict = coverage.Verdict()
+        verdict = Verdict()
         verdict.counted, verdict.expected = streams, None
     marks = verdict.marks.union(*(stream.marks for stream in streams))
     if mode == "anonymous" and _unguarded(streams, len(manifests)):

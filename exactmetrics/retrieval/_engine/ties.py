@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...core import Units
-from ...core.identity.reconcile import NO_SAMPLE_IDS
+from ...core.evaluation import NO_SAMPLE_IDS
 
 TIES_DECIDE = f"some scores or distances are tied, so the value depends on the order of the rows. {NO_SAMPLE_IDS}"
 

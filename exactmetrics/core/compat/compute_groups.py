@@ -1,11 +1,7 @@
-"""Lets the metrics of a collection derive once: one sort for three curves, one search for ten retrieval names."""
+"""Which metrics TorchMetrics' `MetricCollection` has put in one compute group."""
 
 import weakref
-from typing import Any, NamedTuple
-
-from .identity.reconcile import Ledger
-from .state.state import State
-from .units import Units
+from typing import Any
 
 
 class ComputeGroup:
@@ -22,12 +18,3 @@ class ComputeGroup:
         """In the order in which they joined."""
         metrics = (member() for member in list(self._members.values()))
         return [metric for metric in metrics if metric is not None and metric._group is self]
-
-
-class Derived(NamedTuple):
-    """The outcome of a `derive`, which each metric that it served keeps until its state changes."""
-
-    state: State
-    setting: tuple[Any, ...]  # all else that the ledger depends on
-    ledger: Ledger
-    units: Units

@@ -1,0 +1,144 @@
+"""The steps of `compute` before `finish`: reconcile the ranks, check what arrived, and derive.
+
+`derive` runs once for a state, and once for the metrics of a collection that can share it: one sort for three curves,
+one search for ten retrieval names.
+"""
+
+import itertools
+from typing import Any, NamedTuple
+
+from ..distributed import Peers
+from ..errors import CoverageError, InputError
+from .data import Data
+from .identity.hashing import fingerprint
+from .identity.marks import Mark
+from .identity.reconcile import Coverage, Ledger, Reconciled, reconcile
+from .identity.summary import Request
+from .state import config
+from .state.state import State
+from .units import Job, Units
+
+NO_SAMPLE_IDS = (
+    "These rows have no sample ids, so that order depends on the ranks. Where an update does not have one row for each "
+    "sample of its batch, pass owner=; with presharded=True or without tracking, pass index=."
+)
+_UNTRACKED = (
+    "rows came on several ranks with nothing to say who they are, so a sampler's padding counts and their order "
+    "depends on the ranks. Loop over em.track(loader, metric), with presharded=True if each rank has its own data; add "
+    "the ExactEvaluation() callback in Lightning; or pass index= to update. track() follows the metrics that exist "
+    "when its loop begins, and finds them in a ModuleList or ModuleDict, not in a plain list or dict. Update within "
+    "the loop, with nothing reading ahead of it, and with each rank's own rows, without gathering them."
+)
+
+
+class Derived(NamedTuple):
+    """The outcome of a `derive`, which each metric that it served keeps until its state changes."""
+
+    state: State
+    setting: tuple[Any, ...]  # all else that the ledger depends on
+    ledger: Ledger
+    units: Units
+
+
+class Evaluation(NamedTuple):
+    data: Data | None  # None if no sample has arrived
+    coverage: Coverage
+    doubts: list[str]  # reasons why the value may not be that of one process
+
+
+def evaluate(metric: Any, state: State, peers: Peers) -> Evaluation:
+    """Collective. `metric` is an `ExactMetric`."""
+    setting, earlier = (peers.size, metric.sync_on_compute, metric.duplicates), metric._derived
+    if earlier is not None and (earlier.state is not state or earlier.setting != setting):
+        earlier = None
+    # Metrics share a derive only if they are grouped alike on every rank. One that got no batch has formed no group.
+    sharers = [metric] if earlier is not None else _sharers(metric, state)
+    claim = fingerprint(str([config.call(*each._owner()) for each in sharers]))[:8] if peers.size > 1 else ""
+    outcome = reconcile(state, peers, request(metric, peers, claim), earlier and earlier.ledger)
+    served = [metric] if outcome.summary.agreed[0] is None else sharers
+
+    ledger, coverage, partial = outcome.ledger, outcome.coverage, Mark.PARTIAL in outcome.marks
+    if metric.num_samples is not None and not partial:
+        coverage = _counted_against(outcome, metric.num_samples)
+    arbitrary_order = _has_arbitrary_order(outcome)
+    doubts = _doubts_about_order(metric, outcome, coverage) if arbitrary_order else []
+    if not ledger.rows:
+        doubts.append("no sample has arrived on any rank since the last reset(), so the result is NaN.")
+        return Evaluation(None, coverage, outcome.warnings + doubts)
+
+    job = Job(ledger, peers, served, partial=partial, arbitrary_order=arbitrary_order and not doubts)
+    if earlier is not None and ledger is earlier.ledger:
+        units = earlier.units
+    else:
+        units = derived_units(metric, job)
+        for each in served:
+            each._keep(Derived(state, setting, ledger, units))
+    return Evaluation(Data(job, units), coverage._replace(skipped=units.skipped), outcome.warnings + doubts)
+
+
+def request(metric: Any, peers: Peers, *claims: Any) -> Request:
+    return Request(metric.sync_on_compute or peers.size > 1, metric.duplicates == "first", metric._path, claims)
+
+
+def derived_units(metric: Any, job: Job) -> Units:
+    units = metric.derive(job)
+    if not isinstance(units, Units):
+        raise InputError(f"{type(metric).__name__}.derive returned a {type(units).__name__}; expected em.Units(...).")
+    return units
+
+
+def overrides_unknown_to(cls: type, key: str, methods: tuple[str, ...]) -> bool:
+    """Whether a user's subclass overrides one of the `methods`, but inherits the `key` that describes them."""
+    below = itertools.takewhile(lambda base: key not in vars(base), cls.__mro__)
+    foreign = (base for base in below if base.__module__.partition(".")[0] != "exactmetrics")
+    return any(name in vars(base) for base in foreign for name in methods)
+
+
+def _sharers(metric: Any, state: State) -> list[Any]:
+    """The metric and the others that its `derive` can serve."""
+    if len(group := metric._group.members()) == 1 or (key := _derive_key(metric)) is None:
+        return [metric]
+    return [each for each in group if each is metric or (each._state is state and _derive_key(each) == key)]
+
+
+def _derive_key(metric: Any) -> tuple[Any, ...] | None:
+    key = metric.derive_key()
+    if key is None or not metric.compute_with_cache or overrides_unknown_to(type(metric), "derive_key", ("derive",)):
+        return None
+    return type(metric).derive, metric.sync_on_compute, metric.duplicates, id(metric.process_group), key
+
+
+def _counted_against(outcome: Reconciled, num_samples: int) -> Coverage:
+    """The coverage, if there are `num_samples` samples in all, or that many in each part or view."""
+    ledger, samples = outcome.ledger, outcome.coverage.samples
+    one_pass = ledger.mode != "tracked" or len({key[0] for key in ledger.streams}) == 1
+    if samples == num_samples or (one_pass and set(ledger.samples) == {num_samples}):
+        return outcome.coverage._replace(expected=samples)
+    if ledger.mode == "tracked" and not ledger.has_ids and outcome.summary.covered == num_samples:
+        return outcome.coverage._replace(
+            expected=num_samples
+        )  # the rows are not the samples, but their batches held them
+    if samples < num_samples:
+        fix = "Look for drop_last=True, a loop that ended early, or ids that repeat across ranks."
+    elif len(ledger.samples) > 1:
+        fix = f"They came in parts, views or passes of {list(ledger.samples[:8])} rows. Is a reset() missing?"
+    else:
+        fix = "Drop a sampler's padding with em.track or index=, and call reset() between epochs."
+    raise CoverageError(f"num_samples is {num_samples}, but {samples} samples arrived. {fix}")
+
+
+def _has_arbitrary_order(outcome: Reconciled) -> bool:
+    """Whether several ranks hold rows that no id puts in order."""
+    if outcome.ledger.mode != "tracked" or outcome.ledger.has_ids:
+        return Mark.UNGUARDED in outcome.marks
+    holders = {id(report.origin): report.key[0] for report in outcome.summary.counted if report.samples}
+    return len(holders) > len(set(holders.values()))
+
+
+def _doubts_about_order(metric: Any, outcome: Reconciled, coverage: Coverage) -> list[str]:
+    depends = metric.depends_on_order()
+    if Mark.UNGUARDED in outcome.marks:  # the padding is in doubt too, unless `num_samples` has held
+        return [_UNTRACKED] if depends or coverage.expected is None else []
+    if depends or (depends is None and outcome.ledger.keeps_rows and not metric._derives):
+        return [f"its value can depend on the order of its rows. {NO_SAMPLE_IDS}"]
+    return []

@@ -1,0 +1,78 @@
+"""The rules for ranks that hold the same samples: an unsharded loader, a tensor-parallel group, gathered rows."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ...errors import CoverageError
+from .feeds import Feed, Verdict, grouped, overlap_error, union
+from .fingerprints import disagreement
+from .marks import Mark
+
+
+def without_replicas(feeds: list[Feed], keep_first: bool, verdict: Verdict) -> list[Feed]:
+    """Of ranks that took the same batches of the same shard, only the first."""
+    first: dict[Any, Feed] = {}
+    for feed in feeds:
+        # Replicas that shuffle differently and skip the batches without rows have updates for different batches.
+        others = first.items() if feed.evidence else ()
+        alike = (key for key, other in others if key[0] == feed.source.shard and _surely_alike(other, feed))
+        kept = first.setdefault(next(alike, (feed.source.shard, feed.covered)), feed)
+        if keep_first or kept is feed or (ours := kept.evidence) is None or (theirs := feed.evidence) is None:
+            continue
+        differing = None if _surely_alike(kept, feed) else disagreement(ours, theirs, kept.has_ids and feed.has_ids)
+        if differing == "targets":
+            raise CoverageError(
+                f"Ranks {kept.rank} and {feed.rank} were given the same indices, but with different targets. If each "
+                "rank's loader holds other samples, or each updates with other rows of it, pass presharded=True to "
+                "track() or ExactEvaluation(), or ids that hold across ranks as index=. If they are the same samples "
+                "and differ by chance (random crops or "
+                'masks), build the metric with duplicates="first".'
+            )
+        verdict.marks |= {Mark.UNLIKE_REPLICAS} if differing else set()
+    return list(first.values())
+
+
+def _surely_alike(a: Feed, b: Feed) -> bool:
+    """Whether two feeds have the same rows in some order, and those vary too much for that to be chance."""
+    ours, theirs = a.evidence, b.evidence
+    return ours is not None and theirs is not None and a.is_telling and not disagreement(ours, theirs, by_id=False)
+
+
+def _by_shard(feeds: list[Feed]) -> Iterable[list[Feed]]:
+    return grouped(feeds, lambda feed: (feed.source, feed.origin.start)).values()
+
+
+def without_stragglers(feeds: list[Feed]) -> list[Feed]:
+    """Of replicas that stopped at different points, only the one that came furthest."""
+    kept = []
+    for same in _by_shard(feeds):
+        replicas = all(2 * feed.covered[0] > feed.origin.handed[0] for feed in same)  # else they share out the batches
+        kept += [max(same, key=lambda feed: feed.covered[0])] if replicas else same
+    return kept
+
+
+def check_disjoint(feeds: list[Feed]) -> None:
+    """Ranks with one shard that are not replicas must have shared its batches out among them."""
+    for same in _by_shard([feed for feed in feeds if feed.covered[0]]):
+        covered, handed = union(feed.covered for feed in same), max(feed.origin.handed for feed in same)
+        if len(same) > 1 and covered != handed:
+            raise overlap_error(covered[0], handed[0])
+
+
+def were_gathered(feeds: list[Feed]) -> bool:
+    """Whether ranks that should hold different samples brought the same rows."""
+    streams = [stream for feed in feeds for stream in feed.streams if not stream.has_ids and stream.hints.variety]
+    whole_job, padding = (
+        sum(feed.covered[0] for feed in feeds),
+        sum(each.padding for feed in feeds for each in feed.streams),
+    )
+    for same in grouped(streams, lambda stream: stream.hints.content).values():
+        sizes = [stream.samples for stream in same]
+        # Rows can begin alike, as the tokens of a shared prompt do, so their numbers must fit too.
+        if same[0].hints.variety == 2:
+            fits = padding > 0 or len(set(sizes)) == 1
+        else:
+            fits = len(same) == len(feeds) and whole_job <= max(sizes) <= whole_job + padding
+        if len(same) > 1 and fits:
+            return True
+    return False
