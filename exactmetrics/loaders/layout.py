@@ -1,5 +1,6 @@
 """How the rows of one pass on this rank relate to those of one process: the result of a sampler's rule."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -57,6 +58,9 @@ def is_batch(item: Any) -> bool:
 
 
 def as_ids(indices: Sequence[Any]) -> np.ndarray:
+    if type(indices) is list and indices and type(indices[0]) is int:
+        with suppress(TypeError, OverflowError):  # twice as fast as NumPy, which first works out the type
+            return np.frombuffer(array("q", indices), np.int64)
     with suppress(ValueError, TypeError):
         ids = np.asarray(indices)
         if not len(indices) or (ids.dtype.kind in "iu" and ids.ndim == 1):

@@ -12,6 +12,7 @@ from ..distributed.transport import world_size
 from ..errors import InputError, warn
 from .indexed import length
 from .layout import untrackable
+from .overlap import settle_overlap
 from .paths import exact_metrics, metrics_with_paths
 from .watch import Watch, loader_fault
 
@@ -107,11 +108,9 @@ class Tracked:
             for batch in itertools.chain(_handed_over(first), batches):
                 cursor.advance(batch, last=cursor.step + 2 == steps)
                 yield batch
-                if any(metric._cursor is not cursor for metric in metrics):
-                    raise InputError(
-                        "Two tracked loops fed one metric in turns, so its rows cannot be placed. Run them one "
-                        "after the other, or pass index= and part= to update."
-                    )
+                for metric in metrics:
+                    if metric._cursor is not cursor:
+                        settle_overlap(metric, cursor)
             cursor.close(finished=True)
         finally:
             cursor.close(finished=False)

@@ -37,6 +37,7 @@ def reference():
         ("Ignite", 2, 0),
         ("Lightning Fabric", 2, 1),
         ("Iterable datasets", 3, 0),
+        ("Iterable datasets with ids", 3, 0),
         ("A compiled module", 2, 1),
     ],
 )
@@ -94,6 +95,24 @@ def test_accelerate_in_every_configuration(pool):
     pool.run(2, run)
 
 
+def test_accelerates_stateful_loader_resumes_with_its_metric(pool):
+    def run(rank):
+        prepare, metric = (
+            accelerator(use_stateful_dataloader=True, use_seedable_sampler=True, data_seed=1).prepare,
+            Seen(),
+        )
+        loader = prepare(numbers(23, shuffle=True))
+        for rows in itertools.islice(em.track(loader, metric, trim=True), 2):
+            metric.update(rows, rows)
+        state, snapshot = loader.state_dict(), metric.snapshot()
+        loader, metric = prepare(numbers(23, shuffle=True)), Seen()
+        loader.load_state_dict(state)
+        metric.restore(snapshot)
+        return seen(feed(loader, metric))
+
+    assert pool.run(2, run) == [list(range(23))] * 2
+
+
 def test_accelerate_works_as_it_does_untracked(pool):
     def history(tracked, make_loader):
         seed_all(0)
@@ -123,11 +142,15 @@ def test_accelerate_loaders_that_lose_rows_or_need_ids(pool):
         for loader in (numbers(23, drop_last=True), numbers(23, sampler=DistributedSampler(range(23)))):
             with pytest.warns(em.InexactWarning, match="drop_last.*sharded twice"):
                 feed(chosen.prepare(loader)).compute()
-        with pytest.raises(em.InputError, match=r"resumes.*index="):
-            feed(chosen.skip_first_batches(chosen.prepare(numbers(23)), 1))
+        with pytest.warns(em.InexactWarning, match="15 of the sampler's 23.*resumed"):
+            feed(chosen.skip_first_batches(chosen.prepare(numbers(23)), 1)).compute()
         dispatched, metric = accelerator(dispatch_batches=True).prepare(numbers(23)), Seen()
         with pytest.raises(em.InputError, match=r"dispatches.*index="):
             feed(dispatched)
+        with pytest.raises(em.InputError, match="do not pass the loader to Accelerate"):
+            for rows in em.track(dispatched, metric, presharded=True):
+                metric.update(rows, rows)
+        metric.reset()
         for rows in dispatched:
             metric.update(rows, rows, index=rows)
         return seen(metric)
@@ -186,6 +209,19 @@ def test_an_ignite_evaluator_runs_again_on_a_padded_loader(pool):
         return results
 
     assert pool.run(2, run) == [[(list(range(11)), 1)] * 4] * 2
+
+
+def test_fabric_loaders_are_trimmed(pool):
+    def run(rank):
+        from lightning.fabric import Fabric
+
+        fabric, metric = Fabric(accelerator="cpu", devices=2), em.SumMetric()
+        fabric.launch()
+        for rows in em.track(fabric.setup_dataloaders(numbers(23, sampler=range(22, -1, -1))), metric, trim=True):
+            metric.update(rows[rows % 2 == 0])
+        return metric.compute().item()
+
+    assert pool.run(2, run) == [132] * 2
 
 
 def test_fabric_sets_the_epoch_and_wraps_other_samplers(pool):

@@ -207,11 +207,49 @@ def test_an_evaluation_within_a_tracked_training_loop(reset_at):
     assert on_two_ranks(run) == ([ALL[:5]] * 3, ALL if reset_at is None else ALL[8:])
 
 
-def test_two_loops_in_turns_are_refused():
+def zipped_sums(first, second, together=True):
+    model = torch.nn.ModuleDict({"a": em.SumMetric(), "b": em.SumMetric()})
+    a, b = (model, model) if together else model.values()
+    for rows, others in zip(em.track(first, a), em.track(second, b), strict=True):
+        model.a.update(rows)
+        model.b.update(others)
+    return [metric.compute().item() for metric in model.values()]
+
+
+def test_loops_in_turns_may_share_a_module_if_neither_has_padding():
+    assert zipped_sums(numbers(11, shuffle=True), numbers(5, 2)) == [55, 10]
+    assert on_two_ranks(lambda rank: zipped_sums(shard(rank, 12), shard(rank, 18, 3))) == [66, 153]
+
+
+def test_loops_in_turns_may_share_a_module_if_they_have_the_same_indices():
+    assert on_two_ranks(lambda rank: zipped_sums(shard(rank), shard(rank))) == [55, 55]
+
+
+def test_other_loops_in_turns_must_each_be_given_their_own_metrics():
+    with pytest.raises(em.InputError, match=r"in turns.*only the metrics"):
+        on_two_ranks(lambda rank: zipped_sums(shard(rank), shard(rank, 12)))
+    assert on_two_ranks(lambda rank: zipped_sums(shard(rank), shard(rank, 12), together=False)) == [55, 66]
+
+
+def test_loops_in_turns_cannot_share_a_metric_that_orders_its_rows():
     metric = Seen()
     with pytest.raises(em.InputError, match="in turns"):
-        for rows, _ in zip(em.track(numbers(11), metric), em.track(numbers(11), metric), strict=True):
+        for rows, _ in zip(em.track(numbers(11), metric), em.track(numbers(12), metric), strict=True):
             metric.update(rows, rows)
+
+
+@pytest.mark.parametrize("every", [1, 2, 100])
+def test_an_auxiliary_loader_that_is_stepped_within_the_loop(every):
+    def run(rank):
+        model = torch.nn.ModuleDict({"main": em.SumMetric(), "auxiliary": em.SumMetric()})
+        auxiliary = iter(em.track(shard(rank, 60, 3), model))
+        for step, rows in enumerate(em.track(shard(rank, 20), model)):
+            if step % every == 0:
+                model.auxiliary.update(next(auxiliary))
+            model.main.update(rows)
+        return [metric.compute().item() for metric in model.values()]
+
+    assert on_two_ranks(run) == [190, sum(range(6 * len(range(0, 5, every))))]
 
 
 def test_loops_in_turns_over_one_loader_may_feed_different_metrics():
