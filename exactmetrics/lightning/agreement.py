@@ -19,6 +19,7 @@ from .internals import Entry
 
 _TOPIC = "the end of a loader or an epoch in Lightning"
 _LONGEST_HOOK = 7 * 86_400.0  # seconds; one rank may work on alone in a hook for longer than a collective may take
+_USUAL_TIMEOUT = 1800.0  # of a process group
 
 
 class _Logged(NamedTuple):
@@ -49,20 +50,20 @@ class Agreement:
         self._trainer, self._find_metrics, self._adopt = trainer, find_metrics, adopt
         self._rank = 0
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: Any, timeout: float | None = None) -> list[Any]:
         """Collective. It opens as a metric's `compute` does, so that a rank which is in one gets a `SyncError`."""
         if self._trainer.world_size == 1:
             return [value]
         device = self._trainer.strategy.root_device
-        connect(None, _LONGEST_HOOK, device).roll_call()
+        connect(None, timeout or _longest_timeout(self._find_metrics()), device).roll_call()
         with Peers(connect(None, None, device), _TOPIC, confirm=False) as peers:
             self._rank = peers.rank
             return peers.gather(value)
 
-    def settle(self, compute: bool = True) -> bool:
+    def settle(self, *, compute: bool = True, after_hooks: bool = False) -> bool:
         """Collective. Logs and computes every exact metric that any rank has logged. Returns whether one has logged."""
         while self._trainer.world_size > 1:
-            settled, logged = self._round(True, compute)
+            settled, logged = self._round(True, compute, after_hooks)
             if settled:
                 return logged
         return False
@@ -74,14 +75,14 @@ class Agreement:
         """
         if self._trainer.world_size == 1 or not self._collective_entries():
             return []
-        self._round(False, True)
+        self._round(ready=False, compute=True, after_hooks=False)
         return [entry for entry in self._collective_entries() if _members(entry)]
 
     def _collective_entries(self) -> list[Entry]:
         entries = internals.uncomputed(self._trainer)
         return [entry for entry in entries if (_members(entry) if _exact_parts(entry) else entry.is_collective)]
 
-    def _round(self, ready: bool, compute: bool) -> tuple[bool, bool]:
+    def _round(self, ready: bool, compute: bool, after_hooks: bool) -> tuple[bool, bool]:
         """One exchange. Returns whether all ranks were `ready`, and whether any had an entry."""
         own = {entry.key: entry for entry in self._collective_entries()}
         metrics = self._find_metrics()
@@ -90,7 +91,7 @@ class Agreement:
             [key, _members(entry), bool(_exact_parts(entry)), paths.get(id(entry.metric)), entry.options]
             for key, entry in own.items()
         ]
-        answers = self.gather([ready, described])
+        answers = self.gather([ready, described], _LONGEST_HOOK if after_hooks and not own else None)
         settled = all(each for each, _ in answers)
         entries = _by_entry([each for _, each in answers])
         due = [each for each in entries if _is_unanimous(each) or (settled and _first(each).exact)]
@@ -128,6 +129,12 @@ class Agreement:
         for metric in stand_ins.values():
             self._adopt(metric)
         return stand_ins
+
+
+def _longest_timeout(metrics: dict[str, Metric]) -> float | None:
+    """How long any of the metrics would wait for the other ranks; None for as long as the process group does."""
+    timeouts = [metric.timeout for metric in metrics.values() if isinstance(metric, ExactMetric)]
+    return max(timeout or _USUAL_TIMEOUT for timeout in timeouts) if any(timeouts) else None
 
 
 def _exact_parts(entry: Entry) -> list[ExactMetric]:

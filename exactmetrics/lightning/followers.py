@@ -20,7 +20,8 @@ class Followers:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._paths: dict[ExactMetric, str] = {}
-        self._unheld: weakref.WeakSet[ExactMetric] = weakref.WeakSet()  # updated, but not found in any attribute
+        # Updated, but not found in any attribute. By id, since `==` on metrics builds a new metric.
+        self._unheld: weakref.WeakValueDictionary[int, ExactMetric] = weakref.WeakValueDictionary()
         self._cursor: Cursor | None = None
         self.passes: list[Pass] = []  # those of the running evaluation loop so far
 
@@ -62,15 +63,15 @@ class Followers:
             metric._follow(cursor, self._paths[metric])
 
     @contextmanager
-    def listening(self, listener: Callable[..., None] | None) -> Iterator[None]:
+    def listening(self, *listeners: Callable[..., None]) -> Iterator[None]:
         """Looks for a metric that is updated but not known, and passes on the updates of those that follow."""
 
         def before_update(metric: ExactMetric, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-            if metric not in self._paths and metric not in self._unheld:
+            if metric not in self._paths and id(metric) not in self._unheld:
                 self.search()
                 if metric not in self._paths:
-                    self._unheld.add(metric)
-            if listener is not None and metric._cursor is self._cursor:
+                    self._unheld[id(metric)] = metric
+            for listener in listeners if metric._cursor is self._cursor else ():
                 listener(metric, args, keywords)
 
         token = update_listener.set(before_update)

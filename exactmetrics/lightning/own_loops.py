@@ -1,11 +1,14 @@
-"""Notices an evaluation loop of the user's own within a training batch, whose rows would pass for training rows.
+"""Notices an evaluation loop of the user's own within one of Lightning's batches, where it would pass for that batch.
 
-No one sign proves such a loop, since ordinary training metrics show each of them. It takes two of these three, and
-rows that cannot be those of the training batch:
+No one sign proves such a loop, since ordinary metrics show each of them. It takes rows that cannot be those of the
+batch, and two of these three:
 
 - the metric is updated several times;
 - the model has been switched to eval mode for the update;
-- the metric starts empty, is fed without gradients or from a hook, and is computed before the batch ends.
+- the metric starts empty, is not fed by a `training_step` with gradients, and is computed before the batch ends.
+
+In a hook of a training batch, it is enough that the updates look like a loader's batches: all of one length, but
+for a shorter last one.
 """
 
 from collections.abc import Mapping
@@ -21,55 +24,65 @@ from . import internals
 
 @dataclass
 class _Updates:
-    """One metric's updates in one training batch."""
+    """One metric's updates in one batch."""
 
     last_result: Any  # before them
     from_empty: bool
     rows: list[int] = field(default_factory=list)
     switched: set[torch.nn.Module] = field(default_factory=set)  # the modules that had been put in eval mode
-    outside_step: bool = True  # whether none came from `training_step` with gradients enabled
+    in_step: bool = False  # whether any came from `training_step`
+    with_gradients: bool = False
 
 
 class OwnLoops:
-    """Watches the updates of one training batch."""
+    """Watches the updates of one batch, on several ranks. In one process such a loop gives the right value."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer, self._model = trainer, trainer.lightning_module
+    def __init__(self, trainer: Any, batch: Any = None) -> None:
+        self._trainer, self._model, self._batch = trainer, trainer.lightning_module, batch
         self._training = [module for module in (self._model, *self._model.children()) if module.training]
         self._updates: dict[ExactMetric, _Updates] = {}
-        self._batch: Any = None
 
     def before_update(self, metric: ExactMetric, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        if keywords.get("index") is not None or metric.num_samples is not None or not metric.sync_on_compute:
+        if keywords.get("index") is not None or keywords.get("owner") is not None:
+            return
+        if self._trainer.world_size == 1 or metric.num_samples is not None or not metric.sync_on_compute:
             return
         if (updates := self._updates.get(metric)) is None:
             updates = self._updates[metric] = _Updates(metric._last, metric._state.mode is None)
         updates.rows.append(_length(next(iter((*args, *keywords.values())), None)) or 1)
         updates.switched.update(module for module in self._training if not module.training)
-        updates.outside_step &= not (torch.is_grad_enabled() and internals.is_in_training_step(self._trainer))
-        self._batch = internals.training_batch(self._trainer)
+        updates.in_step |= internals.is_in_training_step(self._trainer)
+        updates.with_gradients |= torch.is_grad_enabled()
+        if self._trainer.training:
+            self._batch = internals.training_batch(self._trainer)
 
     def warn(self) -> None:
         """Call it when the batch's hooks are through."""
         for metric, updates in self._updates.items():
-            # A submodule that stays in eval mode has been frozen.
-            switched = any(module.training or module is self._model for module in updates.switched)
-            computed = updates.from_empty and updates.outside_step and metric._last is not updates.last_result
-            if (len(updates.rows) > 1) + switched + computed < 2:
-                continue
-            if not any(_are_one_batch(updates.rows, size, switched) for size in _sizes(self._batch)):
+            if self._is_own_loop(metric, updates):
                 warn(
-                    f"{metric._known_as()}: within one training batch it got {sum(updates.rows)} rows that seem to "
-                    "come from an evaluation loop of your own. Every row counts there, so a sampler's padding does, "
-                    "and so do samples that several ranks evaluate. Loop over em.track(loader, metric), or pass "
-                    "index= to update."
+                    f"{metric._known_as()}: within one of Lightning's batches it got {sum(updates.rows)} rows that "
+                    "seem to come from an evaluation loop of your own. That loop's padding counts, and so does each "
+                    "rank's copy of a sample. Loop over em.track(loader, metric), or pass index= to update."
                 )
+
+    def _is_own_loop(self, metric: ExactMetric, updates: _Updates) -> bool:
+        rows = updates.rows
+        # A submodule that stays in eval mode has been frozen.
+        switched = any(module.training or module is self._model for module in updates.switched)
+        trained_on = updates.in_step and updates.with_gradients
+        computed = updates.from_empty and not trained_on and metric._last is not updates.last_result
+        in_hook = self._trainer.training and not updates.in_step
+        like_a_loader = len(rows) > 2 and len(set(rows[:-1])) == 1 and rows[-1] < rows[0]
+        suspect = (len(rows) > 1) + switched + computed >= 2 or (in_hook and like_a_loader)
+        return suspect and not any(_are_one_batch(rows, size, switched) for size in _sizes(self._batch))
 
 
 def _are_one_batch(rows: list[int], size: int, switched: bool) -> bool:
-    """Whether updates of these lengths may be a batch of `size`: in pieces, filtered, in two views, or by sample."""
-    filtered = len(rows) == 1 and rows[0] < size
-    return sum(rows) == size or filtered or rows == [size, size] or (len(rows) == size and not switched)
+    """Whether updates of these lengths may be a batch of `size`: in pieces, in two views, filtered, or by sample."""
+    if sum(rows) == size or rows == [size, size]:
+        return True
+    return (len(rows) == 1 and rows[0] < size) if switched else (sum(rows) < size or len(rows) == size)
 
 
 def _length(value: Any) -> int:

@@ -60,14 +60,16 @@ class Tracking:
             return
         self._reach(self._evaluation, number)
         self._evaluation.advance(batch)
+        own_loops = OwnLoops(self._trainer, batch)
         self._in_batch = self._left_early = True
         try:
-            with self._followers.listening(self._before_update):
+            with self._followers.listening(self._before_update, own_loops.before_update):
                 yield
             self._left_early = False  # Lightning takes a StopIteration from the step for the end of the loop
         finally:
             self._in_batch = False
             self._averaged.end_batch()
+        own_loops.warn()
 
     def _before_update(self, metric: ExactMetric, *_: Any) -> None:
         self._updated.add(metric)
@@ -96,7 +98,9 @@ class Tracking:
             self._close_cursor(evaluation)
         entries, sanity_checking = internals.uncomputed(self._trainer), self._trainer.sanity_checking
         # In a sanity check Lightning computes nothing for a single loader, but it resets what was logged for it.
-        logged = (not sanity_checking or len(evaluation.loaders) > 1) and self._agreement.settle(not sanity_checking)
+        logged = (not sanity_checking or len(evaluation.loaders) > 1) and self._agreement.settle(
+            compute=not sanity_checking
+        )
         updated = {member for metric in self._updated for member in metric._group.members()}
         self._shared.end_loader(number, evaluation.cursors[-1].origin, entries, updated)
         return logged
@@ -124,16 +128,15 @@ class Tracking:
         if not self._in_training_epoch:
             self._in_training_epoch = True
             self._followers.search()
-        own_loops = OwnLoops(self._trainer) if self._trainer.world_size > 1 else None
+        own_loops = OwnLoops(self._trainer)
         self._followers.follow(cursor := Cursor())
         try:
-            with self._followers.listening(own_loops.before_update if own_loops else None):
+            with self._followers.listening(own_loops.before_update):
                 yield
         finally:
             cursor.close(finished=True)
             self.close()  # on resuming, Lightning opens the validation loaders here without running them
-        if own_loops is not None:
-            own_loops.warn()
+        own_loops.warn()
 
     @contextmanager
     def end_training_epoch(self) -> Iterator[None]:
@@ -157,7 +160,7 @@ class Tracking:
 
     def after_epoch_hooks(self) -> None:
         self._in_epoch_hooks = False
-        self._agreement.settle()
+        self._agreement.settle(after_hooks=True)
 
     @contextmanager
     def reading_epoch_values(self) -> Iterator[None]:

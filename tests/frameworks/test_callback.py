@@ -174,3 +174,12 @@ def test_the_tuner_runs_loops_of_its_own(tmp_path):
 def test_a_pickle_of_the_first_release_loads_and_checkpoints_keep_their_key():
     callback = pickle.loads(b"cexactmetrics.lightning\nExactEvaluation\n)R.")
     assert callback.state_key == "ExactEvaluation"
+
+
+def test_copies_that_are_made_during_fit_are_not_tied_to_the_callback():
+    copies = []
+    model = module(Rows, on_train_epoch_end=lambda self: copies.append(copy.deepcopy(self.trainer.validate_loop)))
+    (fitter := trainer(devices=1, max_epochs=1)).fit(model, numbers(4), numbers(11))
+    assert copies[0].reset.func.__self__ is copies[0]
+    assert "on_train_epoch_end" not in vars(model)
+    assert "advance" not in vars(fitter.fit_loop.epoch_loop)

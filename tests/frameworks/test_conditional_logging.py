@@ -237,3 +237,20 @@ def test_a_metric_that_other_ranks_can_neither_find_nor_copy(pool):
         return trainer().validate(model, rows(), verbose=False)
 
     assert agreed(pool, run) == [RIGHT]
+
+
+def test_a_metrics_timeout_holds_for_a_rank_that_never_ends_its_loader(pool):
+    def run(rank):
+        def stall(self, *_):
+            if rank:
+                dist.barrier()  # until rank 0 has given up
+                raise KeyError
+
+        metrics = torch.nn.ModuleDict({"a": em.BinaryAccuracy(timeout=0.2)})
+        model = module(Domains, make=lambda self: metrics, on_validation_batch_end=stall)
+        with pytest.raises(KeyError if rank else em.SyncError, match=None if rank else "Only 1 of 2 ranks came"):
+            trainer().validate(model, rows(1))
+        if not rank:
+            dist.barrier()
+
+    pool.run(2, run)

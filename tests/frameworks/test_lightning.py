@@ -224,7 +224,18 @@ def test_a_fit_resumed_in_the_middle_of_an_epoch(pool, tmp_path):
     assert len(logged) >= 3
 
 
-@pytest.mark.parametrize("heading", ["Several loaders", "Queries and a gallery", "Predictions in dataset order"])
+@pytest.mark.parametrize(
+    "heading",
+    [
+        "Steps that filter their rows",
+        "Data that is sharded already",
+        "Conditional logging",
+        "A loop of your own",
+        "Several loaders",
+        "Queries and a gallery",
+        "Predictions in dataset order",
+    ],
+)
 def test_recipe(pool, heading):
     assert agreed(pool, lambda rank: run_recipe("lightning", heading)["trainer"].world_size) == 2
 
@@ -288,13 +299,17 @@ def test_a_query_loader_and_a_gallery_loader(pool):
 SPAWNING = """
 import lightning
 from torch.utils.data import DataLoader
+from exactmetrics.lightning import ExactEvaluation
 from tests.frameworks.modules import Classifier, one_process, samples, trainer
 
 class Model(Classifier, lightning.LightningModule):
-    pass
+    def validation_step(self, batch, batch_idx):
+        for piece in zip(batch[0].split(3), batch[1].split(3)):  # refused unless trim=True has reached the ranks
+            super().validation_step(piece, batch_idx)
 
 if __name__ == "__main__":
-    model, fitter = Model(), trainer(strategy="ddp_spawn", max_epochs=1)
+    model = Model()
+    fitter = trainer(strategy="ddp_spawn", max_epochs=1, callbacks=[ExactEvaluation(trim=True)], exact=False)
     fitter.fit(model, DataLoader(samples(25, seed=1), 4), DataLoader(samples(23), 4))
     print({name: fitter.callback_metrics[name].item() for name in ("acc", "ap")})
     print(one_process(model, samples(23)))

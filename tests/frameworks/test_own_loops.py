@@ -43,19 +43,21 @@ def fit(hook, action, **options):
         return self.weight * 1 if hook == "training_step" else None
 
     model = module(Model, **{"validation_step": lambda self, batch, batch_idx: None, hook: method})
-    trainer(**{"max_epochs": 1, **options}).fit(model, numbers(16), numbers(2))
+    trainer(**{"max_epochs": 1, **options}).fit(model, numbers(16), numbers(4))
     return model
 
 
 OUTSIDE = ["on_train_start", "on_train_epoch_start", "on_train_epoch_end", "on_validation_epoch_end", "on_train_end"]
 INSIDE = ["on_train_batch_start", "training_step", "on_before_optimizer_step", "on_train_batch_end"]
+INSIDE += ["on_validation_batch_end"]
 
 
 @pytest.mark.parametrize("hook", OUTSIDE + INSIDE)
 def test_a_loop_in_any_hook_is_loud_until_it_is_tracked(pool, hook):
     def run(rank):
-        with pytest.warns(em.InexactWarning, match=r"em.track\(loader, metric\)"):
+        with pytest.warns(em.InexactWarning) as caught:
             fit(hook, lambda self, *_: self.evaluate(False))
+        assert any("em.track(loader, metric)" in str(each.message) for each in caught)
         return set(fit(hook, lambda self, *_: self.evaluate(True, self)).values)
 
     assert agreed(pool, run) == {sum(range(23))}
@@ -71,15 +73,16 @@ def test_a_loop_under_eval_in_the_training_step(pool, switch, join):
     pool.run(2, run)
 
 
-def test_a_loop_under_eval_that_is_computed_later_and_rows_that_follow_training_rows(pool):
+@pytest.mark.parametrize("hook", ["training_step", "on_train_batch_end"])
+def test_a_loop_that_is_computed_later_and_rows_that_follow_training_rows(pool, hook):
     def loop(self, *_):
-        self.eval()
+        self.train(hook != "training_step")
         for rows in numbers(23, 5):
             self.total.update(rows, rows)
 
     def run(rank):
         with pytest.warns(em.InexactWarning, match="evaluation loop"):
-            fit("on_train_batch_end", loop)
+            fit(hook, loop)
         model = fit("training_step", lambda self, batch, _: self.total.update(batch, batch))
         model.total.update([1], [1])
         with pytest.warns(em.InexactWarning, match="nothing to say who they are"):
@@ -113,6 +116,10 @@ ORDINARY = {
     "a frozen teacher and three views": (frozen_teacher, 3),
     "the batch itself under eval": (running(pseudo_labels), 1),
     "two views": (running(lambda self, batch: [plain(self, batch), plain(self, batch)]), 2),
+    "some samples, one by one": (
+        lambda self, batch: [plain(self, rows.repeat(2)) for rows in (batch[:2], batch[2:3], batch[3:])],
+        2,
+    ),
     "tokens": (running(lambda self, batch: plain(self, batch.repeat(3))), 3),
     "sample by sample": (running(lambda self, batch: [plain(self, row.repeat(5)) for row in batch]), 5),
 }
