@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.identity.cursor import Placement, Samples
+from ..core.identity.cursor import Placement, Samples, landmarks
 from ..core.identity.hashing import MODULUS, mix
 from .layout import PADDING, Layout, as_ids, untrackable
 
@@ -19,7 +19,9 @@ class Block:
         before: the real samples of all earlier steps.
     """
 
-    def __init__(self, layout: Layout, items: list[Any], number: int, start: int, before: Samples) -> None:
+    def __init__(
+        self, layout: Layout, dataset_size: int, items: list[Any], number: int, start: int, before: Samples
+    ) -> None:
         self.start, self.stop = start, start + len(items)
         batched = layout.batch_size is not None
         self._ids = ids = as_ids(list(itertools.chain.from_iterable(items)) if batched else items)
@@ -36,6 +38,7 @@ class Block:
         self._ends: list[int] = ends.tolist()
         self._counts: list[int] = counts.cumsum()[ends].tolist()
         self._checksums: list[int] = checksums.cumsum()[ends].tolist()
+        self._with_landmark = set(batch[landmarks(ids, dataset_size)].tolist())
 
     def placement(self, step: int, trim: bool) -> Placement:
         at = step - self.start
@@ -43,11 +46,11 @@ class Block:
         ids, positions = self._ids[first:end], self._positions[first:end]
         checksum = (self._checksums[at + 1] - self._checksums[at]) % MODULUS
         if self._counts[at + 1] - self._counts[at] == end - first:
-            return Placement(ids, None, positions, checksum)
+            return Placement(ids, None, positions, checksum, at in self._with_landmark)
         real = np.flatnonzero(positions != PADDING)
         if trim and len(real):
-            return Placement(ids[real], None, positions[real], checksum)
-        return Placement(ids, real, positions[real], checksum)
+            return Placement(ids[real], None, positions[real], checksum, at in self._with_landmark)
+        return Placement(ids, real, positions[real], checksum, at in self._with_landmark)
 
     def rows_to_keep(self, step: int) -> list[int] | None:
         """The real rows of a batch that also has padding; None for any other batch."""

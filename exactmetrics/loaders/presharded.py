@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.identity.cursor import Cursor, Placement, Samples, Source
+from ..core.identity.cursor import Cursor, Placement, Samples, Source, landmarks
 from ..core.identity.hashing import MODULUS, checksum
 from ..errors import InputError
 from . import internals
@@ -57,7 +57,7 @@ class PreshardedPlan:
         count, total = self._handed
         positions = np.arange(count, count + size)
         ids = positions if ids is None else ids
-        placement = Placement(ids, None, positions, checksum(ids))
+        placement = Placement(ids, None, positions, checksum(ids), bool(landmarks(ids, self.source.size).any()))
         self._handed = count + size, (total + placement.checksum) % MODULUS
         return placement
 

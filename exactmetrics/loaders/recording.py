@@ -171,7 +171,8 @@ class Recording:
                 self._ahead.append(self._draw())
         before = self._blocks[-1].handed(self._placed) if self._blocks else (0, 0)
         try:
-            block = Block(layout, list(self._noted), self._first_yielded + self._placed, self._placed, before)
+            number = self._first_yielded + self._placed
+            block = Block(layout, self.stack.dataset_size, list(self._noted), number, self._placed, before)
         except (InputError, TypeError) as error:
             refusal = error if isinstance(error, InputError) else untrackable("its sampler mixes indices and batches")
             self._refuse(refusal)

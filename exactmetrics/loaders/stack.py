@@ -23,7 +23,7 @@ class SamplerStack:
     """
 
     def __init__(self, sampler: Any, dataset_size: int, listen: bool = True) -> None:
-        self.top, self._dataset_size = sampler, dataset_size
+        self.top, self.dataset_size = sampler, dataset_size
         self._wrappers: list[Any] = []  # from the bottom up
         while (kind := kind_of(sampler)) in WRAPPERS:
             self._wrappers.insert(0, sampler)
@@ -51,7 +51,7 @@ class SamplerStack:
             assert listing is not None
             # A sampler without a state of its own is run forward to the checkpoint, so the listing has all its items.
             unseen *= math.prod(wrapper.batch_size for wrapper in self._of_kind("BatchSampler")) * listing.stateful
-            layout = listed_layout(listing, self._dataset_size, unseen)
+            layout = listed_layout(listing, self.dataset_size, unseen)
         for wrapper in self._wrappers:
             layout = WRAPPERS[kind_of(wrapper)][1](wrapper, layout)
         return layout

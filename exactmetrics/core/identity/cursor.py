@@ -11,6 +11,7 @@ import numpy as np
 
 from ...distributed.transport import world_size
 from ...errors import InputError
+from .read_ahead import Lag
 
 Samples = tuple[int, int]  # a count of ids and their checksum
 # "last" is running, with the last batch in hand. Once a metric has taken that batch, the pass is finished.
@@ -48,11 +49,18 @@ class Placement(NamedTuple):
     real: np.ndarray | None  # the rows that are not padding; None if all are real
     positions: np.ndarray  # of the real rows, in the order in which the sampler would feed one process
     checksum: int  # of `ids`
+    has_landmark: bool  # whether `landmarks` marks any of the indices
 
     @property
     def ids(self) -> np.ndarray:
         """The indices of the real rows."""
         return self.indices if self.real is None else self.indices[self.real]
+
+
+def landmarks(indices: np.ndarray, dataset_size: int) -> np.ndarray:
+    """Marks a few samples, spread over the dataset, by which a second pass is recognised in any order."""
+    stride = dataset_size // _LANDMARKS + 1 if dataset_size >= 0 else 2**62
+    return indices // stride * stride == indices  # NumPy divides several times as fast as it takes a remainder
 
 
 class Plan(Protocol):
@@ -134,6 +142,7 @@ class Cursor:
         self.running = True
         self.replicated = False  # whether other ranks may hold the same shard; known with the plan
         self.has_landmark = False  # whether the batch in hand has one; known with its placement
+        self.lag = Lag()
         self._plan: Plan | None = None
         self._find_fault = collate_fault
         self._fault: str | None = None
@@ -142,8 +151,10 @@ class Cursor:
 
     def advance(self, batch: Any, last: bool = False) -> None:
         """Moves on to `batch`. Say `last` where it is known, since some loops never ask beyond their last batch."""
-        if self._plan is not None and self._placement is None:
-            self.origin.handed = self._plan.handed(self.step + 1)
+        if self._placement is None and self.step >= 0:
+            self.lag.note_missed_batch(self.step)
+            if self._plan is not None:
+                self.origin.handed = self._plan.handed(self.step + 1)
         self.step, self.batch, self._placement = self.step + 1, batch, None
         self.origin.steps, self.origin.status = self.step + 1, "last" if last else "running"
 
@@ -174,7 +185,7 @@ class Cursor:
             origin.handed = plan.handed(self.step + 1)
             if origin.status == "last":
                 origin.status = "finished"
-            self.has_landmark = bool(self.landmarks(placement.indices).any())
+            self.has_landmark = placement.has_landmark
             notable = placement.real is not None or self.replicated or self.has_landmark
             self._plain = None if notable else (len(placement.indices), placement.checksum)
             self._placement = placement
@@ -187,9 +198,7 @@ class Cursor:
         return self._plain
 
     def landmarks(self, indices: np.ndarray) -> np.ndarray:
-        """Marks a few samples, spread over the dataset, by which a second pass is recognised in any order."""
-        size = self.plan.source.size
-        return indices % (size // _LANDMARKS + 1 if size >= 0 else 2**62) == 0
+        return landmarks(indices, self.plan.source.size)
 
     def collate_fault(self) -> str | None:
         if self._find_fault is not None:

@@ -46,8 +46,9 @@ _WARNINGS = {
         "gathering them first, and pass presharded=True only if the ranks' loaders hold different samples."
     ),
     Mark.READ_AHEAD: (
-        "The first batch got no update and the last got two, so something is reading ahead of the loop, such as a "
-        "prefetcher, and real samples may have been taken for padding. Loop over em.track(...) itself, or pass index=."
+        "Updates came after the loader had moved on from their batch, so something is reading ahead of the loop, such "
+        "as a prefetcher. Rows may have been taken for other samples, or for padding. Loop over em.track(...) itself, "
+        "or pass index=."
     ),
 }
 

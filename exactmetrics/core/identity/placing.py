@@ -53,6 +53,10 @@ def tracked_stream(state: State, batch: Batch, cursor: Cursor, needs_ids: bool) 
     if owner is None and held is not None and held.step == step:
         padding = 0  # the batch's first update has counted it
     covered = all(stream.step != step for stream in feed)
+    if cursor.lag.is_shown_by(
+        step, not covered, cursor.origin.status == "finished", cursor.plan.padded or bool(batch.columns)
+    ):
+        marks.add(Mark.READ_AHEAD)
     counts = (len(placement.positions), placement.checksum) if covered else (0, 0)
     stream = StreamState(
         0, 0, {}, *counts, step, "tracked", key, padding, (), (), frozenset(marks), "", cursor.origin, fed
@@ -132,11 +136,11 @@ def _owners(batch: Batch, cursor: Cursor, placement: Placement, needs_ids: bool)
             )
         return np.arange(size) if batch.owner is None else batch.owner
     if needs_ids or (drops_by_row and not _is_scalar(batch)):
-        raise _refusal(batch.size, size, fault, needs_ids, cursor.origin.began_late)
+        raise _refusal(batch.size, size, fault, needs_ids, cursor.lag.has_missed_a_batch)
     return None
 
 
-def _refusal(rows: int, size: int, fault: str | None, needs_ids: bool, began_late: bool) -> InputError:
+def _refusal(rows: int, size: int, fault: str | None, needs_ids: bool, missed_batch: bool) -> InputError:
     owner = "pass owner=, the position in the batch of each row's sample"
     if fault is not None:
         cause, fix = f"The rows of this loader cannot be tracked: {fault}", "pass index= with ids from the batch itself"
@@ -148,8 +152,8 @@ def _refusal(rows: int, size: int, fault: str | None, needs_ids: bool, began_lat
         message = f"{cause}, so the sampler's padding cannot be told from the samples. {_USE_TRIM}; or {fix}."
     if fault is None and rows > size and rows % size == 0 and rows // size == world_size():
         message += " Do not gather other ranks' rows first."
-    if fault is None and began_late:
-        message += " The first batch got no update: if a prefetcher is reading ahead of the loop, remove that instead."
+    if fault is None and missed_batch:
+        message += " A batch got no update: if a prefetcher is reading ahead of the loop, remove that instead."
     return InputError(message)
 
 
@@ -175,12 +179,9 @@ def _first_marks(state: State, batch: Batch, cursor: Cursor, key: Stream, feed: 
         and stream.key[1] == key[1]
         and not (roles and stream.probes and roles.isdisjoint(stream.probes[0].roles))
     ]
-    lagging = origin.began_late and origin.status == "finished" and key[2] == 1 and cursor.plan.padded
     found = {
         Mark.PARTIAL: any(stream.origin is origin and Mark.PARTIAL in stream.marks for stream in streams),
         Mark.REPEATED: any(origin.repeats(stream.origin) for stream in earlier),
-        # The late updates of a prefetcher make up exactly for the batch that it missed.
-        Mark.READ_AHEAD: lagging and batch.owner is None and len(feed) == 1 and feed[0].samples > batch.size,
     }
     return {mark for mark, holds in found.items() if holds}
 
