@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from torch.utils.data import BatchSampler, DistributedSampler
 
 from ..core.identity.cursor import Cursor, Placement, Samples, Source, landmarks
 from ..core.identity.hashing import MODULUS, checksum
@@ -38,7 +39,7 @@ class PreshardedPlan:
             )
         plain = internals.plain_loader(loader)
         size = length(getattr(plain, "dataset", None))
-        self.source = Source(size, 0, (), max(size, 0), None, False, presharded=True)
+        self.source = Source(size, 0, (), _dropped(plain), None, False, presharded=True)
         self._recording = recording if getattr(plain, "in_order", True) else None
         self._cursor, self._batch_size = cursor, getattr(plain, "batch_size", None)
         self._handed: Samples = (0, 0)
@@ -64,6 +65,19 @@ class PreshardedPlan:
     def handed(self, steps: int) -> Samples:
         """Counts only the batches that got an update: there is no total to check them against."""
         return self._handed
+
+
+def _dropped(loader: Any) -> int:
+    """How many samples `drop_last` leaves out; -1 if unknown, as for a stream, whose workers each drop their rest."""
+    batches = getattr(loader, "batch_sampler", None)
+    sampler: Any = getattr(batches, "sampler", None)
+    if isinstance(sampler, DistributedSampler) and sampler.drop_last and length(sampler.dataset) % sampler.num_replicas:
+        return -1
+    if not getattr(batches, "drop_last", False):
+        return 0
+    if not isinstance(batches, BatchSampler) or sampler is None:
+        return -1
+    return length(sampler) % batches.batch_size if length(sampler) >= 0 else -(batches.batch_size > 1)
 
 
 def _pads(recording: Recording) -> bool:

@@ -13,6 +13,10 @@ from .marks import Mark
 from .replicas import check_disjoint, were_gathered, without_replicas, without_stragglers
 from .reports import PassReport, Report
 
+_RESUMED = (
+    "The loader resumed from a checkpoint: restore the metric from the same moment, with snapshot() and restore()."
+)
+
 
 def judge(
     passes: list[tuple[int, int, PassReport]], reports: list[Report], whole_job: bool, keep_first: bool
@@ -90,8 +94,15 @@ def _uneven_progress(origins: list[tuple[int, PassReport]]) -> str | None:
 def _check_complete(first: Source, origins: list[PassReport], verdict: Verdict) -> int | None:
     """Compares the samples that the loaders handed out with those of one process, and returns how many those are."""
     if first.presharded:
+        verdict.warnings += _lost_from_presharded([origin for origin in origins if origin.source])
         return None
-    placed = [origin for origin in origins if origin.source and origin.source.dataset == first.dataset]
+    known = [origin for origin in origins if origin.source and origin.source.rows]
+    placed = [origin for origin in known if origin.source and origin.source.dataset == first.dataset]
+    if len(placed) < len(known):
+        verdict.warnings.append(
+            "A rank that brought no rows tracks another dataset than the others, so it is not known whether samples "
+            "are missing. If each rank holds its own samples, pass presharded=True to track() or ExactEvaluation()."
+        )
     stretches = grouped(placed, lambda origin: (origin.source, origin.start))
     seen = union(max(origin.handed for origin in same) for same in stretches.values())
     expected = _one_process(list(dict.fromkeys(source for source, _ in stretches)), seen, verdict)
@@ -100,13 +111,23 @@ def _check_complete(first: Source, origins: list[PassReport], verdict: Verdict) 
     start = max(origin.start for origin in placed)
     if seen[0] < expected[0] and all(origin.status == "finished" for origin in origins if origin.start == start):
         cause = (
-            "The loader resumed from a checkpoint: restore the metric from the same moment, with snapshot() and "
-            "restore()."
+            _RESUMED
             if start
             else "Look for drop_last=True, or a loader that is sharded twice or for more ranks than compute together."
         )
         verdict.warnings.append(f"The loop finished with {seen[0]} of the sampler's {expected[0]} samples. {cause}")
     return expected[0]
+
+
+def _lost_from_presharded(origins: list[PassReport]) -> list[str]:
+    """Nothing says how many samples there should be, but two ways to lose some are known."""
+    if all(origin.start for origin in origins):
+        return [f"The loop began in the middle of a pass, so the samples before are missing. {_RESUMED}"]
+    if any(origin.status == "finished" and origin.source and origin.source.rows for origin in origins):
+        return [
+            "The loop finished with drop_last=True, which leaves out a last batch that is not full. Keep that batch."
+        ]
+    return []
 
 
 def _one_process(sources: list[Source], seen: Samples, verdict: Verdict) -> tuple[int, int | None]:

@@ -30,7 +30,9 @@ class Source(NamedTuple):
     rows: int  # how many samples the sampler gives: to the whole job if `shard` is known, else to this rank
     checksum: int | None  # of their ids; None stands for that of range(rows), which may be too long to work out
     random: bool  # whether the sampler draws its samples at random
-    presharded: bool = False  # the user's word that no other rank has these samples; then only `size` matters
+    # The user's word that no other rank has these samples. `rows` is then how many of them `drop_last` leaves out, or
+    # -1 if that is not known.
+    presharded: bool = False
 
     @property
     def shards(self) -> int:
@@ -163,7 +165,7 @@ class Cursor:
         if not self.running:
             return
         self.running, self.batch = False, None
-        if finished and self.draw is not None and self.step >= 0:
+        if finished and self.draw is not None:
             with suppress(InputError):  # a loader that cannot be placed is no fault if no update relied on it
                 self.origin.handed = self.plan.handed(self.step + 1)
         self.origin.status = "finished" if finished or self.origin.status == "finished" else "left"

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...distributed.transport import world_size
 from ...errors import InputError
 from ...kernels.arrays import host
+from ...kernels.dispatch import accelerator_of
 from ..state import columns
 from ..state.batch import Batch
 from ..state.columns import ID, POSITION, ROLE, SUBROW
@@ -25,7 +26,7 @@ from .reordering import is_shuffled_field
 from .scalars import Scalars
 
 _USE_TRIM = "Pass trim=True to track() or ExactEvaluation(), which takes the padding out before a batch is loaded"
-_CHECKED_STEPS = 3  # in which the order of the rows is compared with the batch's own
+_CHECKED_STEPS = 3  # in which the order of rows on an accelerator is compared with the batch's own, which waits
 
 
 def tracked_stream(state: State, batch: Batch, cursor: Cursor, needs_ids: bool) -> tuple[State, StreamState | None]:
@@ -45,7 +46,12 @@ def tracked_stream(state: State, batch: Batch, cursor: Cursor, needs_ids: bool) 
         marks.add(Mark.VECTORS)
     elif batch.given == "number" and owner is None:
         marks.add(Mark.NUMBERS)
-    checks_order = needs_ids and owner is not None and batch.owner is None and step < _CHECKED_STEPS
+    checks_order = (
+        needs_ids
+        and owner is not None
+        and batch.owner is None
+        and (step < _CHECKED_STEPS or accelerator_of(batch.columns.values()) is None)
+    )
     if checks_order and is_shuffled_field(batch.columns.values(), cursor.batch):
         marks.add(Mark.SHUFFLED)
 
@@ -213,7 +219,9 @@ def _probes(
     if rows_before >= FIRST_ROWS and not cursor.has_landmark and placement.real is None:
         return ()
     ids = np.full(batch.size, NO_ID) if owner is None else placement.indices[owner]
-    if owner is not None and batch.owner is not None:
+    if cursor.plan.source.presharded and batch.size == len(placement.indices) and batch.owner is None:
+        ids = placement.indices  # they hold on this rank only
+    elif owner is not None and batch.owner is not None:
         ids = np.where(batch.subrows() == 0, ids, NO_ID)
     by_position = cursor.plan.padded and not cursor.plan.trimmed and owner is not None and batch.owner is None
     padding = 0 if placement.real is None else int(np.setdiff1d(np.arange(len(placement.indices)), placement.real)[0])

@@ -55,7 +55,7 @@ def rows_to_note(
 class Hints(NamedTuple):
     """The little of its probes that a stream's report carries."""
 
-    first: Row | None = None  # the stream's first row, which padding repeats
+    first: Row | None = None  # the stream's first row, which padding repeats; if presharded, the row of the index 0
     padding: Row | None = None  # the row that was dropped as padding
     content: int = 0  # rows without ids: a hash of the first ones
     variety: int = 0  # of those rows: 0 if all are alike, 2 if too varied to agree by chance, else 1
@@ -68,10 +68,13 @@ class Hints(NamedTuple):
             padding = next((_short(probe.rows()[probe.padding]) for probe in probes if probe.kind == "mixed"), None)
             return cls(_short(probes[0].rows()[0]), padding)
         rows = [row[1:] for probe in probes if probe.kind != "landmarks" for row in probe.rows()]
+        opening = [
+            row[1:] for probe in probes[:2] if probe is probes[0] or probe.kind == "spread" for row in probe.rows()
+        ]
+        rows = opening if _are_telling(opening) else rows
         content = int.from_bytes(hashlib.blake2b(repr(rows).encode(), digest_size=4).digest(), "little")
-        distinct = {number for _, number in rows}
-        telling = sum(map(is_telling, distinct)) > 1 or sum(not number.is_integer() for number in distinct) >= 8
-        return cls(None, None, content, 2 if telling else int(len(set(rows)) > 1))
+        zero = next((_short(row) for probe in probes if 0 in probe.ids for row in probe.rows() if row[0] == 0), None)
+        return cls(zero, None, content, 2 if _are_telling(rows) else int(len(set(rows)) > 1))
 
 
 class Noted(NamedTuple):
@@ -98,6 +101,11 @@ def is_telling(number: float) -> bool:
     """Whether a fingerprint has so many digits that another row is unlikely to have it by chance."""
     binary = np.frexp(number)[0] * 2**12
     return abs(number - round(number, 3)) > 3e-7 * abs(number) and binary != round(binary)
+
+
+def _are_telling(rows: list[tuple[int, float]]) -> bool:
+    distinct = {number for _, number in rows}
+    return sum(map(is_telling, distinct)) > 1 or sum(not number.is_integer() for number in distinct) >= 8
 
 
 def _short(row: Row) -> Row:

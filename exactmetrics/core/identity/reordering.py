@@ -18,14 +18,20 @@ _LARGEST = 2**16  # elements; the smaller fields of a batch tell as much
 
 def is_shuffled_field(kept: Iterable[Column], batch: Any) -> bool:
     """Whether a column has the rows of a field of `batch` in another order, and those of no field in their own."""
-    fields = [host(digest(field)) for _, field in leaves(batch, _is_strings) if _is_telling(field)]
+    fields = [field for _, field in leaves(batch, _is_strings) if _is_telling(field)]
     for column in filter(_is_telling, kept):
+        if not (alike := [host(digest(field)) for field in fields if _form(field) == _form(column)]):
+            continue
         rows = host(digest(column))
         few = len(np.unique(rows)) < (_FEWEST_INTEGERS if _is_whole(column) else 2)
-        matches = [] if few else [field for field in fields if np.array_equal(np.sort(field), np.sort(rows))]
+        matches = [] if few else [field for field in alike if np.array_equal(np.sort(field), np.sort(rows))]
         if matches and not any(np.array_equal(field, rows) for field in matches):
             return True
     return False
+
+
+def _form(column: Column) -> tuple[int, int]:
+    return len(column), column.numel() if isinstance(column, Tensor) else -1
 
 
 def _is_whole(column: Column) -> bool:
@@ -39,4 +45,5 @@ def _is_strings(value: Any) -> bool:
 def _is_telling(field: Any) -> bool:
     if not isinstance(field, Tensor):
         return _is_strings(field)
-    return field.layout == torch.strided and not field.is_nested and field.ndim > 0 and field.numel() <= _LARGEST
+    dense = field.layout == torch.strided and not field.is_nested
+    return dense and field.ndim > 0 and field.numel() <= _LARGEST

@@ -7,6 +7,7 @@ from ...errors import CoverageError
 from .feeds import Feed, Verdict, grouped, overlap_error, union
 from .fingerprints import disagreement
 from .marks import Mark
+from .probes import is_telling
 
 
 def without_replicas(feeds: list[Feed], keep_first: bool, verdict: Verdict) -> list[Feed]:
@@ -62,17 +63,21 @@ def check_disjoint(feeds: list[Feed]) -> None:
 def were_gathered(feeds: list[Feed]) -> bool:
     """Whether ranks that should hold different samples brought the same rows."""
     streams = [stream for feed in feeds for stream in feed.streams if not stream.has_ids and stream.hints.variety]
-    whole_job, padding = (
-        sum(feed.covered[0] for feed in feeds),
+    alike = list(grouped(streams, lambda stream: stream.hints.content).values())
+    if feeds[0].source.presharded:
+        # Ranks that shuffle one dataset differently still agree in its first sample.
+        hints = [(feed.source.size, stream.hints.first) for feed in feeds for stream in feed.streams]
+        firsts = [(size, *first) for size, first in hints if first and is_telling(first[2])]
+        telling = [[stream.samples for stream in same] for same in alike if same[0].hints.variety == 2]
+        return len(set(firsts)) < len(firsts) or any(len(set(sizes)) < len(sizes) for sizes in telling)
+    if len(alike) != 1 or len(streams) < 2:
+        return False
+    # Rows can begin alike, as the tokens of a shared prompt do, so their numbers must fit too.
+    sizes, padding = (
+        [stream.samples for stream in streams],
         sum(each.padding for feed in feeds for each in feed.streams),
     )
-    for same in grouped(streams, lambda stream: stream.hints.content).values():
-        sizes = [stream.samples for stream in same]
-        # Rows can begin alike, as the tokens of a shared prompt do, so their numbers must fit too.
-        if same[0].hints.variety == 2:
-            fits = padding > 0 or len(set(sizes)) == 1
-        else:
-            fits = len(same) == len(feeds) and whole_job <= max(sizes) <= whole_job + padding
-        if len(same) > 1 and fits:
-            return True
-    return False
+    whole_job = sum(feed.covered[0] for feed in feeds)
+    if whole_job <= max(sizes) <= whole_job + padding:
+        return len(streams) == len(feeds) or streams[0].hints.variety == 2
+    return streams[0].hints.variety == 2 and len(set(sizes)) == 1 and sizes[0] > whole_job
