@@ -1,8 +1,7 @@
 """How the rows of one pass on this rank relate to those of one process: the result of a sampler's rule."""
 
-from array import array
+import struct
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,16 +56,25 @@ def is_batch(item: Any) -> bool:
     return isinstance(item, (list, tuple, range)) or getattr(item, "ndim", 0) > 0
 
 
+def packed(indices: Any) -> bytes:
+    """The indices as 64-bit integers. This is three times as fast as making an array of a list."""
+    if type(indices) is not list and hasattr(indices, "tolist"):
+        indices = indices.tolist()
+    try:
+        return struct.pack(f"{len(indices)}q", *indices)
+    except (struct.error, TypeError):
+        key = next((each for each in indices if not isinstance(each, (int, np.integer))), indices[0])
+        raise untrackable(f"its sampler gives keys such as {key!r}, not integers") from None
+
+
+def unpacked(indices: bytes) -> np.ndarray:
+    return np.frombuffer(indices, np.int64)
+
+
 def as_ids(indices: Sequence[Any]) -> np.ndarray:
-    if type(indices) is list and indices and type(indices[0]) is int:
-        with suppress(TypeError, OverflowError):  # twice as fast as NumPy, which first works out the type
-            return np.frombuffer(array("q", indices), np.int64)
-    with suppress(ValueError, TypeError):
-        ids = np.asarray(indices)
-        if not len(indices) or (ids.dtype.kind in "iu" and ids.ndim == 1):
-            return ids.astype(np.int64, copy=False)
-    raise untrackable(f"its sampler gives keys such as {indices[0]!r}, not integers")
+    return unpacked(b"".join(packed(indices[start : start + CHUNK]) for start in range(0, len(indices), CHUNK)))
 
 
-def checksum_in_chunks(indices: Sequence[Any]) -> int:
-    return sum(checksum(as_ids(indices[start : start + CHUNK])) for start in range(0, len(indices), CHUNK)) % MODULUS
+def checksum_in_chunks(indices: Any) -> int:
+    chunks = (indices[start : start + CHUNK] for start in range(0, len(indices), CHUNK))
+    return sum(checksum(chunk if isinstance(chunk, np.ndarray) else as_ids(chunk)) for chunk in chunks) % MODULUS

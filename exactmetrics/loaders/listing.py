@@ -12,7 +12,7 @@ from .layout import is_batch, untrackable
 from .stand_in import StandIn, StatefulIterator, is_stateful
 
 MOST_ROWS = 10**8
-_MOST_UNANNOUNCED = 2**24  # beyond the length that a sampler states, if any
+_MOST_UNSTATED = 2**24  # rows beyond the length that a sampler states, if any
 
 
 def check_listable(sampler: Any, rows: int) -> None:
@@ -54,7 +54,8 @@ class Listing:
         self.sampler, self.iterator = sampler, iter(sampler)
         self.stateful = is_stateful(sampler) or is_stateful(self.iterator)
         self.too_long = False
-        self._spare = _MOST_UNANNOUNCED if dataset_size < 0 else min(2**20 + 16 * dataset_size, _MOST_UNANNOUNCED)
+        self._stated_rows = 0  # what the sampler's length suggests, if its batches are all like the first
+        self._most_rows = _MOST_UNSTATED if dataset_size < 0 else min(2**20 + 16 * dataset_size, _MOST_UNSTATED)
         self._items: list[Any] = []
         self._rows = 0
         self._ahead: list[Any] | None = None  # what `read` drew
@@ -63,14 +64,15 @@ class Listing:
 
     def give(self) -> Iterator[Any]:
         """The items, for the loader."""
-        most_rows = None
         for item in self.iterator:
-            if not self.too_long:
+            if not self._rows:
+                self._stated_rows = max(length(self.sampler), 0) * _rows_in(item)
+                self._most_rows = min(self._stated_rows + self._most_rows, MOST_ROWS)
+            self._rows += 1 if type(item) is int else _rows_in(item)
+            if self._rows > self._most_rows or self._stated_rows > MOST_ROWS:
+                self.too_long, self._items = True, []
+            else:
                 self._items.append(_copy(item))
-                self._rows += 1 if type(item) is int else _rows_in(item)
-                most_rows = most_rows or self._most_rows()
-                if self._rows > most_rows:
-                    self.too_long, self._items = True, []
             yield _copy(item)
             if self._ahead is not None:
                 break
@@ -90,8 +92,8 @@ class Listing:
 
     def read(self) -> list[Any]:
         """All the items of the pass. Call it once, after the loader has asked for the first."""
-        check_listable(self.sampler, self._stated_rows())
-        most_rows = self._most_rows()
+        check_listable(self.sampler, self._stated_rows)
+        most_rows = self._most_rows
         if not self._ended and not self.too_long:
             self._ahead = []
             self._read_ahead(self._ahead, most_rows)
@@ -115,13 +117,6 @@ class Listing:
             ahead.extend(rest)
             self._rows += len(ahead)
         self._ended = len(self._items) + len(ahead) < most
-
-    def _stated_rows(self) -> int:
-        """What the sampler's length suggests, if its batches are all like the first."""
-        return max(length(self.sampler), 0) * (_rows_in(self._items[0]) if self._items else 1)
-
-    def _most_rows(self) -> int:
-        return min(self._stated_rows() + self._spare, MOST_ROWS)
 
     def _note_state(self) -> None:
         if self.stateful:

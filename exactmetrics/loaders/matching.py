@@ -11,7 +11,7 @@ from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSa
 
 from . import internals
 from .indexed import length
-from .layout import PADDING, Layout, as_ids, checksum_in_chunks, is_batch, untrackable
+from .layout import PADDING, Layout, as_ids, checksum_in_chunks, is_batch, packed, unpacked, untrackable
 from .listing import Listing, check_listable
 from .randomness import untouched_random_state
 
@@ -28,7 +28,7 @@ def listed_layout(listing: Listing, dataset_size: int, unseen: int) -> Layout:
     check_listable(sampler, length(getattr(sharder, "dataset", None)))
     items = listing.read()
     batched = bool(items) and is_batch(items[0])
-    ids = as_ids(list(itertools.chain.from_iterable(items)) if batched else items)
+    ids = unpacked(b"".join(map(packed, items))) if batched else as_ids(items)
     sizes = np.array([len(batch) for batch in items]) if batched else None
 
     for order in () if sharder is None else _orders(sharder):
@@ -57,7 +57,7 @@ def _layout(positions: np.ndarray, sizes: np.ndarray | None, unseen: int, order:
         batch = np.minimum(item - unseen, len(starts) - 2)
         return table[np.where(starts[batch] + row < starts[batch + 1], starts[batch] + row, -1)]
 
-    layout = Layout(look_up, unseen + len(positions), len(order), checksum_in_chunks(order), order=order)  # type: ignore[arg-type]
+    layout = Layout(look_up, unseen + len(positions), len(order), checksum_in_chunks(order), order=order)
     if sizes is None:
         return layout
     return layout._replace(items=unseen + len(sizes), batch_size=0, last_size=int(sizes[-1]))

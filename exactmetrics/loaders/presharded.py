@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from ..core.identity.hashing import MODULUS, checksum
 from ..errors import InputError
 from . import internals
 from .indexed import length
-from .layout import as_ids, is_batch
 from .recording import Recording
 
 _DEPTH = 4
@@ -45,16 +43,9 @@ class PreshardedPlan:
         self._handed: Samples = (0, 0)
 
     def __getitem__(self, step: int) -> Placement:
-        item = None if self._recording is None else self._recording.item(step)
-        ids = None
-        if item is None:
-            cursor = self._cursor()
-            size = samples_in(cursor and cursor.batch, self._batch_size)
-        else:
-            indices = item if is_batch(item) else [item]
-            size = len(indices)
-            with suppress(InputError):  # keys that are not integers
-                ids = as_ids(indices)
+        ids = None if self._recording is None else self._recording.indices(step)
+        cursor = self._cursor()
+        size = samples_in(cursor and cursor.batch, self._batch_size) if ids is None else len(ids)
         count, total = self._handed
         positions = np.arange(count, count + size)
         ids = positions if ids is None else ids

@@ -6,16 +6,19 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from ..core.identity.cursor import Cursor
 from ..errors import InputError
 from . import internals
 from .blocks import Block
 from .indexed import length
-from .layout import Layout, is_batch, untrackable
+from .layout import Layout, is_batch, packed, unpacked
 from .stack import SamplerStack
 from .stand_in import StandIn, StatefulIterator, is_stateful
 
-_BLOCK_ROWS = 4096
+_BLOCK_BYTES = 2**16  # of packed indices
+_BYTES_PER_BATCH = 64  # so that a block of small batches is not too long
 
 
 class Recorder(StandIn):
@@ -25,27 +28,27 @@ class Recorder(StandIn):
         latest: the pass that last began to give items. When a first batch has just come, that is its pass.
     """
 
-    __slots__ = ("_loader", "_options", "_top", "latest")
+    __slots__ = ("_loader", "_top", "latest", "options")
 
     def __init__(self, sampler: Any, loader: Any, trim: bool, presharded: bool) -> None:
         self.original = self._top = sampler
-        self._loader, self._options = loader, (trim, presharded)
+        self._loader, self.options = loader, (trim, presharded)
         self.latest: Recording | None = None
 
     def __iter__(self) -> Iterator[Any]:
         if self._loader is None:
             self._top = self.original
             return iter(self.original)
-        recording = Recording(self, self._loader, *self._options)
+        recording = Recording(self, self._loader, *self.options)
         self._top = recording.stack.top
         return StatefulIterator(recording, recording.iterator) if is_stateful(recording.iterator) else recording
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._top if name == "state_dict" else self.original, name)
 
-    @property
-    def recording(self) -> bool:
-        return self._loader is not None
+    def note_first_item(self, recording: "Recording") -> None:
+        if self._loader is not None:
+            self.latest = recording
 
     def stop(self) -> None:
         """Passes that have begun go on. Later ones are left alone."""
@@ -77,8 +80,8 @@ class Recording:
         self.start = self._first_yielded + self.stack.skipped
 
         self._ahead: deque[Any] = deque()  # drawn, and not yet given to the loader
-        self._noted: deque[Any] = deque()  # drawn, and not yet in a block
-        self._noted_rows = 0
+        self._noted: deque[bytes] = deque()  # the packed indices of items that are drawn, and not yet in a block
+        self._noted_bytes = 0
         self._placed = 0  # the step of the first noted item
         self._blocks: deque[Block] = deque()
         self._layout: Layout | None = None
@@ -90,18 +93,23 @@ class Recording:
     def __next__(self) -> Any:
         with self._lock:
             if self._recorder is not None:
-                self._recorder.latest, self._recorder = self if self._recorder.recording else None, None
+                self._recorder.note_first_item(self)
+                self._recorder = None
             item = self._ahead.popleft() if self._ahead else self._draw()
             self._given += 1
-            if self._noted_rows > 2 * _BLOCK_ROWS:  # no update has asked for these batches
+            if self._noted_bytes > 2 * _BLOCK_BYTES:  # no update has asked for these batches
                 self._let_go()
             return self._trimmed(item) if self._trims else item
 
     def _draw(self) -> Any:
         item = next(self.iterator)
         if self._drawn >= self._first_yielded and self._refusal is None:
-            self._noted.append(item.copy() if type(item) is list else item)
-            self._noted_rows += _cost(item)
+            try:
+                indices = packed(item if type(item) is list or is_batch(item) else [item])
+                self._noted.append(indices)
+                self._noted_bytes += len(indices) + _BYTES_PER_BATCH
+            except InputError as error:
+                self._refuse(error)
         self._drawn += 1
         return item
 
@@ -131,14 +139,14 @@ class Recording:
 
     def _forget_items_before(self, step: int) -> None:
         while self._noted and self._placed < step:
-            self._noted_rows -= _cost(self._noted.popleft())
+            self._noted_bytes -= len(self._noted.popleft()) + _BYTES_PER_BATCH
             self._placed += 1
 
-    def item(self, step: int) -> Any:
+    def indices(self, step: int) -> np.ndarray | None:
         """What the sampler gave for a step, or None if that is not known. Only for presharded passes."""
         with self._lock:
             self._forget_items_before(step)
-            return self._noted[0] if self._noted and self._placed == step else None
+            return unpacked(self._noted[0]) if self._noted and self._placed == step else None
 
     def layout(self) -> Layout:
         """Lists the sampler, if it has no known rule. Raises `InputError` if its rows cannot be placed."""
@@ -153,7 +161,7 @@ class Recording:
             return self._layout
 
     def _refuse(self, error: InputError) -> None:
-        self._refusal, self._noted_rows = str(error), 0
+        self._refusal, self._noted_bytes = str(error), 0
         self._noted.clear()
 
     def block(self, step: int) -> Block | None:
@@ -167,23 +175,18 @@ class Recording:
     def _add_block(self, layout: Layout) -> None:
         # The last two batches are left to the loader, since a sampler may act on reaching its end.
         with suppress(StopIteration):
-            while self._may_draw_ahead and self._noted_rows < _BLOCK_ROWS and self._drawn < layout.items - 2:
+            while self._may_draw_ahead and self._noted_bytes < _BLOCK_BYTES and self._drawn < layout.items - 2:
                 self._ahead.append(self._draw())
+        self.layout()  # raises if what was just drawn has been refused
         before = self._blocks[-1].handed(self._placed) if self._blocks else (0, 0)
         try:
             number = self._first_yielded + self._placed
             block = Block(layout, self.stack.dataset_size, list(self._noted), number, self._placed, before)
-        except (InputError, TypeError) as error:
-            refusal = error if isinstance(error, InputError) else untrackable("its sampler mixes indices and batches")
-            self._refuse(refusal)
-            raise refusal from None
+        except InputError as error:
+            self._refuse(error)
+            raise
         self._noted.clear()
-        self._noted_rows, self._placed = 0, block.stop
+        self._noted_bytes, self._placed = 0, block.stop
         while self._blocks and self._blocks[0].stop < self._step():
             self._blocks.popleft()
         self._blocks.append(block)
-
-
-def _cost(item: Any) -> int:
-    """The rows of an item, and one for the item itself."""
-    return 1 + len(item) if type(item) is list or is_batch(item) else 1

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import internals
-from .layout import PADDING, Layout, checksum_in_chunks, untrackable
+from .layout import PADDING, Layout, checksum_in_chunks
 
 _LIBRARIES = {"builtins", "torch", "torchdata", "accelerate", "lightning", "lightning_fabric", "pytorch_lightning"}
 
@@ -31,9 +31,13 @@ def has_rule(sampler: Any) -> bool:
     return rule is not None and not internals.resumes_by_itself(sampler)
 
 
+def _padding_from(size: int, positions: np.ndarray) -> np.ndarray:
+    return positions if positions.max(initial=0) < size else np.where(positions < size, positions, PADDING)
+
+
 def _sequential(sampler: Any) -> Layout:
     size = len(getattr(sampler, "data_source", sampler))
-    return Layout(lambda item, row: np.where(item < size, item, PADDING), size, size)
+    return Layout(lambda item, row: _padding_from(size, item), size, size)
 
 
 def _shuffled(sampler: Any) -> Layout:
@@ -44,7 +48,7 @@ def _distributed(sampler: Any) -> Layout:
     """Index j of rank r is number j * ranks + r of one process's pass, and padding if that pass is shorter."""
     size, rank, ranks = len(sampler.dataset), sampler.rank, sampler.num_replicas
     return Layout(
-        lambda item, row: np.where(item * ranks + rank < size, item * ranks + rank, PADDING),
+        lambda item, row: _padding_from(size, item * ranks + rank),
         items=len(range(rank, sampler.total_size, ranks)),
         rows=size,
         shard=(rank, ranks),
@@ -61,13 +65,11 @@ def _distributed_wrapper(sampler: Any) -> Layout:
 
 
 def _batched(sampler: Any, inner: Layout) -> Layout:
-    if inner.batch_size is not None:
-        raise untrackable("its sampler gives several indices at once, and they are batched again")
     size = sampler.batch_size
     full, rest = divmod(inner.items, size)
     rest = 0 if sampler.drop_last else rest
     return inner._replace(
-        positions=lambda item, row: inner.positions(item * size + row, np.zeros_like(row)),
+        positions=lambda item, row: inner.positions(item * size + row, row * 0),
         items=full + (rest > 0),
         padded=inner.padded and full * size + rest > inner.padding_from,
         padding_from=inner.padding_from // size,

@@ -50,15 +50,17 @@ class Watch:
         self._plain = plain = internals.plain_loader(loader)
         self._start = internals.resume_point(loader)[1]
         self._recorder: Recorder | None = None
-        self._installed = False
+        self._replaced: Any = None
         if _no_sampler(loader) is not None:
             return
-        source = internals.index_source(plain)
+        source = sampler = internals.index_source(plain)
+        options = trim and loader_fault(loader) is None, presharded
         if type(source) is Recorder:  # another watch is open on this loader
-            self._recorder = source
-            return
-        self._recorder = Recorder(source, loader, trim and loader_fault(loader) is None, presharded)
-        self._installed = True
+            if source.latest is None and source.options == options:  # as when Lightning is given one loader twice
+                self._recorder = source
+                return
+            sampler = source.original
+        self._recorder, self._replaced = Recorder(sampler, loader, *options), source
         internals.set_index_source(plain, self._recorder)
         try:
             internals.remake_waiting_iterator(loader)
@@ -93,9 +95,9 @@ class Watch:
 
     def close(self) -> None:
         """Puts the loader back as it was. A pass that has begun goes on being followed by its cursor."""
-        if self._installed and self._recorder is not None:
+        if self._replaced is not None and self._recorder is not None:
             if internals.index_source(self._plain) is self._recorder:
-                internals.set_index_source(self._plain, self._recorder.original)
+                internals.set_index_source(self._plain, self._replaced)
             self._recorder.stop()
         self._recorder = None
 

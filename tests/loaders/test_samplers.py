@@ -306,7 +306,7 @@ def test_workers_on_real_processes(pool, persistent):
     ("loader", "cause"),
     [
         (DataLoader({"a": 1, "b": 2}, 2, sampler=["a", "b"]), "keys such as 'a'"),
-        (DataLoader(np.eye(2), 2, sampler=[(0, 1), (1, 1)]), "several indices at once"),
+        (DataLoader(np.eye(2), 2, sampler=[(0, 1), (1, 1)]), r"keys such as \(0, 1\)"),
         (DataLoader(range(2), 2, sampler=itertools.cycle([0, 1])), "may never end"),
     ],
 )

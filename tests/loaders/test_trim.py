@@ -178,6 +178,15 @@ def test_on_real_processes_with_workers_and_a_collective_in_the_forward_pass(poo
     assert pool.run(2, run) == [[expected_totals()] * 4] * 2
 
 
+def test_a_loop_within_another_watch_of_the_same_loader_has_its_own_options():
+    loader = DataLoader(range(N), 4, sampler=shard(N, 2, 1))
+    original, outer = loader.batch_sampler, Watch(loader)
+    assert sum(map(len, em.track(loader, Total(), trim=True))) == 11
+    assert sum(map(len, loader)) == 12
+    outer.close()
+    assert loader.batch_sampler is original
+
+
 def test_a_loop_that_was_left_open_does_not_trim_the_next():
     loader = DataLoader(range(N), 4, sampler=shard(N, 2, 1), num_workers=1, persistent_workers=True)
     left_open = iter(em.track(loader, Total(), trim=True))
