@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from torch.utils.data import BatchSampler, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from ..core.identity.cursor import Cursor, Placement, Samples, Source, landmarks
 from ..core.identity.hashing import MODULUS, checksum
@@ -13,6 +13,7 @@ from ..errors import InputError
 from . import internals
 from .indexed import length
 from .recording import Recording
+from .stack import SamplerStack
 
 _DEPTH = 4
 
@@ -28,7 +29,9 @@ class PreshardedPlan:
     padded = trimmed = False
 
     def __init__(self, loader: Any, recording: Recording | None, cursor: Callable[[], Cursor | None]) -> None:
-        if internals.accelerate_pads_stream(loader) or (recording is not None and _pads(recording)):
+        if internals.accelerate_pads_stream(loader) or (
+            _wraps_padding(loader) if recording is None else _pads(recording)
+        ):
             raise InputError(
                 "presharded=True says that this loader gives no padding, but its sampler, or Accelerate, shards it and "
                 "repeats samples to even out the ranks. If every rank has the same map-style dataset, leave out "
@@ -73,6 +76,16 @@ def _dropped(loader: Any) -> int:
 
 def _pads(recording: Recording) -> bool:
     return recording.stack.may_pad and recording.layout().padded
+
+
+def _wraps_padding(wrapper: Any) -> bool:
+    """Whether a progress bar, a prefetcher or the like holds a DataLoader whose sampler is known to pad."""
+    for loader in map(internals.plain_loader, getattr(wrapper, "__dict__", {}).values()):
+        if isinstance(loader, DataLoader):
+            stack = SamplerStack(internals.index_source(loader), length(loader.dataset), listen=False)
+            if stack.may_pad and stack.listener is None and stack.layout(0).padded:
+                return True
+    return False
 
 
 def samples_in(batch: Any, batch_size: Any = None) -> int:

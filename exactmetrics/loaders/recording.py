@@ -60,6 +60,7 @@ class Recording:
 
     Attributes:
         start: how many batches of the whole pass came before the loop's first, if it resumes.
+        first_yielded: the number of the loop's first batch among the sampler's items.
         cursor: gives the loop's cursor, once there is one and while it lives.
     """
 
@@ -73,11 +74,11 @@ class Recording:
         self._lock = threading.RLock()  # the loop may update in one thread and load in another
 
         # Items are numbered from the start of the whole pass. A sampler with a state starts at the checkpoint's.
-        in_sampler, self._first_yielded = internals.resume_point(loader)
+        in_sampler, self.first_yielded = internals.resume_point(loader)
         restores_itself = is_stateful(recorder.original) or is_stateful(self.iterator)
         self._unseen = self._drawn = self._given = in_sampler if restores_itself else 0
         self._may_draw_ahead = not (restores_itself or self.stack.stateful)
-        self.start = self._first_yielded + self.stack.skipped
+        self.start = self.first_yielded + self.stack.skipped
 
         self._ahead: deque[Any] = deque()  # drawn, and not yet given to the loader
         self._noted: deque[bytes] = deque()  # the packed indices of items that are drawn, and not yet in a block
@@ -103,7 +104,7 @@ class Recording:
 
     def _draw(self) -> Any:
         item = next(self.iterator)
-        if self._drawn >= self._first_yielded and self._refusal is None:
+        if self._drawn >= self.first_yielded and self._refusal is None:
             try:
                 indices = packed(item if type(item) is list or is_batch(item) else [item])
                 self._noted.append(indices)
@@ -114,7 +115,7 @@ class Recording:
         return item
 
     def _trimmed(self, item: Any) -> Any:
-        step = self._given - 1 - self._first_yielded
+        step = self._given - 1 - self.first_yielded
         try:
             block = self.block(step) if step >= 0 else None
         except InputError:  # raised again if an update relies on tracking
@@ -180,7 +181,7 @@ class Recording:
         self.layout()  # raises if what was just drawn has been refused
         before = self._blocks[-1].handed(self._placed) if self._blocks else (0, 0)
         try:
-            number = self._first_yielded + self._placed
+            number = self.first_yielded + self._placed
             block = Block(layout, self.stack.dataset_size, list(self._noted), number, self._placed, before)
         except InputError as error:
             self._refuse(error)

@@ -14,6 +14,9 @@ from .stand_in import is_stateful
 class SamplerStack:
     """The samplers of one pass. Make it just before the pass begins.
 
+    Args:
+        listen: False if the layout is needed only to know whether there is padding.
+
     Attributes:
         top: what to iterate. It is the loader's own sampler if all rules are known. Otherwise it is a copy of the
             wrappers around a `Listener`, so that the user's objects stay as they are.

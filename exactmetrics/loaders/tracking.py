@@ -10,7 +10,6 @@ from torchmetrics import Metric, MetricCollection
 
 from ..distributed.transport import world_size
 from ..errors import InputError, warn
-from .indexed import length
 from .layout import untrackable
 from .overlap import settle_overlap
 from .paths import exact_metrics, metrics_with_paths
@@ -95,12 +94,12 @@ class Tracked:
         return getattr(self._loader, name)
 
     def __iter__(self) -> Iterator[Any]:
-        found, steps = metrics_with_paths(*self._holders), length(self._loader)
+        found = metrics_with_paths(*self._holders)
         metrics = [metric for metric, _ in found]
         with closing(Watch(self._loader, trim=self._trim, presharded=self._presharded)) as watch:
             batches = iter(self._loader)
             first = list(itertools.islice(batches, 1))
-            cursor = watch.cursor()
+            cursor, steps = watch.cursor(), watch.steps()
         outer = [metric._cursor for metric in metrics]  # an evaluation may run within a training loop
         for metric, path in found:
             metric._follow(cursor, path)

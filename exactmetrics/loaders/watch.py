@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..core.identity.cursor import Cursor, Pass, Plan
 from . import internals
+from .indexed import length
 from .layout import untrackable
 from .plan import SamplerPlan
 from .presharded import PreshardedPlan
@@ -83,6 +84,16 @@ class Watch:
         if recording is not None:
             recording.cursor = weakref.ref(cursor)
         return cursor
+
+    def steps(self) -> int:
+        """How many batches the pass that has just begun will yield; -1 if that is not known.
+
+        The length of an iterable dataset is only an estimate, and asking for it changes the loader's state.
+        """
+        if isinstance(getattr(self._plain, "dataset", None), IterableDataset) or (steps := length(self._loader)) < 0:
+            return -1
+        recording = None if self._recorder is None else self._recorder.latest
+        return steps if recording is None else steps - recording.first_yielded
 
     def _plan(self, recording: Recording | None, cursor: Callable[[], Cursor | None]) -> Plan:
         if self._presharded:

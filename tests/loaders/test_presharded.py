@@ -5,6 +5,7 @@ import pytest
 import torch
 from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from tqdm import tqdm
 
 import exactmetrics as em
 from exactmetrics.loaders.presharded import samples_in
@@ -102,6 +103,12 @@ def test_a_sampler_that_pads_is_refused_on_every_rank(name):
         with pytest.raises(em.InputError, match="leave out presharded=True"):
             mean(PADDING[name](rank))
     assert em.testing.simulate(2, lambda rank: mean(PADDING[name](rank), presharded=False)) == [11, 11]
+
+
+def test_so_it_is_inside_a_progress_bar():
+    with pytest.raises(em.InputError, match="leave out presharded=True"):
+        mean(tqdm(PADDING["distributed"](0), disable=True))
+    assert mean(tqdm(LOADERS["map-style"](SAMPLES), disable=True)) == 11
 
 
 def test_a_stream_that_accelerate_pads_is_refused():

@@ -210,6 +210,16 @@ def test_a_metric_that_was_not_restored_warns():
         em.testing.simulate(2, run)
 
 
+def test_so_it_does_if_the_loop_never_asks_beyond_its_last_batch():
+    loader, metric = stateful(), Seen()
+    loader.load_state_dict(interrupted(stateful, Seen())[0])
+    loader.state_dict()  # makes the loader's iterator before we see it
+    batches = feed(em.track(loader, metric), metric)
+    assert [next(batches)[0] for _ in range(5)] == [9, 12, 15, 18, 21]
+    with pytest.warns(em.InexactWarning, match="14 of the sampler's 23"):
+        metric.compute()
+
+
 def test_a_metric_from_another_moment_is_noticed():
     def resume_with_metric_after(steps):
         earlier, metric = Seen(), Seen()
