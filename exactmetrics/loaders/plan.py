@@ -8,7 +8,6 @@ from torch.utils.data import Subset
 from ..core.identity.cursor import Placement, Samples, Source
 from ..core.identity.hashing import checksum
 from ..errors import CoverageError
-from .blocks import Block
 from .indexed import Indexed, length
 from .layout import CHUNK
 from .recording import Recording
@@ -22,7 +21,7 @@ class SamplerPlan:
     def __init__(self, recording: Recording, dataset: Any, trim: bool) -> None:
         layout = recording.layout()
         self._recording, self._trim = recording, trim
-        self._block: Block | None = recording.block(0)
+        self._steps: dict[int, tuple[Placement, Samples]] = {}  # of one block: each batch, and the samples up to it
         self.source = Source(
             length(dataset), _subset_checksum(dataset), layout.shard, layout.rows, layout.checksum, layout.random
         )
@@ -30,21 +29,25 @@ class SamplerPlan:
         self.trimmed = trim or layout.batch_size in (None, 1)  # a batch of one sample is never partly padding
 
     def __getitem__(self, step: int) -> Placement:
-        block = self._block
-        if block is None or not block.start <= step < block.stop:
-            block = self._block = self._recording.block(step)
+        return (self._steps.get(step) or self._load_block(step))[0]
+
+    def handed(self, steps: int) -> Samples:
+        if (known := self._steps.get(steps - 1)) is not None:
+            return known[1]
+        block = self._recording.block(steps - 1)
+        return (0, 0) if block is None else block.handed(min(steps, block.stop))
+
+    def _load_block(self, step: int) -> tuple[Placement, Samples]:
+        block = self._recording.block(step)
         if block is None or step >= block.stop:
             raise CoverageError(
                 "The loader gave more batches than it took from its sampler, or something is reading ahead of the "
                 "loop, so its rows cannot be placed. Pass `index=` to update instead."
             )
-        return block.placement(step, self._trim)
-
-    def handed(self, steps: int) -> Samples:
-        block = self._block
-        if block is None or not block.start <= steps <= block.stop:
-            block = self._recording.block(steps - 1)
-        return (0, 0) if block is None else block.handed(min(steps, block.stop))
+        self._steps = steps = {
+            n: (block.placement(n, self._trim), block.handed(n + 1)) for n in range(step, block.stop)
+        }
+        return steps[step]
 
 
 def _subset_checksum(dataset: Any) -> int:

@@ -92,6 +92,9 @@ class Recording:
         return self
 
     def __next__(self) -> Any:
+        if self._ahead and not self._trims:  # only the loader takes from there, so this needs no lock
+            self._given += 1
+            return self._ahead.popleft()
         with self._lock:
             if self._recorder is not None:
                 self._recorder.note_first_item(self)
