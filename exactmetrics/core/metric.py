@@ -205,7 +205,7 @@ class ExactMetric(TorchMetricsAdapter):
             facts: numbers or strings, by name, that must be the same in every update on every rank.
             **rows: the row keywords that `update` names. Those that it does not name arrive by themselves.
         """
-        self._append(contributions, preds, target, facts, rows)
+        self._append(contributions, preds, target, facts, rows, None)
 
     accumulate.__signature__ = with_row_keywords(inspect.signature(accumulate))  # type: ignore[attr-defined]
 
@@ -216,7 +216,7 @@ class ExactMetric(TorchMetricsAdapter):
         target: Any,
         facts: Any,
         rows: RowKeywords,
-        given: Given = None,
+        given: Given,
     ) -> None:
         said = given_row_keywords(self._waiting_rows, rows) if rows or self._waiting_rows else rows
         state = None

@@ -44,10 +44,13 @@ def pop_row_keywords(keywords: dict[str, Any]) -> Any:
 
 def given_row_keywords(waiting: Mapping[str, Any] | None, passed: Mapping[str, Any]) -> Any:
     """Those that are not None, of the keywords `passed` to `accumulate` and of those `waiting` for it."""
-    for name in passed:
+    given = {}
+    for name, value in (*waiting.items(), *passed.items()) if waiting else passed.items():
         if name not in ROW_KEYWORDS:
             raise no_argument("accumulate", name, ["preds", "target", "facts", *ROW_KEYWORDS])
-    return {name: value for each in (waiting or {}, passed) for name, value in each.items() if value is not None}
+        if value is not None:
+            given[name] = value
+    return given
 
 
 def managed(update: Callable[..., None]) -> Callable[..., None]:
@@ -67,18 +70,20 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
     def call(metric: Any, /, *args: Any, **keywords: Any) -> None:
         attributes = metric.__dict__
         with attributes["_lock"]:
-            if (listener := update_listener.get()) is not None and attributes["_waiting_rows"] is None:
+            outer = attributes["_waiting_rows"]  # None unless called by another update
+            if outer is None and (listener := update_listener.get()) is not None:
                 listener(metric, args, keywords)
-            outer, before = attributes["_waiting_rows"], metric._state  # `outer` is None unless called by an update
+            before = metric._state
             waiting = _NONE
             if keywords or outer:
                 if known is not None and not known.issuperset(keywords):
                     unknown = next(name for name in keywords if name not in known)
                     raise no_argument(f"{type(metric).__name__}.update", unknown, list(signature.parameters)[1:])
-                for name, value in (outer or _NONE).items():
+                for name, value in outer.items() if outer else ():
                     if keywords.get(name) is None and name not in positional:
                         keywords[name] = value
-                waiting = {name: keywords.pop(name) for name in withheld if name in keywords}
+                if withheld:
+                    waiting = {name: keywords.pop(name) for name in withheld if name in keywords}
             if metric._cursor is not None and outer is None and any_dtensor(*args, *keywords.values()):
                 args, keywords, waiting = _tracked_dtensors(metric, args, keywords, waiting)
             attributes["_waiting_rows"] = waiting

@@ -63,7 +63,7 @@ def _words(values: Tensor) -> Tensor:
     if values.is_complex():
         return _words(values.real) + _words(values.imag) * 0x2545F4914F6CDD1D
     if not values.is_floating_point():
-        return values.long() + 1
+        return tensor(native(values if values.dtype is torch.int64 else values.long()) + 1)
     wide = where_float64_works(values).double()
     bits = torch.where(wide.isnan(), 1 << 62, wide.view(torch.int64))
     whole = wide.nan_to_num(0.5).clamp(-(2.0**62), 2.0**62).to(torch.int64)

@@ -5,6 +5,8 @@ Its rows then have ids, and its padding is dropped row by row. Any other update 
 ignored whole if the batch is all padding. That is right unless a batch can be partly padding, and then it is refused.
 """
 
+import functools
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -58,17 +60,15 @@ def tracked_stream(state: State, batch: Batch, cursor: Cursor, needs_ids: bool) 
     real, samples, padding = _real_rows(batch, placement, owner)
     if owner is None and held is not None and held.step == step:
         padding = 0  # the batch's first update has counted it
-    covered = all(stream.step != step for stream in feed)
+    covered = step not in [stream.step for stream in feed]  # whether this is the first update of its batch
     if cursor.lag.is_shown_by(
         step, not covered, cursor.origin.status == "finished", cursor.plan.padded or bool(batch.columns)
     ):
         marks.add(Mark.READ_AHEAD)
     counts = (len(placement.positions), placement.checksum) if covered else (0, 0)
-    stream = StreamState(
-        0, 0, {}, *counts, step, "tracked", key, padding, (), (), frozenset(marks), "", cursor.origin, fed
-    )
+    place, notes = (*counts, step, "tracked", key, padding, ()), (frozenset(marks), "", cursor.origin, fed)
     if not samples:
-        return state, stream
+        return state, StreamState._make((0, 0, {}, *place, (), *notes, None, (), None))
     evidence = scalars = None
     if cursor.replicated:
         ids = np.zeros(batch.size, np.int64) if owner is None else placement.indices[owner]
@@ -77,14 +77,11 @@ def tracked_stream(state: State, batch: Batch, cursor: Cursor, needs_ids: bool) 
         scalars = ((held and held.scalars) or Scalars()).plus_one(
             step, len(placement.indices), placement.real is not None
         )
-    return state, stream._replace(
-        rows=batch.size if real is None else len(real),
-        samples=samples,
-        totals=batch.totals(real),
-        fresh=(_kept(batch, placement, owner, real),) if batch.columns else (),
-        evidence=evidence,
-        probes=_probes(batch, cursor, placement, owner, held),
-        scalars=scalars,
+    rows = batch.size if real is None else len(real)
+    fresh = (_kept(batch, placement, owner, real),) if batch.columns else ()
+    probes = _probes(batch, cursor, placement, owner, held)
+    return state, StreamState._make(
+        (rows, samples, batch.totals(real), *place, fresh, *notes, evidence, probes, scalars)
     )
 
 
@@ -92,6 +89,8 @@ def _in_its_pass(state: State, cursor: Cursor) -> tuple[State, int, set[str]]:
     """The state with the cursor's pass in it, the number of that pass, and the marks of its rows."""
     origin = cursor.origin
     partial = origin.partial
+    if not origin.start and state.passes and state.passes[-1][1] is origin:
+        return state, state.passes[-1][0], {Mark.PARTIAL} if partial else set()
     if state.number_of(origin) is None:  # reset within the loop: the rows before are gone on purpose
         state, partial = state.begin(origin), partial or cursor.step > 0
     if origin.start and not any(stream.origin is origin for stream in state.live.values()):
@@ -140,10 +139,16 @@ def _owners(batch: Batch, cursor: Cursor, placement: Placement, needs_ids: bool)
                 f"`owner` holds {batch.owner[-1]}, but the tracked batch has {size} samples. Pass each row's position "
                 f"in the batch, from 0 to {size - 1}, not its sample's id; ids go in index=."
             )
-        return np.arange(size) if batch.owner is None else batch.owner
+        return _in_order(size) if batch.owner is None else batch.owner
     if needs_ids or (drops_by_row and not _is_scalar(batch)):
         raise _refusal(batch.size, size, fault, needs_ids, cursor.lag.has_missed_a_batch)
     return None
+
+
+@functools.lru_cache(maxsize=4)
+def _in_order(size: int) -> np.ndarray:
+    """The owners of an update with one row for each sample. Do not write to them."""
+    return np.arange(size)
 
 
 def _refusal(rows: int, size: int, fault: str | None, needs_ids: bool, missed_batch: bool) -> InputError:
@@ -205,10 +210,10 @@ def _kept(batch: Batch, placement: Placement, owner: np.ndarray | None, real: np
     if placement.real is not None:
         positions = np.zeros(len(placement.indices), np.int64)
         positions[placement.real] = placement.positions
-    keys = {ID: placement.indices[owner], POSITION: positions[owner]}
+    chunk = batch.own_columns()
+    chunk[ID], chunk[POSITION] = torch.from_numpy(placement.indices[owner]), torch.from_numpy(positions[owner])
     if batch.owner is not None:
-        keys[SUBROW] = batch.subrows()
-    chunk = {**batch.own_columns(), **{name: torch.from_numpy(key) for name, key in keys.items()}}
+        chunk[SUBROW] = torch.from_numpy(batch.subrows())
     return chunk if real is None else columns.take_all(chunk, real)
 
 

@@ -69,8 +69,9 @@ def _indexed(batch: Batch, marks: frozenset[str]) -> StreamState:
     if batch.target is not None:
         digests = digest(batch.target, batch.ignore)
         chunk[DIGEST] = digests if batch.owner is None else _digests_of_samples(digests, batch.subrows())
-    key, samples = (batch.part,), batch.samples()
-    return StreamState(batch.size, samples, {}, 0, 0, -1, "indexed", key, len(batch.ids), (), (chunk,), marks)
+    key = (batch.part,)
+    samples, ids = (batch.size, batch.size) if batch.owner is None else (batch.samples(), len(batch.ids))
+    return StreamState(batch.size, samples, {}, 0, 0, -1, "indexed", key, ids, (), (chunk,), marks)
 
 
 def _digests_of_samples(digests: torch.Tensor, subrows: np.ndarray) -> torch.Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...errors import InputError
 from ..identity.fingerprints import Fingerprints, fingerprints
-from ..inputs import as_owner, as_part, as_sample_ids, common_rows, same_rows
+from ..inputs import as_ids, as_owner, as_part, as_sample_ids, common_rows, same_rows
 from . import columns
 from .columns import ID, SUBROW, Chunk, Column
 from .streams import StreamState
@@ -59,7 +59,7 @@ class Batch:
         self.preds, self.target, self.ignore, self.facts, self.given = preds, target, ignore, facts, given
         index, part, owner = rows.get("index"), rows.get("part"), rows.get("owner")
         self.part = None if part is None else as_part(part)
-        inputs: list[Any] = [preds, target]
+        inputs: list[Any] = [target]
         for name, item in contributions.items():
             if isinstance(item, Term):
                 self.terms[name], self.specs[name] = item, item.spec
@@ -70,16 +70,21 @@ class Batch:
             else:
                 raise InputError(f"{name!r} is a {type(item).__name__}; contribute a Sum, a Count or a tensor.")
         size = common_rows(inputs)
+        self.owner: np.ndarray | None = None
+        if owner is None:
+            self.ids = ids = None if index is None else as_ids(index, size)
+            fits = ids is None or size == (len(ids) if type(ids) is list else ids.shape[0])  # type: ignore[union-attr]
+            self.size = size if size and fits else self._checked_size(contributions)
+            return
         self.ids = None if index is None else as_sample_ids(index, owner, size)
-        self.owner = None if owner is None else as_owner(owner, None if self.ids is None else len(self.ids))
-        per_row = self.ids if self.owner is None else self.owner
-        self.size = size if size and (per_row is None or len(per_row) == size) else self._checked_size(contributions)
-        if self.owner is not None and (self.owner[1:] < self.owner[:-1]).any():
+        self.owner = as_owner(owner, None if self.ids is None else len(self.ids))
+        self.size = size if size and len(self.owner) == size else self._checked_size(contributions)
+        if (self.owner[1:] < self.owner[:-1]).any():
             self._sort(np.argsort(self.owner, kind="stable"))
 
     def _checked_size(self, contributions: Mapping[str, Term | Column]) -> int:
         named = {f"the batch's {name}": item for name, item in contributions.items()}
-        size = same_rows(target=self.target, preds=self.preds, **named, owner=self.owner)
+        size = same_rows(target=self.target, **named, owner=self.owner)
         if self.owner is None and self.ids is not None and size not in (-1, len(self.ids)):
             raise InputError(
                 f"This update has {size} rows but `index` has {len(self.ids)}. Pass an id for each row or, where a "
@@ -113,7 +118,10 @@ class Batch:
         return {ID: columns.take(self.ids, self.owner), SUBROW: torch.from_numpy(self.subrows())}
 
     def totals(self, rows: np.ndarray | None = None) -> dict[str, Total]:
-        return {name: (term if rows is None else term.take(rows)).deferred() for name, term in self.terms.items()}
+        totals = {}
+        for name, term in self.terms.items():
+            totals[name] = (term if rows is None else term.take(rows)).deferred()
+        return totals
 
     def own_columns(self) -> Chunk:
         """Copies without a graph, since the caller may overwrite its buffers."""
@@ -121,6 +129,7 @@ class Batch:
 
     def fingerprints(self, rows: np.ndarray | None) -> Fingerprints:
         """Where `accumulate` was not given the predictions, the contributions stand in for them."""
+        same_rows(preds=self.preds, **{"the batch": range(self.size)})
         kept = [column for name, column in self.columns.items() if name != columns.ROLE]
         inputs = [*(term.elements for term in self.terms.values()), *kept] if self.preds is None else [self.preds]
         detached = [each.detach() if isinstance(each, Tensor) else each for each in inputs]
@@ -135,5 +144,6 @@ class Batch:
 
 def _owned(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return value.detach().clone(memory_format=torch.contiguous_format)
+        value = value.detach() if value.requires_grad else value
+        return value.clone() if value.is_contiguous() else value.contiguous()
     return [_owned(row) if isinstance(row, Tensor) else row for row in value]

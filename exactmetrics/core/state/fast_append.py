@@ -26,8 +26,10 @@ _new = tuple.__new__  # a NamedTuple's own constructor is a call in Python
 def continued(state: State, terms: Mapping[str, Any], target: Any, facts: Any, cursor: Cursor | None) -> State | None:
     """The state with these rows in it, or None if they must go the long way."""
     mode, specs, known, closed, live, passes, begun = state
+    if len(terms) != len(specs) or (facts or {}) != known:
+        return None
     size: Any = target.shape[0] if type(target) is Tensor and target.ndim else None
-    if (size is None and target is not None) or len(terms) != len(specs) or (facts or {}) != known:
+    if size is None and target is not None:
         return None
     if cursor is None or cursor.draw is None:
         held, covered, added, step = live.get(()), 0, 0, -1

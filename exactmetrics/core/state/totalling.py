@@ -166,7 +166,7 @@ class Term:
         if self.bins is not None:
             size = self.spec.size or 1
             narrow = torch.uint8 if size < 2**8 else torch.int16 if size < 2**15 else torch.int32
-            chunk[f"{name}.bins"] = self._checked_bins().to(narrow if size < 2**31 else torch.int64, copy=True)
+            chunk[f"{name}.bins"] = self._checked_bins().to(dtype=narrow if size < 2**31 else torch.int64, copy=True)
         return chunk
 
 
