@@ -78,6 +78,6 @@ def were_gathered(feeds: list[Feed]) -> bool:
         sum(each.padding for feed in feeds for each in feed.streams),
     )
     whole_job = sum(feed.covered[0] for feed in feeds)
-    if whole_job <= max(sizes) <= whole_job + padding:
-        return len(streams) == len(feeds) or streams[0].hints.variety == 2
-    return streams[0].hints.variety == 2 and len(set(sizes)) == 1 and sizes[0] > whole_job
+    if streams[0].hints.variety == 2:  # the numbers differ only by what came with a batch of padding
+        return padding > 0 or len(set(sizes)) == 1
+    return len(streams) == len(feeds) and whole_job <= max(sizes) <= whole_job + padding
