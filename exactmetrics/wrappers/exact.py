@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
+from .._nested import leaves
 from ..core import Data, ExactMetric, Job, Units
 from ..core.compat.plotting import require_matplotlib
 from ..core.compat.stock_wrappers import warn_if_follows_batches
@@ -191,13 +192,13 @@ class Exact(ExactMetric):
             for run in replay.runs_of_one_shape(list(tensors.values()), group):
                 size = self._rows_per_chunk([rows[name][run[0]] for name in kinds])
                 for chunk in np.split(run, range(size, len(run), size)):
-                    leaves = {
+                    values = {
                         path_of(name): replay.stacked(tensors[name], chunk).to(self.device)
                         if name in tensors
                         else plain_copy(columns.take(rows[name], chunk), name, self.device)
                         for name in kinds
                     }
-                    named = nested({**leaves, **plain_copy(settings, _SETTINGS, self.device)})
+                    named = nested({**values, **plain_copy(settings, _SETTINGS, self.device)})
                     unnamed = [named.pop(place) for place in sorted(name for name in named if isinstance(name, int))]
                     worker.update(*unnamed, **named)
 
@@ -246,6 +247,8 @@ def _by_settings(rows: Chunk, order: np.ndarray) -> Iterator[tuple[dict[Path, An
 
 
 def _elements(value: Any) -> int:
-    if isinstance(value, (dict, list, tuple)):
-        return sum(map(_elements, value.values() if isinstance(value, dict) else value))
-    return value.numel() if isinstance(value, Tensor) else len(value) if isinstance(value, str) else 1
+    sizes = (
+        leaf.numel() if isinstance(leaf, Tensor) else len(leaf) if isinstance(leaf, str) else 1
+        for _, leaf in leaves(value)
+    )
+    return sum(sizes)
