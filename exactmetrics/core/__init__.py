@@ -1,4 +1,4 @@
-"""The one way through for every metric: contribute, accumulate, reconcile, derive, finish."""
+"""The base metric and the types that a subclass uses. docs/how-it-works.md shows the steps from a row to a value."""
 
 from .data import Data
 from .identity.reconcile import Coverage

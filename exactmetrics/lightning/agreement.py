@@ -51,7 +51,7 @@ class Agreement:
         self._rank = 0
 
     def gather(self, value: Any, timeout: float | None = None) -> list[Any]:
-        """Collective. It opens as a metric's `compute` does, so that a rank which is in one gets a `SyncError`."""
+        """Collective. Starts with the same roll call as `compute`, so a rank in `compute` gets a `SyncError`."""
         if self._trainer.world_size == 1:
             return [value]
         device = self._trainer.strategy.root_device

@@ -47,7 +47,7 @@ class Followers:
                     _begin_if_empty(metric, origin)
 
     def end_pass(self) -> None:
-        """Does the same for metrics that were reset during the last pass and have had no row on this rank since."""
+        """Records the last pass in metrics that a reset left empty here, so all ranks report the same passes."""
         for metric in self._paths:
             _begin_if_empty(metric, self.passes[-1])
 

@@ -97,7 +97,7 @@ def _dtype_if_among(value: Tensor, result: Any) -> torch.dtype | None:
 
 
 class SharedMetrics:
-    """Finds metrics that are logged for a loader while they still hold the rows of one that they were logged for."""
+    """Warns when one metric is logged for several loaders, so that a later value includes an earlier loader's rows."""
 
     def __init__(self) -> None:
         self._logged: dict[ExactMetric, list[tuple[int, Pass]]] = {}

@@ -115,7 +115,7 @@ class _Probe:
         if not whole and any(len(rows) < count for rows in first.values()):
             return f"its collate_fn drops rows ({count} samples went in, fewer came out)"
 
-        # Only a field that has the same distinct rows in every order can tell. It is in place if they follow the order.
+        # `telling`: fields with varied rows that a shuffle only permutes. `in_place`: those that follow the shuffle.
         telling = {axis for axis, rows in whole.items() if len(set(rows)) > 1}
         in_place, generator = set(telling), np.random.default_rng(1)
         for trial in range(_CONFIRMATIONS):

@@ -80,7 +80,7 @@ def _got(holder: Any) -> str:
 
 
 class Tracked:
-    """The loader's batches, length and attributes, unchanged. Each loop over it is one pass."""
+    """Has the loader's batches, length and attributes; only `trim=True` changes a batch. Each loop is one pass."""
 
     def __init__(self, loader: Any, holders: tuple[Module, ...], trim: bool, presharded: bool) -> None:
         self._loader, self._holders, self._trim, self._presharded = loader, holders, trim, presharded

@@ -1,4 +1,4 @@
-"""TorchMetrics' retrieval classes, which rank scores that are given, on the same formulas."""
+"""TorchMetrics' retrieval classes, which sort given scores. They share their formulas with `RetrievalMetrics`."""
 
 import functools
 import math
@@ -46,7 +46,7 @@ def _asks_for_indexes(update: Callable[..., None]) -> Callable[..., None]:
 class ScoreMetric(ExactMetric):
     """Orders the rows of each query by score, highest first. A query's rows may lie on several ranks.
 
-    Equal scores go to the lower id, and scores of 0 or below rank as any other.
+    Equal scores go to the lower id, and scores of 0 or below are sorted like any other score.
 
     Args:
         empty_target_action: a query without a positive counts as 0 (`"neg"`), as 1 (`"pos"`), not at all

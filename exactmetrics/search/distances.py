@@ -1,5 +1,7 @@
 """The distances. To add one, subclass `Distance` and list it in `DISTANCES`.
 
+Also name it in the `distance` annotations in `retrieval/`, and in `libraries.py` if a KD-tree or FAISS can serve it.
+
 The *key* of a query and a gallery row is a float64 formula of elementwise operations in a fixed order, so it has the
 same bits on any device and in any batch. Each distance also maps a row to a *point*. Up to rounding, the key is
 `|p|² + |r|² - 2 p·r` or `-2 p·r` for the two points p and r, which a matrix product can estimate for many pairs.

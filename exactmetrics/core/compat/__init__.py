@@ -1,1 +1,1 @@
-"""The glue to TorchMetrics, and the only use of its private parts."""
+"""Adapts exact metrics to TorchMetrics, partly through its private API."""

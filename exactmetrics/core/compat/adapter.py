@@ -173,7 +173,7 @@ class TorchMetricsAdapter(Metric):
     # Devices and dtypes.
 
     def _apply(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
-        """Follows a move to another device, and no cast."""
+        """Moves the state on `.to(device)`, but ignores dtype casts such as `.half()`."""
         device = fn(torch.zeros(1, device=self._device)).device
         for child in self.children():
             child.to(device)

@@ -16,7 +16,7 @@ from ..state.columns import Column
 from .hashing import digest, mix
 
 TOLERANCE = 2e-5
-_ELEMENTS = 64  # of a wide row, that its inputs' number depends on
+_ELEMENTS = 64  # the fingerprint of a row's inputs reads at most this many elements, evenly spaced
 
 
 class Fingerprints(NamedTuple):

@@ -28,7 +28,7 @@ from .reordering import is_shuffled_field
 from .scalars import Scalars
 
 _USE_TRIM = "Pass trim=True to track() or ExactEvaluation(), which takes the padding out before a batch is loaded"
-_CHECKED_STEPS = 3  # in which the order of rows on an accelerator is compared with the batch's own, which waits
+_CHECKED_STEPS = 3  # on an accelerator, check the row order only in this many first batches: the check waits
 
 
 def tracked_stream(state: State, batch: Batch, cursor: Cursor, needs_ids: bool) -> tuple[State, StreamState | None]:

@@ -15,7 +15,7 @@ NO_ID = -(2**63)
 _MOST_ROWS, _MOST_PROBES = 256, 64
 
 # first: the stream's first rows. spread: rows from all over its first update, if those have no ids. landmarks: see
-# `Cursor.landmarks`; without ids, the rows of the batches that hold them. mixed: the batch that is partly padding.
+# `cursor.landmarks`; without ids, the rows of the batches that hold them. mixed: the batch that is partly padding.
 Kind = Literal["first", "spread", "landmarks", "mixed"]
 Row = tuple[int, int, float]  # an id, and the fingerprints of the target and the inputs
 
@@ -53,7 +53,7 @@ def rows_to_note(
 
 
 class Hints(NamedTuple):
-    """The little of its probes that a stream's report carries."""
+    """A short summary of a stream's probes, sent to the other ranks in its `Report`."""
 
     first: Row | None = None  # the stream's first row, which padding repeats; if presharded, the row of the index 0
     padding: Row | None = None  # the row that was dropped as padding

@@ -33,5 +33,5 @@ class Lag:
         self._repeats += is_repeat
         # The last batch gets the updates that the first ones missed, so at least twice as many as any other.
         catches_up = self._missed_at_start > 0 and is_last_batch and self._repeats > 2 * self._most_repeats
-        # If no other batch got any, there is nothing to compare with. Then only a doubt that could do harm is raised.
+        # If this is the first batch to get updates, report a lag only if the pass is padded or the metric keeps rows.
         return catches_up and (step > self._missed_at_start or place_matters)

@@ -65,9 +65,9 @@ class Reconciled(NamedTuple):
 def reconcile(state: State, peers: Peers, request: Request, earlier: Ledger | None = None) -> Reconciled:
     """Collective. Tracked and anonymous rows take one header and one reduction.
 
-    If every rank brings the `earlier` ledger of one meeting, and the same streams count, that ledger stands.
+    `earlier` is reused if all ranks got theirs from the same call of `reconcile` and the same streams still count.
     """
-    # Whatever can fail on one rank alone must come before a header, and the reduction has none of its own.
+    # Ranks report errors in a header, and the reduction sends none. So do what may fail before `summarise_job`.
     streams = [stream._replace(totals=columns.moved(stream.sums(), "cpu")) for stream in state.streams]
     summary = summarise_job(state, peers, request._replace(claims=(*request.claims, earlier and earlier.token)))
     counted = [report[:4] for report in summary.counted]

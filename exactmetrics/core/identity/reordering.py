@@ -12,12 +12,12 @@ from ...kernels.arrays import host
 from ..state.columns import Column
 from .hashing import digest
 
-_FEWEST_INTEGERS = 8  # fewer can be a permutation of others by chance: labels, say, of the indices
+_FEWEST_INTEGERS = 8  # with fewer distinct values, a column may be a permutation of an unrelated field by chance
 _LARGEST = 2**16  # elements; the smaller fields of a batch tell as much
 
 
 def is_shuffled_field(kept: Iterable[Column], batch: Any) -> bool:
-    """Whether a column has the rows of a field of `batch` in another order, and those of no field in their own."""
+    """Whether a kept column is a permutation of a field of `batch`, and equals no field row for row."""
     fields = [field for _, field in leaves(batch, _is_strings) if _is_telling(field)]
     for column in filter(_is_telling, kept):
         if not (alike := [host(digest(field)) for field in fields if _form(field) == _form(column)]):

@@ -13,7 +13,7 @@ from .probes import Hints
 
 
 class PassReport(NamedTuple):
-    """How far one pass over a loader has come on one rank. The fields are those of `Pass`."""
+    """How far one pass over a loader has come on one rank. All but `number` and `epoch` come from `Pass`."""
 
     number: int
     status: Status

@@ -1,4 +1,4 @@
-"""Tells one number for each sample, which is exact, from one for a whole batch, which is not.
+"""Detects whether an aggregator's scalars are per sample (exact) or per batch, such as a mean loss (not exact).
 
 A single update cannot show which it is. How many numbers each batch gets does.
 """

@@ -42,7 +42,7 @@ class JobSummary(NamedTuple):
     explained_copies: int | None  # indexed: how many padding or a resume could explain; None in a lone process
     marks: frozenset[str]
     warnings: tuple[str, ...]
-    token: int  # names this meeting of the ranks
+    token: int  # random, and the same on the ranks that took part in this call
     agreed: tuple[Any, ...]
 
 

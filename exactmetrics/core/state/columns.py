@@ -21,7 +21,7 @@ ID = "#id"
 POSITION = "#position"  # in the order in which the sampler would feed one process; tells its repeats apart
 ROLE = "#role"  # rows of different roles are never copies of each other
 DIGEST = "#digest"  # of the target
-STREAM = "#stream"  # which loader, part and update the row came in, numbered alike on every rank
+STREAM = "#stream"  # which pass, part and view the row came in, numbered alike on every rank
 SUBROW = "#subrow"  # a row's number within its sample, where `owner=` was given; else absent, and 0
 KEYS = (ID, STREAM, ROLE, POSITION)  # what rows are ordered by; those of one sample stay as they arrived
 
