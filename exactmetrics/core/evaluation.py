@@ -4,6 +4,8 @@
 one search for ten retrieval names.
 """
 
+import functools
+import inspect
 import itertools
 from typing import Any, NamedTuple
 
@@ -16,7 +18,7 @@ from .identity.reconcile import Coverage, Ledger, Reconciled, reconcile
 from .identity.summary import Request
 from .state import config
 from .state.state import State
-from .units import Job, Units
+from .units import Job, Units, kept_rows
 
 NO_SAMPLE_IDS = (
     "These rows have no sample ids, so that order depends on the ranks. Where an update does not have one row for each "
@@ -81,10 +83,20 @@ def request(metric: Any, peers: Peers, *claims: Any) -> Request:
 
 
 def derived_units(metric: Any, job: Job) -> Units:
-    units = metric.derive(job)
+    units = metric.derive(job) if is_derive_hook(type(metric)) else kept_rows(job)
     if not isinstance(units, Units):
         raise InputError(f"{type(metric).__name__}.derive returned a {type(units).__name__}; expected em.Units(...).")
     return units
+
+
+@functools.cache
+def is_derive_hook(cls: Any) -> bool:
+    """False for a subclass that has a helper of its own by this name, as one written for 0.1.0 may."""
+    found = inspect.getattr_static(cls, "derive")
+    if not inspect.isfunction(found):
+        return False
+    required = [each for each in inspect.signature(found).parameters.values() if each.default is each.empty]
+    return len(required) == 2 or any(each.kind is each.VAR_POSITIONAL for each in required)
 
 
 def overrides_unknown_to(cls: type, key: str, methods: tuple[str, ...]) -> bool:

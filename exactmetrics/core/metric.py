@@ -17,7 +17,7 @@ from .compat.eager import without_compile_or_autocast
 from .compat.plotting import plot_values
 from .compat.results import delivered
 from .data import Data
-from .evaluation import Derived, derived_units, evaluate, overrides_unknown_to, request
+from .evaluation import Derived, derived_units, evaluate, is_derive_hook, overrides_unknown_to, request
 from .identity.cursor import Cursor
 from .identity.reconcile import Coverage, as_given, reconcile
 from .inputs import as_pair
@@ -30,7 +30,7 @@ from .state.columns import Column
 from .state.fast_append import continued
 from .state.state import State
 from .terms import Term
-from .units import Job, Units
+from .units import Job, Units, kept_rows
 
 _STOCK_OPTIONS = (
     "compute_on_cpu",
@@ -133,7 +133,7 @@ class ExactMetric(TorchMetricsAdapter):
         only hook that may talk to other ranks. It runs once for a state, however often `compute` is called. By default
         a unit is a sample, and the rows that were kept are brought to every rank.
         """
-        return Units(job.ordered() if job.keeps_rows else {})
+        return kept_rows(job)
 
     def finish(self, data: Data) -> Any:
         """The value, as a pure function of `data`: numbers, arrays or tensors, or tuples and dicts of them.
@@ -224,7 +224,7 @@ class ExactMetric(TorchMetricsAdapter):
             state = continued(self._state, contributions, target, facts, self._cursor)
         if state is None:
             batch = Batch(contributions, preds, target, self.ignore_index, said, facts or {}, given)
-            state = appended(self._state, batch, self._cursor, self.compute_on_cpu, self.lists_samples())
+            state = appended(self._state, batch, self._cursor, self.compute_on_cpu, self.lists_samples(), id(self))
             if self._captured is not None:
                 self._captured.append(batch)
         self.__dict__["_state"] = state
@@ -303,7 +303,7 @@ class ExactMetric(TorchMetricsAdapter):
 
     @property
     def _derives(self) -> bool:
-        return type(self).derive is not ExactMetric.derive
+        return type(self).derive is not ExactMetric.derive and is_derive_hook(type(self))
 
     def _keep(self, derived: Derived) -> None:
         """Takes note of a `derive` that served this metric. The default one only copies rows, and is not kept."""

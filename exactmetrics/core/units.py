@@ -125,3 +125,8 @@ class Job(Totals):
         """The metric's own columns. Indexed rows also store their terms, as `name.values` and the like."""
         names = next(iter(self.chunks()), {})
         return [name for name in names if not columns.is_bookkeeping(name, self._specs)]
+
+
+def kept_rows(job: Job) -> Units:
+    """Collective. The default units: the samples, with whatever columns the metric kept."""
+    return Units(job.ordered() if job.keeps_rows else {})

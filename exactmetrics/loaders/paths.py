@@ -1,6 +1,7 @@
 """Finds the exact metrics in modules, with the names under which they are held."""
 
 from torch.nn import Module, ModuleList, Sequential
+from torchmetrics import MetricCollection
 
 from ..core import ExactMetric
 
@@ -22,12 +23,20 @@ def metrics_with_paths(*holders: Module) -> list[tuple[ExactMetric, str | None]]
         modules = dict(holder.named_modules())
         for path, module in modules.items():
             if isinstance(module, ExactMetric) and found.get(id(module), (module, None))[1] is None:
-                found[id(module)] = module, None if _is_positional(path, modules) else path
+                found[id(module)] = module, None if _is_positional(path, modules) else _with_affixes(path, modules)
     return list(found.values())
 
 
 def exact_metrics(*holders: Module) -> list[ExactMetric]:
     return [metric for metric, _ in metrics_with_paths(*holders)]
+
+
+def _with_affixes(path: str, modules: dict[str, Module]) -> str:
+    """A collection's member goes by its key in the results, since clones of a collection differ only in those."""
+    parent, dot, name = path.rpartition(".")
+    if isinstance(holder := modules.get(parent), MetricCollection):
+        return f"{parent}{dot}{holder.prefix or ''}{name}{holder.postfix or ''}"
+    return path
 
 
 def _is_positional(path: str, modules: dict[str, Module]) -> bool:

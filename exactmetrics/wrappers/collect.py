@@ -10,7 +10,7 @@ from ..core.inputs import as_owner, as_sample_ids, as_tensor
 from ..core.rows import pop_row_keywords
 from ..core.state.columns import Column
 from ..errors import InputError
-from ._shared.arguments import Arguments, as_facts, kinds_in, nested, path_of, plain_copy, spelt
+from ._shared.arguments import Arguments, as_facts, key, kinds_in, nested, path_of, plain_copy, spelt
 
 
 class Collect(ExactMetric):
@@ -50,10 +50,15 @@ class Collect(ExactMetric):
         index, owner = rows.get("index"), rows["owner"]
         try:
             samples = self._tracked_samples() if index is None else len(as_sample_ids(index, owner, None))
-            as_owner(owner, samples)
+            positions = as_owner(owner, samples)
         except InputError:
             return False
-        return samples is not None
+        if samples is None or len(positions) != samples:
+            return samples is not None
+        # With one entry for each sample it could be either. Earlier updates decide; else only a reordering is taken.
+        if self._state.mode is not None:
+            return key(("owner",)) not in kinds_in(self._state.facts)
+        return len(set(positions.tolist())) == samples
 
     def finish(self, data: Data) -> dict[str, Any]:
         device = "cpu" if self.compute_on_cpu else self.device

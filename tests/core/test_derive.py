@@ -109,6 +109,17 @@ def test_derive_must_return_units():
         Forgetful()([1], [1])
 
 
+def test_a_helper_that_happens_to_be_called_derive_is_left_alone():
+    class Scaled(Listing):
+        def derive(self, values, factor):
+            return values * factor
+
+        def finish(self, data):
+            return self.derive(super().finish(data), 2)
+
+    assert Scaled()([1, 2], [0, 0]).tolist() == given(Scaled(), [1, 2]).compute().tolist() == [2, 4]
+
+
 def test_a_subclass_can_read_rows_that_its_base_does_not_derive():
     class WithLargestScore(em.RetrievalMRR):
         def finish(self, data):

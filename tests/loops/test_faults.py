@@ -315,3 +315,122 @@ def test_no_advice_leads_to_replaying_a_wrapper_that_follows_the_batches(wrapper
     assert "em.Exact" not in str(caught.value)
     with pytest.warns(em.InexactWarning, match="replays all samples"):
         em.Exact(wrapper(torchmetrics.SumMetric()))
+
+
+# Updates that are not meant for the batch in hand.
+
+
+def test_a_loop_that_buffers_its_batches():
+    def run(rank, every):
+        total, buffer, loader = em.SumMetric(), [], sharded(range(9), rank, 2, 2)
+        for step, batch in enumerate(em.track(loader, total, trim=True), 1):
+            buffer.append(batch)
+            if step % every == 0:
+                total.update(torch.cat(buffer))
+                buffer = []
+        return total.compute()
+
+    with pytest.warns(em.InexactWarning, match="rows of earlier batches"):
+        simulate(2, lambda rank: run(rank, 3))
+    assert simulate(2, lambda rank: run(rank, 1)) == [36, 36]
+
+
+def test_a_validation_loop_inside_a_tracked_training_loop():
+    def run(rank, inner):
+        model = torch.nn.ModuleDict({"train_loss": em.SumMetric(), "val_loss": em.SumMetric()})
+        for step, batch in enumerate(em.track(sharded(range(24), rank, 2), model)):
+            model.train_loss.update(batch)
+            if step == 1:
+                for rows in inner(DataLoader(range(12), 3), model):
+                    model.val_loss.update(rows)
+                return model.val_loss.compute()
+        return None
+
+    with pytest.warns(em.InexactWarning, match="inside a training loop"):
+        simulate(2, lambda rank: run(rank, lambda loader, model: loader))
+    assert simulate(2, lambda rank: run(rank, em.track)) == [66, 66]
+
+
+@pytest.mark.parametrize("window", [1, 3])
+def test_a_running_window_of_two_views_over_several_epochs(window):
+    def run(rank):
+        total, loader, values, steps = em.SumMetric(), sharded(range(16), rank, 2, 2), [], itertools.count(1)
+        for _ in range(3):
+            for batch in em.track(loader, total):
+                total.update(batch * 0 + 1)
+                total.update(batch * 0 + 2)
+                if next(steps) % window == 0:
+                    values.append(total.compute().item())
+                    total.reset()
+        return values
+
+    assert simulate(2, run) == [[12 * window] * (12 // window)] * 2
+
+
+def test_one_rank_breaks_out_between_two_metrics_of_its_last_batch():
+    def run(rank):
+        first, second = Total(), Total()
+        for step, batch in enumerate(em.track(sharded(numbers(12), rank, 2), first, second)):
+            first.update(*batch)
+            if (rank, step) == (1, 1):
+                break
+            second.update(*batch)
+        assert first.compute() == 66
+        with pytest.warns(em.InexactWarning, match="Rank 1 left the loop early"):
+            second.compute()
+
+    simulate(2, run)
+
+
+def test_a_presharded_pass_that_starts_over_after_a_restore():
+    metric, restored = Total(), Total()
+    for batch in itertools.islice(em.track(DataLoader(numbers(6), 2), metric, presharded=True), 2):
+        metric.update(*batch)
+    restored.restore(metric.snapshot())
+    with pytest.warns(em.InexactWarning, match="second pass"):
+        fed(restored, DataLoader(numbers(6), 2), presharded=True).compute()
+
+
+def test_clones_of_a_collection_are_told_apart_by_their_prefixes():
+    def run(rank):
+        clones = [torchmetrics.MetricCollection([Total()], prefix=prefix) for prefix in ("a/", "b/")]
+        for batch in em.track(sharded(numbers(4), rank, 2), *clones):
+            for clone in clones:
+                clone.update(*batch)
+        return clones[rank].compute()
+
+    with pytest.raises(em.SyncError, match=r"a/Total.*b/Total"):
+        simulate(2, run)
+
+
+def test_rows_of_one_update_that_share_an_id_on_several_ranks():
+    def run(rank):
+        total = em.SumMetric()
+        total.update([1.0, 2.0, 4.0, 8.0], index=[0, 7, 7, 1] if rank else [2, 3, 4, 5])
+        return total.compute()
+
+    with pytest.warns(em.InexactWarning, match="follow each other.*owner="):
+        simulate(2, run)
+
+
+def test_a_few_distinct_scores_do_not_make_ranks_alike():
+    scores, labels = torch.tensor([1.0, -1.0]).sigmoid(), torch.tensor([1, 1, 0, 0, 1, 0])
+
+    def run(rank, **options):
+        own = TensorDataset(scores[torch.tensor([[0, 1, 0, 1, 0, 0], [0, 0, 1, 0, 1, 0]][rank])], labels)
+        return fed(em.BinaryStatScores(), DataLoader(own, 2), **options).compute().tolist()
+
+    with pytest.warns(em.InexactWarning, match="presharded=True"):
+        simulate(2, run)
+    assert simulate(2, lambda rank: run(rank, presharded=True)) == [[4, 4, 2, 2, 6]] * 2
+
+
+def test_replicas_that_shuffle_differently_and_sort_hard_predictions():
+    def run(rank):
+        metric, data = em.BinaryAccuracy(), TensorDataset(CLASSES % 2, CLASSES // 3)
+        loader = DataLoader(data, 8, shuffle=True, generator=torch.Generator().manual_seed(rank))
+        for preds, target in em.track(loader, metric, trim=True):
+            metric.update(preds[preds.argsort()], target[preds.argsort()])
+        return metric.compute()
+
+    assert simulate(2, run) == [0.6, 0.6]

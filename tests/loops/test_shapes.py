@@ -198,11 +198,12 @@ def test_sorted_rows_are_not_listed_under_the_wrong_samples():
     assert torch.equal(evaluate(True), values)
 
 
-def test_a_column_may_still_be_called_owner():
+@pytest.mark.parametrize("owners", [list("abcde"), [1, 0, 0, 1, 0]])
+def test_a_column_may_still_be_called_owner(owners):
     outputs = em.Collect()
-    for batch in em.track(DataLoader(range(3), 2), outputs):
-        outputs.update(id=batch, owner=[f"user {i}" for i in batch])
-    assert outputs.compute()["owner"] == ["user 0", "user 1", "user 2"]
+    for batch in em.track(DataLoader(range(5), 3), outputs):
+        outputs.update(id=batch, owner=[owners[i] for i in batch])
+    assert list(outputs.compute()["owner"]) == owners
 
 
 @pytest.mark.parametrize("make", [Listing, lambda: em.Exact(torchmetrics.KendallRankCorrCoef())])

@@ -13,6 +13,11 @@ from .marks import Mark
 from .replicas import check_disjoint, were_gathered, without_replicas, without_stragglers
 from .reports import PassReport, Report
 
+_INNER_LOOP = (
+    "it got several updates within one batch of a tracked loop and none with the batch before, as from a validation "
+    "loop inside a training loop. Its rows were taken for that batch's, so their padding and replicas count. Loop over "
+    "em.track(...) in the inner loop too. If they are views of the batch, give each its own part=."
+)
 _RESUMED = (
     "The loader resumed from a checkpoint: restore the metric from the same moment, with snapshot() and restore()."
 )
@@ -38,6 +43,7 @@ def judge(
                 part = without_stragglers(part) if uneven else part
                 if whole:
                     check_disjoint(part)
+            verdict.warnings += [_INNER_LOOP] if len(origins) > 1 and any(map(_has_inner_loop, part)) else []
             counted = _judge_scalars(part, verdict)
             verdict.marks |= {Mark.GATHERED} if were_gathered(part) else set()
             verdict.counted += counted
@@ -148,6 +154,13 @@ def _one_process(sources: list[Source], seen: Samples, verdict: Verdict) -> tupl
             "their shards overlap. If they do not, pass presharded=True; otherwise pass index=."
         )
     return expected
+
+
+def _has_inner_loop(feed: Feed) -> bool:
+    """Whether a metric that is computed within the loop got more rows than a batch has, now and then, in a burst."""
+    burst = any(Mark.BURST in stream.marks for stream in feed.streams)
+    more_rows = sum(stream.samples for stream in feed.streams) > feed.covered[0]
+    return burst and more_rows and feed.origin.status == "running" and feed.covered[0] < feed.origin.handed[0]
 
 
 def _judge_scalars(feeds: list[Feed], verdict: Verdict) -> list[Report]:

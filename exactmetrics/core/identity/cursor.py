@@ -98,6 +98,7 @@ class Pass:
     began_at: int = field(default_factory=lambda: next(_clock))
     computed_at: float = math.inf  # when a result was first taken after it had ended
     began_late: bool = False  # whether no metric was updated with its first batch, as when a prefetcher reads ahead
+    broke_off: bool = False  # whether the loop ended without asking beyond the batch in hand
     filtered: bool = False  # whether an update came without any row
 
     def note_result(self) -> None:
@@ -109,7 +110,9 @@ class Pass:
         if earlier is None or earlier is self or earlier.source is None or self.source is None:
             return False
         if earlier.loader is None:
-            return not self.source.presharded and earlier.source.dataset == self.source.dataset
+            # Presharded ranks may have been restored from other ranks, whose datasets had other sizes.
+            same_size = earlier.source.size == self.source.size or earlier.status != "finished"
+            return earlier.source.dataset == self.source.dataset and same_size
         if earlier.loader == self.loader:
             return True
         # A new loader for the same dataset is a new epoch or a retry, unless it follows straight on, as a second view.
@@ -164,7 +167,7 @@ class Cursor:
         """Ends the pass: because the loader has run out, or else because the loop was left."""
         if not self.running:
             return
-        self.running, self.batch = False, None
+        self.running, self.batch, self.origin.broke_off = False, None, not finished
         if finished and self.draw is not None:
             with suppress(InputError):  # a loader that cannot be placed is no fault if no update relied on it
                 self.origin.handed = self.plan.handed(self.step + 1)

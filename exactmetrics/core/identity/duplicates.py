@@ -19,6 +19,7 @@ from ..state.streams import Stream, StreamState
 from .fingerprints import disagreement, evidence_of, fingerprints
 from .hashing import MODULUS, checksum, mix
 from .ids import fits_int64
+from .marks import Mark
 from .summary import JobSummary
 
 # An int64 id is its own key, salted with its stream and role; any other id is hashed to all 96 bits.
@@ -61,9 +62,21 @@ def too_many(streams: list[StreamState], summary: JobSummary, copies: int, peers
     )
     if summary.explained_copies is None:
         return [f"{found}, and one process has no padding. {advice}"]
+    if copies <= summary.explained_copies:
+        own = [chunk for each in streams if Mark.MERGED not in each.marks for chunk in each.chunks]
+        if peers.size > 1 and any(peers.gather(any(map(_repeats_in_a_row, own)))):
+            return [f"{found}, and some follow each other on one rank, which padding does not. {advice}"]
+        return []
     if peers.size > 1:
         copies -= peers.decide(_contents(streams, summary), _rows_of_replicas)
     return [f"{found}, more than any sampler pads. {advice}"] if copies > summary.explained_copies else []
+
+
+def _repeats_in_a_row(chunk: Chunk) -> bool:
+    """Whether neighbouring samples have one id and one role. Padding does that only to a dataset of one sample."""
+    first = _first_rows(chunk, (ID, ROLE))
+    same = np.logical_and.reduce([codes[1:] == codes[:-1] for codes in map(columns.codes, first.values())])
+    return bool(same.any()) and not same.all()
 
 
 def _contents(streams: list[StreamState], summary: JobSummary) -> list[Any]:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, TypeVar
 from ...errors import CoverageError
 from .cursor import Samples, Source
 from .hashing import MODULUS
-from .probes import is_telling
 from .reports import PassReport, Report
 
 T = TypeVar("T")
@@ -41,8 +40,7 @@ class Feed(NamedTuple):
 
     @property
     def is_telling(self) -> bool:
-        hints = [stream.hints for stream in self.streams]
-        return any(each.variety == 2 or (each.first and is_telling(each.first[2])) for each in hints)
+        return any(stream.hints.variety == 2 for stream in self.streams)
 
     @property
     def evidence(self) -> list[Any] | None:

@@ -7,11 +7,14 @@ class Mark:
     """Stored states hold these strings, so they keep their spelling."""
 
     PARTIAL = "partial"  # the loop was cut short on purpose
+    WINDOW = "window"  # the metric was reset within the loop; such a window may reach into the next epoch
     TRAINING = "training"  # every row is meant to count, padding and all
     MERGED = "merged"  # by `merge_state`, or loaded from a pickle
     DISTRIBUTED = "distributed"  # the rows came while a process group of several ranks was up; never stored
     NUMBERS = "numbers"  # an aggregator was given a number without any dimension
     VECTORS = "vectors"  # an aggregator was given several values at once
+    ANY_ORDER = "any order"  # with trim=True, the loop may have reordered the rows of a batch
+    BURST = "burst"  # a batch got several updates, after one that got none
     UNGUARDED = "unguarded"  # rows came on several ranks, neither tracked nor with ids
     REPEATED = "repeated"
     UNLIKE_REPLICAS = "unlike replicas"
@@ -19,9 +22,14 @@ class Mark:
     SHUFFLED = "shuffled"
     GATHERED = "gathered"
     READ_AHEAD = "read ahead"
+    BUFFERED = "buffered"
 
 
 _WARNINGS = {
+    Mark.BUFFERED: (
+        "An update was ignored, since it came with a batch that is all padding, but it seems to hold rows of earlier "
+        "batches too. Update with each batch's rows before the next batch is asked for, or pass index=."
+    ),
     Mark.REPEATED: (
         "This metric holds a second pass over the same loader or the same samples, so they count twice. Call reset() "
         "between epochs and before a retry; Lightning does if you log the metric itself, not metric.compute(). If "

@@ -31,7 +31,9 @@ _USE_TRIM = "Pass trim=True to track() or ExactEvaluation(), which takes the pad
 _CHECKED_STEPS = 3  # on an accelerator, check the row order only in this many first batches: the check waits
 
 
-def tracked_stream(state: State, batch: Batch, cursor: Cursor, needs_ids: bool) -> tuple[State, StreamState | None]:
+def tracked_stream(
+    state: State, batch: Batch, cursor: Cursor, needs_ids: bool, metric: int
+) -> tuple[State, StreamState | None]:
     """The state, ready for these rows, and the stream that holds them alone; None if there is none to add."""
     placement, step = cursor.placement(), cursor.step
     if not batch.size:
@@ -61,10 +63,7 @@ def tracked_stream(state: State, batch: Batch, cursor: Cursor, needs_ids: bool) 
     if owner is None and held is not None and held.step == step:
         padding = 0  # the batch's first update has counted it
     covered = step not in [stream.step for stream in feed]  # whether this is the first update of its batch
-    if cursor.lag.is_shown_by(
-        step, not covered, cursor.origin.status == "finished", cursor.plan.padded or bool(batch.columns)
-    ):
-        marks.add(Mark.READ_AHEAD)
+    marks |= _timing_marks(batch, cursor, placement, owner, not covered, metric)
     counts = (len(placement.positions), placement.checksum) if covered else (0, 0)
     place, notes = (*counts, step, "tracked", key, padding, ()), (frozenset(marks), "", cursor.origin, fed)
     if not samples:
@@ -85,19 +84,40 @@ def tracked_stream(state: State, batch: Batch, cursor: Cursor, needs_ids: bool) 
     )
 
 
+def _timing_marks(
+    batch: Batch, cursor: Cursor, placement: Placement, owner: np.ndarray | None, is_repeat: bool, metric: int
+) -> set[str]:
+    """Signs that an update is not meant for the batch in hand."""
+    lag, step, marks = cursor.lag, cursor.step, set()
+    place_matters = cursor.plan.padded or (bool(batch.columns) and owner is not None)
+    if lag.is_shown_by(step, is_repeat, cursor.origin.status == "finished", place_matters):
+        marks.add(Mark.READ_AHEAD)
+    if lag.follows_gap(metric, step) and is_repeat and batch.owner is None:
+        marks.add(Mark.BURST)
+    if (
+        not len(placement.positions)
+        and lag.last_missed == step - 1
+        and owner is None
+        and batch.size > len(placement.indices)
+    ):
+        marks.add(Mark.BUFFERED)
+    return marks
+
+
 def _in_its_pass(state: State, cursor: Cursor) -> tuple[State, int, set[str]]:
     """The state with the cursor's pass in it, the number of that pass, and the marks of its rows."""
     origin = cursor.origin
-    partial = origin.partial
+    marks: set[str] = {Mark.PARTIAL} if origin.partial else set()
     if not origin.start and state.passes and state.passes[-1][1] is origin:
-        return state, state.passes[-1][0], {Mark.PARTIAL} if partial else set()
+        return state, state.passes[-1][0], marks
     if state.number_of(origin) is None:  # reset within the loop: the rows before are gone on purpose
-        state, partial = state.begin(origin), partial or cursor.step > 0
+        state = state.begin(origin)
+        marks |= {Mark.PARTIAL, Mark.WINDOW} if cursor.step else set()
     if origin.start and not any(stream.origin is origin for stream in state.live.values()):
         state = state.resume(origin)
     number = state.number_of(origin)
     assert number is not None
-    return state, number, {Mark.PARTIAL} if partial else set()
+    return state, number, marks
 
 
 def _real_rows(batch: Batch, placement: Placement, owner: np.ndarray | None) -> tuple[np.ndarray | None, int, int]:
@@ -188,10 +208,13 @@ def _first_marks(state: State, batch: Batch, cursor: Cursor, key: Stream, feed: 
         for stream in streams
         if stream.key[0] != key[0]
         and stream.key[1] == key[1]
+        and Mark.WINDOW not in stream.marks
         and not (roles and stream.probes and roles.isdisjoint(stream.probes[0].roles))
     ]
     found = {
         Mark.PARTIAL: any(stream.origin is origin and Mark.PARTIAL in stream.marks for stream in streams),
+        Mark.WINDOW: any(stream.origin is origin and Mark.WINDOW in stream.marks for stream in streams),
+        Mark.ANY_ORDER: cursor.replicated and cursor.plan.trimmed and cursor.plan.source.random,
         Mark.REPEATED: any(origin.repeats(stream.origin) for stream in earlier),
     }
     return {mark for mark, holds in found.items() if holds}

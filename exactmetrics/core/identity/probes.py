@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -58,7 +59,7 @@ class Hints(NamedTuple):
     first: Row | None = None  # the stream's first row, which padding repeats; if presharded, the row of the index 0
     padding: Row | None = None  # the row that was dropped as padding
     content: int = 0  # rows without ids: a hash of the first ones
-    variety: int = 0  # of those rows: 0 if all are alike, 2 if too varied to agree by chance, else 1
+    variety: int = 0  # of the first rows: 0 if all are alike, 2 if too varied to agree by chance, else 1
 
     @classmethod
     def of(cls, probes: Sequence[Probe], has_ids: bool) -> "Hints":
@@ -66,15 +67,16 @@ class Hints(NamedTuple):
             return cls()
         if has_ids:
             padding = next((_short(probe.rows()[probe.padding]) for probe in probes if probe.kind == "mixed"), None)
-            return cls(_short(probes[0].rows()[0]), padding)
+            first = [row for probe in probes if probe.kind == "first" for row in probe.rows()]
+            return cls(_short(first[0]), padding, 0, 2 * are_telling([row[1:] for row in first]))
         rows = [row[1:] for probe in probes if probe.kind != "landmarks" for row in probe.rows()]
         opening = [
             row[1:] for probe in probes[:2] if probe is probes[0] or probe.kind == "spread" for row in probe.rows()
         ]
-        rows = opening if _are_telling(opening) else rows
+        rows = opening if are_telling(opening) else rows
         content = int.from_bytes(hashlib.blake2b(repr(rows).encode(), digest_size=4).digest(), "little")
         zero = next((_short(row) for probe in probes if 0 in probe.ids for row in probe.rows() if row[0] == 0), None)
-        return cls(zero, None, content, 2 if _are_telling(rows) else int(len(set(rows)) > 1))
+        return cls(zero, None, content, 2 if are_telling(rows) else int(len(set(rows)) > 1))
 
 
 class Noted(NamedTuple):
@@ -100,12 +102,15 @@ class Noted(NamedTuple):
 def is_telling(number: float) -> bool:
     """Whether a fingerprint has so many digits that another row is unlikely to have it by chance."""
     binary = np.frexp(number)[0] * 2**12
-    return abs(number - round(number, 3)) > 3e-7 * abs(number) and binary != round(binary)
+    simple = round(number, 3), float(Fraction(number).limit_denominator(64))
+    return binary != round(binary) and all(abs(number - each) > 3e-7 * abs(number) for each in simple)
 
 
-def _are_telling(rows: list[tuple[int, float]]) -> bool:
+def are_telling(rows: list[tuple[int, float]]) -> bool:
+    """Whether rows vary too much for other rows to be the same by chance, as they could with a few distinct scores."""
     distinct = {number for _, number in rows}
-    return sum(map(is_telling, distinct)) > 1 or sum(not number.is_integer() for number in distinct) >= 8
+    mostly_distinct = sum(map(is_telling, distinct)) >= max(2, 0.6 * len(rows))
+    return mostly_distinct or sum(not number.is_integer() for number in distinct) >= 8
 
 
 def _short(row: Row) -> Row:

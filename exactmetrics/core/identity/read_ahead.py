@@ -11,6 +11,8 @@ class Lag:
     """What one pass has shown of late updates. A *repeat* is a further update of one metric within one batch."""
 
     def __init__(self) -> None:
+        self.last_missed = -2  # the step of the latest batch that no metric was updated with
+        self._updated: dict[int, tuple[int, int]] = {}  # by metric, the last two steps at which `follows_gap` saw it
         self._missed_at_start = 0  # batches
         self._loop_thread: int | None = None  # known once a batch has been missed
         self._step, self._repeats, self._most_repeats = -1, 0, 0
@@ -22,7 +24,14 @@ class Lag:
     def note_missed_batch(self, step: int) -> None:
         """The loop has gone on, and no metric was updated with the batch of this step."""
         self._missed_at_start += step == self._missed_at_start
-        self._loop_thread = threading.get_ident()
+        self._loop_thread, self.last_missed = threading.get_ident(), step
+
+    def follows_gap(self, metric: int, step: int) -> bool:
+        """Notes an update of the metric with this `id`. Returns whether it got none with the batch before."""
+        before, last = self._updated.get(metric, (-1, -1))
+        if last != step:
+            before, last = self._updated[metric] = last, step
+        return before < step - 1
 
     def is_shown_by(self, step: int, is_repeat: bool, is_last_batch: bool, place_matters: bool) -> bool:
         """Whether an update is evidently meant for an earlier batch."""

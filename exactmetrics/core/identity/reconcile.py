@@ -79,7 +79,7 @@ def reconcile(state: State, peers: Peers, request: Request, earlier: Ledger | No
     copies = summary.arrived - sum(ledger.samples)
     if summary.mode == "tracked":
         marks |= spot_check(streams, summary, peers, request.keep_first)
-    elif summary.mode == "indexed" and not request.keep_first and copies > (summary.explained_copies or 0):
+    elif summary.mode == "indexed" and not request.keep_first and copies:
         warnings += duplicates.too_many(streams, summary, copies, peers)
     if request.whole_job and Mark.DISTRIBUTED in marks and world_size() == 1:
         warnings.append(

@@ -20,7 +20,8 @@ def without_replicas(feeds: list[Feed], keep_first: bool, verdict: Verdict) -> l
         kept = first.setdefault(next(alike, (feed.source.shard, feed.covered)), feed)
         if keep_first or kept is feed or (ours := kept.evidence) is None or (theirs := feed.evidence) is None:
             continue
-        differing = None if _surely_alike(kept, feed) else disagreement(ours, theirs, kept.has_ids and feed.has_ids)
+        by_id = kept.has_ids and feed.has_ids and Mark.ANY_ORDER not in feed.streams[0].marks
+        differing = None if _surely_alike(kept, feed) else disagreement(ours, theirs, by_id)
         if differing == "targets":
             raise CoverageError(
                 f"Ranks {kept.rank} and {feed.rank} were given the same indices, but with different targets. If each "
@@ -66,7 +67,12 @@ def were_gathered(feeds: list[Feed]) -> bool:
     alike = list(grouped(streams, lambda stream: stream.hints.content).values())
     if feeds[0].source.presharded:
         # Ranks that shuffle one dataset differently still agree in its first sample.
-        hints = [(feed.source.size, stream.hints.first) for feed in feeds for stream in feed.streams]
+        hints = [
+            (feed.source.size, stream.hints.first)
+            for feed in feeds
+            for stream in feed.streams
+            if stream.hints.variety == 2
+        ]
         firsts = [(size, *first) for size, first in hints if first and is_telling(first[2])]
         telling = [[stream.samples for stream in same] for same in alike if same[0].hints.variety == 2]
         return len(set(firsts)) < len(firsts) or any(len(set(sizes)) < len(sizes) for sizes in telling)

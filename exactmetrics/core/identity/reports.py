@@ -51,13 +51,26 @@ def describe(state: State) -> list[Any]:
     places = {(number, id(origin)): place for place, (number, origin) in enumerate(state.passes)}
     results = sorted(origin.computed_at for _, origin in state.passes)
     tracked = state.passes if state.mode in (None, "tracked") else ()
-    passes = [_describe_pass(number, origin, bisect.bisect(results, origin.began_at)) for number, origin in tracked]
+    passes = [
+        _describe_pass(number, origin, _status(origin, state), bisect.bisect(results, origin.began_at))
+        for number, origin in tracked
+    ]
     return [state.begun, passes, [_describe_stream(stream, places) for stream in state.streams]]
 
 
-def _describe_pass(number: int, origin: Pass, epoch: int) -> list[Any]:
+def _status(origin: Pass, state: State) -> Status:
+    """A loop that broke off within its last batch is finished only for the metrics that got that batch."""
+    if origin.broke_off and origin.status == "finished":
+        own = [stream for stream in state.live.values() if stream.origin is origin]
+        had_all_others = sum(stream.covered for stream in own) * origin.steps >= origin.handed[0] * (origin.steps - 1)
+        if own and had_all_others and all(stream.step < origin.steps - 1 for stream in own):
+            return "left"
+    return origin.status
+
+
+def _describe_pass(number: int, origin: Pass, status: Status, epoch: int) -> list[Any]:
     source = origin.source and [list(field) if isinstance(field, tuple) else field for field in origin.source]
-    return [number, origin.status, origin.start, origin.steps, list(origin.handed), epoch, int(origin.filtered), source]
+    return [number, status, origin.start, origin.steps, list(origin.handed), epoch, int(origin.filtered), source]
 
 
 def _describe_stream(stream: StreamState, places: dict[tuple[int, int], int]) -> list[Any]:

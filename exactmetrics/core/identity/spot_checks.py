@@ -13,7 +13,7 @@ from ..state.streams import StreamState
 from .feeds import grouped
 from .fingerprints import TOLERANCE
 from .marks import Mark
-from .probes import FIRST_ROWS, NO_ID, Noted, Row, is_telling
+from .probes import FIRST_ROWS, NO_ID, Noted, Row, are_telling, is_telling
 from .reports import Report
 from .summary import JobSummary
 
@@ -80,8 +80,9 @@ def _comparable_passes(reports: list[Report]) -> list[list[list[Report]]]:
 
     def samples(report: Report) -> Any:
         source = report.origin.source
-        return report.key[1], source.dataset and (source.dataset, source.rows, source.checksum)
+        return report.key[1], source.size if source.presharded else (source.dataset, source.rows, source.checksum)
 
+    reports = [report for report in reports if Mark.WINDOW not in report.marks]
     sets = (grouped(same, lambda report: report.key[0]) for same in grouped(reports, samples).values())
     return [[passes[number] for number in sorted(passes)] for passes in sets if len(passes) > 1]
 
@@ -102,7 +103,8 @@ class _SeenPass(NamedTuple):
         for feed in grouped(streams, lambda report: id(report.origin)).values():
             own = feed[0].rank if feed[0].origin.source.presharded else None  # ids that hold on this rank only
             for rows in map(noted, feed):
-                seen.telling.update(row[1:] for row in rows.first + rows.landmarks if is_telling(row[2]))
+                if are_telling([row[1:] for row in rows.first]) or len(rows.first) == 1:
+                    seen.telling.update(row[1:] for row in rows.first + rows.landmarks if is_telling(row[2]))
             rows = noted(feed[0])  # the stream that began first
             if rows.batch is None:
                 continue

@@ -19,11 +19,11 @@ _UNMARKED, _PARTIAL, _TRAINING = frozenset[str](), frozenset([Mark.PARTIAL]), fr
 _LARGE_BATCH = 2**16  # bytes
 
 
-def appended(state: State, batch: Batch, cursor: Cursor | None, on_cpu: bool, needs_ids: bool) -> State:
-    """The state with the batch's rows in it."""
+def appended(state: State, batch: Batch, cursor: Cursor | None, on_cpu: bool, needs_ids: bool, metric: int) -> State:
+    """The state with the batch's rows in it. `metric` is the `id` of the metric that is being updated."""
     stream: StreamState | None
     if batch.ids is None and cursor is not None and cursor.draw is not None:
-        state, stream = tracked_stream(state, batch, cursor, needs_ids)
+        state, stream = tracked_stream(state, batch, cursor, needs_ids, metric)
         if stream is None:
             return state
     elif not batch.size:
