@@ -70,7 +70,7 @@ class _Aggregator(ExactMetric):
             value = value.masked_fill(weight == 0, self._neutral)
         if self.nan_strategy != "disable" and not ((finite or _surely_no_nan(value)) and _surely_no_nan(weight)):
             value, weight = self._without_nan(value, weight)
-        self._append({"value": self._term(value, weight)}, None, None, None, rows, given)
+        self._append_batch({"value": self._term(value, weight)}, None, None, None, rows, given)
 
     def _without_nan(self, value: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Applies `nan_strategy`."""

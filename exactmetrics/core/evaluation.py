@@ -50,7 +50,7 @@ class Evaluation(NamedTuple):
 
 def evaluate(metric: Any, state: State, peers: Peers) -> Evaluation:
     """Collective. `metric` is an `ExactMetric`."""
-    setting, earlier = (peers.size, metric.sync_on_compute, metric.duplicates), metric._derived
+    setting, earlier = (peers.size, metric.sync_on_compute, metric.duplicates), metric._last_derived
     if earlier is not None and (earlier.state is not state or earlier.setting != setting):
         earlier = None
     # Metrics share a derive only if they are grouped alike on every rank. One that got no batch has formed no group.
@@ -74,29 +74,38 @@ def evaluate(metric: Any, state: State, peers: Peers) -> Evaluation:
     else:
         units = derived_units(metric, job)
         for each in served:
-            each._keep(Derived(state, setting, ledger, units))
+            each._note_derived(Derived(state, setting, ledger, units))
     return Evaluation(Data(job, units), coverage._replace(skipped=units.skipped), outcome.warnings + doubts)
 
 
 def request(metric: Any, peers: Peers, *claims: Any) -> Request:
-    return Request(metric.sync_on_compute or peers.size > 1, metric.duplicates == "first", metric._path, claims)
+    return Request(
+        id(metric), metric.sync_on_compute or peers.size > 1, metric.duplicates == "first", metric._tracked_path, claims
+    )
 
 
 def derived_units(metric: Any, job: Job) -> Units:
-    units = metric.derive(job) if is_derive_hook(type(metric)) else kept_rows(job)
+    cls: Any = type(metric)
+    units = cls.derive(metric, job) if is_derive_hook(cls) else kept_rows(job)
     if not isinstance(units, Units):
         raise InputError(f"{type(metric).__name__}.derive returned a {type(units).__name__}; expected em.Units(...).")
     return units
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def is_derive_hook(cls: Any) -> bool:
-    """False for a subclass that has a helper of its own by this name, as one written for 0.1.0 may."""
+    """False for a subclass that has a helper of its own by this name, as one written for 0.1.0 may.
+
+    The hook takes a `job`, or else shows itself by making `Units` or calling the `derive` of its base.
+    """
     found = inspect.getattr_static(cls, "derive")
     if not inspect.isfunction(found):
         return False
-    required = [each for each in inspect.signature(found).parameters.values() if each.default is each.empty]
-    return len(required) == 2 or any(each.kind is each.VAR_POSITIONAL for each in required)
+    found = inspect.unwrap(found)
+    takes_job = any(
+        name == "job" or "Job" in str(each.annotation) for name, each in inspect.signature(found).parameters.items()
+    )
+    return takes_job or not {"Units", "derive"}.isdisjoint(found.__code__.co_names)
 
 
 def overrides_unknown_to(cls: type, key: str, methods: tuple[str, ...]) -> bool:
@@ -108,7 +117,7 @@ def overrides_unknown_to(cls: type, key: str, methods: tuple[str, ...]) -> bool:
 
 def _sharers(metric: Any, state: State) -> list[Any]:
     """The metric and the others that its `derive` can serve."""
-    if len(group := metric._group.members()) == 1 or (key := _derive_key(metric)) is None:
+    if len(group := metric._compute_group.members()) == 1 or (key := _derive_key(metric)) is None:
         return [metric]
     return [each for each in group if each is metric or (each._state is state and _derive_key(each) == key)]
 
@@ -148,7 +157,7 @@ def _has_arbitrary_order(outcome: Reconciled) -> bool:
 
 
 def _doubts_about_order(metric: Any, outcome: Reconciled, coverage: Coverage) -> list[str]:
-    depends = metric.depends_on_order()
+    depends = type(metric).depends_on_order(metric)
     if Mark.UNGUARDED in outcome.marks:  # the padding is in doubt too, unless `num_samples` has held
         return [_UNTRACKED] if depends or coverage.expected is None else []
     if depends or (depends is None and outcome.ledger.keeps_rows and not metric._derives):

@@ -76,8 +76,9 @@ class ExactMetric(TorchMetricsAdapter):
 
     ignore_index: int | None = None  # targets of this value play no part when copies are compared
     name: str | None = None
+    _was_named = False  # by `name=`; an attribute of that name that a user sets may differ between ranks
     _cursor: Cursor | None
-    _path: str | None = None  # in the module or collection that was tracked
+    _tracked_path: str | None = None  # in the module or collection that was tracked
     _last: tuple[Any, tuple[Any, ...]] | None = None  # the result and coverage of the last compute
 
     def __init__(
@@ -107,7 +108,7 @@ class ExactMetric(TorchMetricsAdapter):
         if name is not None:
             if not isinstance(name, str):
                 raise InputError(f"`name` must be a string, got {name!r}.")
-            self.name = name
+            self.name, self._was_named = name, True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -205,11 +206,11 @@ class ExactMetric(TorchMetricsAdapter):
             facts: numbers or strings, by name, that must be the same in every update on every rank.
             **rows: the row keywords that `update` names. Those that it does not name arrive by themselves.
         """
-        self._append(contributions, preds, target, facts, rows, None)
+        self._append_batch(contributions, preds, target, facts, rows, None)
 
     accumulate.__signature__ = with_row_keywords(inspect.signature(accumulate))  # type: ignore[attr-defined]
 
-    def _append(
+    def _append_batch(
         self,
         contributions: Mapping[str, Term | Column],
         preds: Any,
@@ -233,7 +234,7 @@ class ExactMetric(TorchMetricsAdapter):
     @without_compile_or_autocast
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Accumulates like `update`, and returns the value of this batch as given, padding included."""
-        with self._lock:
+        with self._exact_lock:
             before = {"_state": self._state, "_update_count": self.update_count}
             self._set(_captured=[])
             try:
@@ -249,7 +250,7 @@ class ExactMetric(TorchMetricsAdapter):
 
     def _batch_value(self, batches: list[Batch]) -> Any:
         if not batches:
-            return self._deliver(self.undefined_value())
+            return self._deliver(type(self).undefined_value(self))
         ledger = as_given([batch.as_given() for batch in batches], batches[0].specs, batches[0].facts)
         job = Job(ledger, Peers(ALONE), [self], is_batch=True)
         return self._deliver(self.finish(Data(job, derived_units(self, job))))
@@ -271,7 +272,7 @@ class ExactMetric(TorchMetricsAdapter):
                 f"{config.call(*self._owner())} can merge only a metric of the same class and arguments, or its "
                 f"metric_state, got {found}."
             )
-        with self._lock:
+        with self._exact_lock:
             self._replace_state(self._state.merge(state))
 
     # Computing.
@@ -279,16 +280,16 @@ class ExactMetric(TorchMetricsAdapter):
     @without_compile_or_autocast
     def compute(self) -> Any:
         """The value of the whole job's distinct samples. Collective: every rank calls it, every time."""
-        with self._lock:
+        with self._exact_lock:
             if self._captured is not None:  # within `forward`
                 return self._batch_value([batch for batch in self._captured if batch.size])
             state, updates = self._state, self.update_count
         with self._peers("compute") as peers:
             data, coverage, doubts = evaluate(self, state, peers)
-            value = self._deliver(self.undefined_value() if data is None else self.finish(data))
+            value = self._deliver(type(self).undefined_value(self) if data is None else self.finish(data))
         self._set(_last=(value, tuple(coverage)), _computed_at=updates)
         for _, origin in state.passes:
-            origin.note_result()
+            origin.note_result(id(self))
         self._warn(doubts)
         for message, category in {} if data is None else data._warnings.items():
             warn(message, category)
@@ -305,10 +306,10 @@ class ExactMetric(TorchMetricsAdapter):
     def _derives(self) -> bool:
         return type(self).derive is not ExactMetric.derive and is_derive_hook(type(self))
 
-    def _keep(self, derived: Derived) -> None:
+    def _note_derived(self, derived: Derived) -> None:
         """Takes note of a `derive` that served this metric. The default one only copies rows, and is not kept."""
         if self.compute_with_cache and self._derives:
-            self._set(_derived=derived)
+            self._set(_last_derived=derived)
 
     def _transport(self) -> Transport:
         wanted = self.distributed_available_fn
@@ -320,7 +321,8 @@ class ExactMetric(TorchMetricsAdapter):
         transport = self._transport() if self.sync_on_compute or call == "snapshot" else ALONE
         if transport.size == 1:
             return Peers(transport)
-        topic = config.call(type(self).__name__, config.arguments(self, {"timeout"}))
+        named = self._was_named or _takes_own_name(type(self))
+        topic = config.call(type(self).__name__, config.arguments(self, {"timeout"} if named else {"timeout", "name"}))
         transport.roll_call()
         return Peers(transport, f"{topic}.{call}()")
 
@@ -388,12 +390,12 @@ class ExactMetric(TorchMetricsAdapter):
 
         `path` is the metric's place in its module or collection, which ranks compare before they merge states.
         """
-        with self._lock:
+        with self._exact_lock:
             state = self._state
             begins = cursor is not None and cursor.draw is not None and cursor.step < 0
             if begins and state.mode in (None, "tracked") and state.number_of(cursor.origin) is None:  # type: ignore[union-attr]
                 state = state.begin(cursor.origin)  # type: ignore[union-attr]
-            self._set(_cursor=cursor, _state=state, _path=path or self._path)
+            self._set(_cursor=cursor, _state=state, _tracked_path=path or self._tracked_path)
 
     def _tracked_samples(self) -> int | None:
         """How many samples the batch in hand has, if the loop is tracked."""

@@ -69,7 +69,7 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
 
     def call(metric: Any, /, *args: Any, **keywords: Any) -> None:
         attributes = metric.__dict__
-        with attributes["_lock"]:
+        with attributes["_exact_lock"]:
             outer = attributes["_waiting_rows"]  # None unless called by another update
             if outer is None and (listener := update_listener.get()) is not None:
                 listener(metric, args, keywords)
@@ -102,7 +102,7 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
                 attributes["_waiting_rows"] = outer
             if outer is None:
                 attributes["_update_count"] += 1
-                attributes["_derived"] = None
+                attributes["_last_derived"] = None
 
     wrapper: Any = functools.wraps(update)(without_compile_or_autocast(call))
     wrapper.__signature__ = signature

@@ -45,6 +45,7 @@ class Evaluation:
         self._first: Cursor | None = None
         self._sharded_twice = sharded if presharded else ()
         stage = "test" if trainer.testing else "predict" if trainer.predicting else "val"
+        self._stage = stage
         self._limits = getattr(trainer, f"num_{'sanity_val' if trainer.sanity_checking else stage}_batches")
         with ExitStack() as stack:
             watches = (Watch(loader, trim=trim and self.stepwise, presharded=presharded) for loader in loaders)
@@ -65,6 +66,7 @@ class Evaluation:
         loader, cursor = self.loaders[number], self._watches[number].cursor()
         whole = length(loader) if length(loader) >= 0 else math.inf
         cursor.origin.partial = self._trainer.sanity_checking or self._limits[number] < whole
+        cursor.origin.stage = self._stage, self._call
         if self._trainer.state.fn == "fit":  # which may rebuild its loaders for each epoch
             cursor.origin.loader = self._call, number, length(getattr(loader, "dataset", None))
         if not self.stepwise or number in self._sharded_twice:

@@ -50,7 +50,9 @@ class AveragedValues:
         self._matches: dict[str, _Match | None] = {}  # None once a step has logged something else
 
     def before_update(self, metric: ExactMetric) -> None:
-        for member in () if metric in self._before else metric._group.members():  # a collection updates only one
+        for member in (
+            () if metric in self._before else metric._compute_group.members()
+        ):  # a collection updates only one
             self._before.setdefault(member, _Results(member._forward_cache, member._last))
 
     def end_batch(self) -> None:

@@ -101,7 +101,7 @@ class Tracking:
         logged = (not sanity_checking or len(evaluation.loaders) > 1) and self._agreement.settle(
             compute=not sanity_checking
         )
-        updated = {member for metric in self._updated for member in metric._group.members()}
+        updated = {member for metric in self._updated for member in metric._compute_group.members()}
         self._shared.end_loader(number, evaluation.cursors[-1].origin, entries, updated)
         return logged
 

@@ -46,7 +46,7 @@ class RankMetric(EmbeddingMetric):
 
     def _siblings(self) -> list["RankMetric"]:
         """The members of this metric's `RetrievalMetrics`, which are reset and restored together."""
-        return [each for each in self._group.members() if type(each) is type(self) is RankMetric] or [self]
+        return [each for each in self._compute_group.members() if type(each) is type(self) is RankMetric] or [self]
 
     def reset(self) -> None:
         """Forgets all rows, for every metric that shares them."""
@@ -78,8 +78,8 @@ class RankMetric(EmbeddingMetric):
     def finish(self, data: Data) -> float:
         return self._averaged(data, self.measure, Measure.named(self.measure).formula.median)
 
-    def _keep(self, derived: Derived) -> None:
-        super()._keep(derived)
+    def _note_derived(self, derived: Derived) -> None:
+        super()._note_derived(derived)
         self._set(_last_queries=derived.units)
 
     def _search(self, job: Job, ties: str) -> Units:
@@ -201,7 +201,7 @@ class RetrievalMetrics(MetricCollection):
     def _store(self) -> RankMetric:
         """The first member, after all have been given the state of the one that was fed most."""
         members = self._members()
-        with members[0]._lock:
+        with members[0]._exact_lock:
             fed = max(members, key=lambda member: member.update_count)
             for member in members:
                 member._share_state_of(members[0], fed._state)
@@ -214,7 +214,7 @@ class RetrievalMetrics(MetricCollection):
         self._store()
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        with self._store()._lock:
+        with self._store()._exact_lock:
             try:
                 return super().forward(*args, **kwargs)
             finally:

@@ -123,3 +123,19 @@ def test_thresholds_are_compared_exactly(dtype):
             logits = center != threshold
             positives = em.BinaryStatScores(threshold, from_logits=logits)(scores, [1, 1, 1])[0]
             assert positives == (scores.double() > center if logits else scores > threshold).sum()
+
+
+def test_one_stray_score_among_a_few_probabilities():
+    metric = em.BinaryAccuracy()
+    metric.update([0.1, 0.2, 0.3, 0.4, 0.6, 0.7, 0.8, 1.02], [0] * 4 + [1] * 4)
+    with pytest.warns(UserWarning, match="from_logits"):
+        metric.compute()
+
+
+def test_scores_that_share_one_cell_of_the_grid():
+    scores, labels = torch.linspace(1e-4, 9e-4, 40), torch.arange(40) // 20
+    metric = em.BinaryAUROC(thresholds=200)
+    metric.update(scores, labels)
+    with pytest.warns(UserWarning, match="so close together.*thresholds=None"):
+        metric.compute()
+    assert em.BinaryAUROC(thresholds=None)(scores, labels) == 1

@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -190,3 +191,16 @@ def test_ranks_do_not_merge_metrics_of_different_names():
     with pytest.raises(em.SyncError, match=r"name='day'.*name='night'"):
         simulate(2, run)
     assert em.RecallAtK(name="day").name == "day"
+
+
+def test_a_subclass_keeps_its_own_attributes():
+    class Guarded(Total):
+        def __init__(self, process):
+            super().__init__()
+            self._lock, self._keep, self.undefined_value, self.name = threading.Lock(), True, 0, f"rank {process}"
+
+        def update(self, *args, **kwargs):
+            with self._lock:
+                super().update(*args, **kwargs)
+
+    assert simulate(2, lambda rank: given(Guarded(rank), [1], index=[rank]).compute()) == [2, 2]

@@ -3,10 +3,12 @@
 import copy
 import pickle
 
+import lightning
 import pytest
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, WeightedRandomSampler
 
 import exactmetrics as em
+from exactmetrics.lightning import ExactEvaluation
 from tests.frameworks.modules import Rows, module, trainer
 from tests.loaders.support import Seen, feed, generator, numbers, random_numbers, seed_all, seen
 
@@ -183,3 +185,32 @@ def test_copies_that_are_made_during_fit_are_not_tied_to_the_callback():
     assert copies[0].reset.func.__self__ is copies[0]
     assert "on_train_epoch_end" not in vars(model)
     assert "advance" not in vars(fitter.fit_loop.epoch_loop)
+
+
+@pytest.mark.parametrize("resets", [False, True])
+def test_validation_rows_that_are_still_there_in_a_test_of_other_data(resets, recwarn):
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.total = em.SumMetric()
+
+        def validation_step(self, batch):
+            self.total.update(batch)
+
+        def on_validation_epoch_end(self):
+            self.value = self.total.compute()
+            if resets:
+                self.total.reset()
+
+        test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
+
+    module = Module()
+    trainer = lightning.Trainer(
+        callbacks=[ExactEvaluation()], logger=False, enable_progress_bar=False, accelerator="cpu"
+    )
+    trainer.validate(module, DataLoader(range(6), 2), verbose=False)
+    trainer.test(module, DataLoader(range(10, 13), 2), verbose=False)
+    doubts = [str(each.message) for each in recwarn if each.category is em.InexactWarning]
+    assert (module.value, ["earlier validate or test" in each for each in doubts]) == (
+        (33, []) if resets else (48, [True])
+    )

@@ -434,3 +434,14 @@ def test_replicas_that_shuffle_differently_and_sort_hard_predictions():
         return metric.compute()
 
     assert simulate(2, run) == [0.6, 0.6]
+
+
+def test_a_result_of_one_metric_is_no_new_epoch_for_another():
+    overall, each = em.MeanSquaredError(), em.MeanSquaredError()
+    for shift in (1, 3):  # the same samples, clean and corrupted
+        for x, y in em.track(DataLoader(numbers(6), 2), overall, each):
+            overall.update(x + shift, y)
+            each.update(x + shift, y)
+        assert each.compute() == shift**2
+        each.reset()
+    assert overall.compute() == 5

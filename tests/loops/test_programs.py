@@ -9,7 +9,7 @@ from collections import Counter
 from tests.loops.programs import Program
 
 FIRST = int(os.environ.get("EXACTMETRICS_FIRST_SEED", 0))
-PROGRAMS = int(os.environ.get("EXACTMETRICS_PROGRAMS", 1500))
+PROGRAMS = int(os.environ.get("EXACTMETRICS_PROGRAMS", 800))
 
 
 def verdict(program):

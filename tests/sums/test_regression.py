@@ -7,6 +7,7 @@ import scipy.stats
 import torch
 import torchmetrics
 from sklearn import metrics
+from torchmetrics import MetricCollection
 
 import exactmetrics as em
 from tests.helpers import assert_close, bits
@@ -190,3 +191,18 @@ def test_update_does_not_wait_for_the_device(cls):
     for rows in (5, 40_000):
         metric.update(torch.empty(rows, device="meta"), torch.empty(rows, device="meta"))
     assert metric.update_count == 2
+
+
+def test_a_collection_does_not_drop_the_mask_of_a_subclass_silently():
+    class WithoutMask(em.MeanSquaredError):
+        def update(self, preds, target):
+            super().update(preds, target)
+
+    class WithMask(em.MeanSquaredError):
+        def update(self, preds, target, mask=None):
+            super().update(preds, target, mask=mask)
+
+    inputs, mask = ([0.0, 10.0], [0.0, 0.0]), [True, False]
+    with pytest.warns(em.InexactWarning, match="no argument `mask`"):
+        MetricCollection([WithoutMask()]).update(*inputs, mask=mask)
+    assert MetricCollection([WithMask()])(*inputs, mask=mask) == {"WithMask": 0}

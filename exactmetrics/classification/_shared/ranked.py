@@ -136,6 +136,8 @@ class Ranked(ClassificationMetric):
             cause = f"were read as logits, and the {self._squashing} takes so many of them to nearly 0 or 1"
         elif self.from_logits is False and score_checks.beyond_grid(classes):
             cause = "lie at or beyond the ends of the thresholds, 0 and 1, so often"
+        elif score_checks.within_one_cell(classes):
+            cause = "lie so close together"
         else:
             return
         data.warn(

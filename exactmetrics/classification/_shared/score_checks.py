@@ -12,7 +12,7 @@ _FEW_SATURATED = 0.05
 
 def mostly_probabilities(outside: int, total: int) -> bool:
     """Whether only a few scores made the dataset pass for logits."""
-    return 0 < outside <= _FEW_OUTSIDE * total
+    return 0 < outside <= max(_FEW_OUTSIDE * total, total >= 8)
 
 
 def saturated_on_grid(classes: list[ThresholdCounts], softmax: bool) -> bool:
@@ -41,6 +41,14 @@ def saturated_on_grid(classes: list[ThresholdCounts], softmax: bool) -> bool:
     expected = (positives + negatives) * np.minimum(widths, 0.25)  # at most, if the probabilities were right
     surprising = misplaced > 1.5 * expected + 3 * np.sqrt(expected) + 1
     return bool(((tied * surprising).sum(1) > (_TIED_PAIRS + 2 * width) * pairs).any())
+
+
+def within_one_cell(classes: list[ThresholdCounts]) -> bool:
+    """Whether nearly all positives and negatives lie between the same two thresholds of a fine grid."""
+    if len(classes[0].thresholds) < 20 or sum(each.positives + each.negatives for each in classes) < 20:
+        return False
+    tied = sum(float((np.diff(each.tp) * np.diff(each.fp).astype(np.float64)).max()) for each in classes)
+    return tied > 0.9 * sum(each.positives * each.negatives for each in classes)
 
 
 def beyond_grid(classes: list[ThresholdCounts]) -> bool:

@@ -28,7 +28,16 @@ from .stock_wrappers import guard_against_wrappers
 STATE_KEY = "exact_state"
 _EMPTY = State()
 _MODES = [None, "anonymous", "indexed", "tracked"]
-_TRANSIENT = ("_cursor", "_captured", "_handle_name", "_lock", "_waiting_rows", "_group", "_derived", "_path")
+_TRANSIENT = (
+    "_cursor",
+    "_captured",
+    "_handle_name",
+    "_exact_lock",
+    "_waiting_rows",
+    "_compute_group",
+    "_last_derived",
+    "_tracked_path",
+)
 
 
 class _Unscripted:
@@ -54,10 +63,10 @@ class TorchMetricsAdapter(Metric):
     _state: State = _EMPTY
     _cursor: Any = None
     _captured: Any = None
-    _lock: threading.RLock  # held while the state changes
+    _exact_lock: threading.RLock  # held while the state changes
     _waiting_rows: Any  # see `rows.managed`
-    _group: ComputeGroup
-    _derived: Derived | None = None
+    _compute_group: ComputeGroup
+    _last_derived: Derived | None = None
     _handle_name: str | None = None
     _computed_at = -1  # the update count at the last compute, while no other change has come since
 
@@ -86,27 +95,27 @@ class TorchMetricsAdapter(Metric):
     def _take_over_calls(self) -> None:
         """Removes the stock wrappers of `update` and `compute`: their cache, their sync and their reference cycle."""
         del self.__dict__["update"], self.__dict__["compute"]
-        self._set(_lock=threading.RLock(), _waiting_rows=None)
+        self._set(_exact_lock=threading.RLock(), _waiting_rows=None)
         ComputeGroup().add(self)
 
     def _remember_step(self, value: Any) -> None:
         self._set(_forward_cache=value)  # Lightning logs this on a step
 
     def _forget(self) -> None:
-        with self._lock:
-            self._set(_state=_EMPTY, _derived=None, _update_count=0, _computed_at=-1, _forward_cache=None)
+        with self._exact_lock:
+            self._set(_state=_EMPTY, _last_derived=None, _update_count=0, _computed_at=-1, _forward_cache=None)
 
     def _share_state_of(self, other: "TorchMetricsAdapter", state: State) -> None:
         if self._state is not state:
-            self._set(_state=state, _derived=None)
-        if self._group is not other._group:
-            other._group.add(self)
+            self._set(_state=state, _last_derived=None)
+        if self._compute_group is not other._compute_group:
+            other._compute_group.add(self)
 
     def _replace_state(self, state: State) -> None:
         if not is_host(self._device) and not self.compute_on_cpu:
             state = state.to(self._device)
         count = max(self._update_count, int(state.mode is not None))
-        self._set(_state=state, _derived=None, _update_count=count, _computed_at=-1)
+        self._set(_state=state, _last_derived=None, _update_count=count, _computed_at=-1)
 
     def sync(self, *args: Any, **kwargs: Any) -> None:
         """Does nothing: `compute` syncs by itself."""
@@ -157,7 +166,7 @@ class TorchMetricsAdapter(Metric):
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith(STATE_KEY):
             if not name.startswith("_"):
-                self._set(_handle_name=None, _derived=None)
+                self._set(_handle_name=None, _last_derived=None)
             super().__setattr__(name, value)
         elif isinstance(carried := getattr(value, STATE_KEY, None), _Carried):
             if name != self._registered():

@@ -12,9 +12,9 @@ class ComputeGroup:
 
     def add(self, metric: Any) -> None:
         self._members[id(metric)] = weakref.ref(metric)
-        metric.__dict__["_group"] = self
+        metric.__dict__["_compute_group"] = self
 
     def members(self) -> list[Any]:
         """In the order in which they joined."""
         metrics = (member() for member in list(self._members.values()))
-        return [metric for metric in metrics if metric is not None and metric._group is self]
+        return [metric for metric in metrics if metric is not None and metric._compute_group is self]

@@ -19,7 +19,8 @@ _INNER_LOOP = (
     "em.track(...) in the inner loop too. If they are views of the batch, give each its own part=."
 )
 _RESUMED = (
-    "The loader resumed from a checkpoint: restore the metric from the same moment, with snapshot() and restore()."
+    "The loader resumed from a checkpoint: keep the world size and the batch size, and restore the metric from the "
+    "same moment, with snapshot() and restore()."
 )
 
 

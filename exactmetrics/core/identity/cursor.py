@@ -96,16 +96,21 @@ class Pass:
     steps: int = 0  # batches yielded
     handed: Samples = (0, 0)  # the real samples of the batches that the loop is done with
     began_at: int = field(default_factory=lambda: next(_clock))
-    computed_at: float = math.inf  # when a result was first taken after it had ended
+    computed_at: dict[int, int] = field(default_factory=dict)  # by a metric's `id`, its first result after the end
+    stage: tuple[str, object] | None = None  # in Lightning: "val", "test" or "predict", and the call of the Trainer
     began_late: bool = False  # whether no metric was updated with its first batch, as when a prefetcher reads ahead
     broke_off: bool = False  # whether the loop ended without asking beyond the batch in hand
     filtered: bool = False  # whether an update came without any row
 
-    def note_result(self) -> None:
+    def note_result(self, metric: int) -> None:
         if self.status != "running":
-            self.computed_at = min(self.computed_at, next(_clock))
+            self.computed_at.setdefault(metric, next(_clock))
 
-    def repeats(self, earlier: "Pass | None") -> bool:
+    def follows_result(self, earlier: "Pass", metric: int) -> bool:
+        """Whether the metric with this `id` was computed between the end of an `earlier` pass and the start of this."""
+        return earlier.computed_at.get(metric, math.inf) < self.began_at
+
+    def repeats(self, earlier: "Pass | None", metric: int = 0) -> bool:
         """Whether this is evidently another pass over the samples of an `earlier` one, without looking at any row."""
         if earlier is None or earlier is self or earlier.source is None or self.source is None:
             return False
@@ -121,7 +126,7 @@ class Pass:
         return (
             same_dataset
             and earlier.source[3:5] == self.source[3:5]
-            and (earlier.computed_at < self.began_at or earlier.status == "left")
+            and (self.follows_result(earlier, metric) or earlier.status == "left")
         )
 
 

@@ -82,6 +82,6 @@ def overlap_error(seen: int, expected: int) -> CoverageError:
     return CoverageError(
         f"The ranks' shards overlap: together they hold {seen} rows that are not the {expected} samples that one "
         "process would see. A random sampler must be seeded alike on every rank, only DistributedSampler's way of "
-        "padding is known, and a resumed loader must be from the same moment as its metric. Shard with "
-        "DistributedSampler, or pass index=, which counts each id once."
+        "padding is known, and a resumed loader must go on in the same order, from the same moment as its metric. "
+        "Shard with DistributedSampler, or pass index=, which counts each id once."
     )

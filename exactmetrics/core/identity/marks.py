@@ -16,6 +16,7 @@ class Mark:
     ANY_ORDER = "any order"  # with trim=True, the loop may have reordered the rows of a batch
     BURST = "burst"  # a batch got several updates, after one that got none
     UNGUARDED = "unguarded"  # rows came on several ranks, neither tracked nor with ids
+    CARRIED_OVER = "carried over"
     REPEATED = "repeated"
     UNLIKE_REPLICAS = "unlike replicas"
     REORDERED = "reordered"
@@ -26,6 +27,11 @@ class Mark:
 
 
 _WARNINGS = {
+    Mark.CARRIED_OVER: (
+        "This metric still holds the rows of an earlier loader, or of an earlier validate or test, so its value is of "
+        "both. Call reset() after compute(), or use one metric for each loader and stage. To pool them on purpose, "
+        "give each its own part=."
+    ),
     Mark.BUFFERED: (
         "An update was ignored, since it came with a batch that is all padding, but it seems to hold rows of earlier "
         "batches too. Update with each batch's rows before the next batch is asked for, or pass index=."

@@ -20,7 +20,7 @@ from ..state.batch import Batch
 from ..state.columns import ID, POSITION, ROLE, SUBROW
 from ..state.state import State
 from ..state.streams import NO_IDS, Stream, StreamState
-from .cursor import Cursor, Placement
+from .cursor import Cursor, Pass, Placement
 from .fingerprints import evidence_of
 from .marks import Mark
 from .probes import FIRST_ROWS, NO_ID, Probe, rows_to_note
@@ -45,7 +45,7 @@ def tracked_stream(
     view, fed = (NO_IDS, None) if owner is None else _view(feed, step, batch.owner)
     key = (number, batch.part, view)
     if (held := state.live.get(key)) is None:
-        marks |= _first_marks(state, batch, cursor, key, feed)
+        marks |= _first_marks(state, batch, cursor, key, metric)
     if batch.given is not None and not _is_scalar(batch):
         marks.add(Mark.VECTORS)
     elif batch.given == "number" and owner is None:
@@ -200,7 +200,7 @@ def _view(feed: list[StreamState], step: int, owner: np.ndarray | None) -> tuple
     return view, samples
 
 
-def _first_marks(state: State, batch: Batch, cursor: Cursor, key: Stream, feed: list[StreamState]) -> set[str]:
+def _first_marks(state: State, batch: Batch, cursor: Cursor, key: Stream, metric: int) -> set[str]:
     """The marks of a stream that begins with these rows."""
     origin, roles, streams = cursor.origin, _roles(batch), state.streams
     earlier = [
@@ -215,9 +215,18 @@ def _first_marks(state: State, batch: Batch, cursor: Cursor, key: Stream, feed: 
         Mark.PARTIAL: any(stream.origin is origin and Mark.PARTIAL in stream.marks for stream in streams),
         Mark.WINDOW: any(stream.origin is origin and Mark.WINDOW in stream.marks for stream in streams),
         Mark.ANY_ORDER: cursor.replicated and cursor.plan.trimmed and cursor.plan.source.random,
-        Mark.REPEATED: any(origin.repeats(stream.origin) for stream in earlier),
+        Mark.CARRIED_OVER: any(_carries_over(origin, stream.origin, metric) for stream in earlier),
+        Mark.REPEATED: any(origin.repeats(stream.origin, metric) for stream in earlier),
     }
     return {mark for mark, holds in found.items() if holds}
+
+
+def _carries_over(origin: Pass, earlier: Pass | None, metric: int) -> bool:
+    """Whether rows that Lightning has reported on, or those of another stage, are still there. Plain loops may pool."""
+    if earlier is None or earlier.stage is None or origin.stage is None or origin.repeats(earlier, metric):
+        return False
+    same_call = earlier.stage == origin.stage
+    return earlier.stage[0] != origin.stage[0] or (same_call and origin.follows_result(earlier, metric))
 
 
 def _roles(batch: Batch) -> frozenset[int]:

@@ -1,8 +1,8 @@
 """The few rows of a tracked stream whose fingerprints are noted, for the checks in `spot_checks.py`."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
-from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from .cursor import Cursor, Placement
 from .fingerprints import Fingerprints
 
 FIRST_ROWS = 16
+_DENOMINATORS = np.array([*range(13, 25), 1000])  # of the fractions that rounded scores and small ratios are
 NO_ID = -(2**63)
 _MOST_ROWS, _MOST_PROBES = 256, 64
 
@@ -69,11 +70,11 @@ class Hints(NamedTuple):
             padding = next((_short(probe.rows()[probe.padding]) for probe in probes if probe.kind == "mixed"), None)
             first = [row for probe in probes if probe.kind == "first" for row in probe.rows()]
             return cls(_short(first[0]), padding, 0, 2 * are_telling([row[1:] for row in first]))
-        rows = [row[1:] for probe in probes if probe.kind != "landmarks" for row in probe.rows()]
-        opening = [
-            row[1:] for probe in probes[:2] if probe is probes[0] or probe.kind == "spread" for row in probe.rows()
-        ]
-        rows = opening if are_telling(opening) else rows
+        rows: list[tuple[int, float]] = []
+        for probe in probes:  # as few updates as tell, since a later one may have been ignored on some ranks
+            if probe.kind == "first" and are_telling(rows):
+                break
+            rows += [] if probe.kind == "landmarks" else [row[1:] for row in probe.rows()]
         content = int.from_bytes(hashlib.blake2b(repr(rows).encode(), digest_size=4).digest(), "little")
         zero = next((_short(row) for probe in probes if 0 in probe.ids for row in probe.rows() if row[0] == 0), None)
         return cls(zero, None, content, 2 if are_telling(rows) else int(len(set(rows)) > 1))
@@ -101,9 +102,10 @@ class Noted(NamedTuple):
 
 def is_telling(number: float) -> bool:
     """Whether a fingerprint has so many digits that another row is unlikely to have it by chance."""
-    binary = np.frexp(number)[0] * 2**12
-    simple = round(number, 3), float(Fraction(number).limit_denominator(64))
-    return binary != round(binary) and all(abs(number - each) > 3e-7 * abs(number) for each in simple)
+    if (math.frexp(number)[0] * 2**12).is_integer():
+        return False
+    scaled = number * _DENOMINATORS
+    return bool((np.abs(scaled - scaled.round()) > 3e-7 * np.abs(scaled)).all())
 
 
 def are_telling(rows: list[tuple[int, float]]) -> bool:

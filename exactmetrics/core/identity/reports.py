@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -46,10 +47,10 @@ class Report(NamedTuple):
         return self.origin is None or self.key[2] != NO_IDS
 
 
-def describe(state: State) -> list[Any]:
-    """This rank's passes and streams, as plain lists."""
+def describe(state: State, metric: int) -> list[Any]:
+    """This rank's passes and streams, as plain lists. `metric` is the `id` of the metric that holds them."""
     places = {(number, id(origin)): place for place, (number, origin) in enumerate(state.passes)}
-    results = sorted(origin.computed_at for _, origin in state.passes)
+    results = sorted(origin.computed_at.get(metric, math.inf) for _, origin in state.passes)
     tracked = state.passes if state.mode in (None, "tracked") else ()
     passes = [
         _describe_pass(number, origin, _status(origin, state), bisect.bisect(results, origin.began_at))

@@ -20,6 +20,7 @@ from .reports import PassReport, Report
 class Request(NamedTuple):
     """What a metric brings to reconciling, besides its state."""
 
+    metric: int  # its `id`
     whole_job: bool  # False if this rank computes alone, and rows that are elsewhere are not missed
     keep_first: bool  # duplicates="first"
     path: str | None = None  # of the metric in its module or collection, if known
@@ -62,7 +63,7 @@ def summarise_job(state: State, peers: Peers, request: Request) -> JobSummary:
     chunks = (chunk for stream in state.streams for chunk in stream.chunks[:1])
     keeps_rows = any(not is_bookkeeping(name, state.specs) for chunk in chunks for name in chunk)
     token = int.from_bytes(os.urandom(4), "little")
-    described = reports.describe(state)
+    described = reports.describe(state, request.metric)
     manifest = [state.mode, state.specs, state.facts, keeps_rows, described, request.path, token, list(request.claims)]
     return peers.decide(manifest, functools.partial(_conclude, request=request, alone=world_size() == 1))
 

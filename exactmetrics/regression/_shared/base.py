@@ -7,7 +7,7 @@ from typing_extensions import Unpack
 
 from ...core import ExactMetric, RowKeywords
 from ...core.inputs import as_tensor_and_mask, same_rows
-from ...errors import InputError
+from ...errors import InputError, warn
 from . import masks
 
 
@@ -41,6 +41,16 @@ class Regression(ExactMetric):
             if array_mask is not None:
                 valid = valid & masks.as_mask(array_mask.reshape(preds.shape), preds)
         self._update_masked(preds, target, valid, self._pools_maps and mask is not None and preds.ndim > 2, rows)
+
+    def _filter_kwargs(self, **kwargs: Any) -> dict[str, Any]:
+        """A `MetricCollection` passes on only the keywords that `update` names, and says nothing of the others."""
+        taken = super()._filter_kwargs(**kwargs)
+        if kwargs.get("mask") is not None and "mask" not in taken:
+            warn(
+                f"{type(self).__name__}.update has no argument `mask`, so masked elements count. Take it, and pass it "
+                "on."
+            )
+        return taken
 
     def _update_masked(self, preds: Tensor, target: Tensor, mask: Tensor, pool: bool, rows: RowKeywords) -> None:
         if pool and self.num_outputs != 1:
