@@ -108,10 +108,10 @@ def is_telling(number: float) -> bool:
     return bool((np.abs(scaled - scaled.round()) > 3e-7 * np.abs(scaled)).all())
 
 
-def are_telling(rows: list[tuple[int, float]]) -> bool:
+def are_telling(rows: list[tuple[int, float]], distinct_share: float = 0.6) -> bool:
     """Whether rows vary too much for other rows to be the same by chance, as they could with a few distinct scores."""
     distinct = {number for _, number in rows}
-    mostly_distinct = sum(map(is_telling, distinct)) >= max(2, 0.6 * len(rows))
+    mostly_distinct = sum(map(is_telling, distinct)) >= max(2, distinct_share * len(rows))
     return mostly_distinct or sum(not number.is_integer() for number in distinct) >= 8
 
 

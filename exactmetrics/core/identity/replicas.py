@@ -79,10 +79,8 @@ def were_gathered(feeds: list[Feed]) -> bool:
     if len(alike) != 1 or len(streams) < 2:
         return False
     # Rows can begin alike, as the tokens of a shared prompt do, so their numbers must fit too.
-    sizes, padding = (
-        [stream.samples for stream in streams],
-        sum(each.padding for feed in feeds for each in feed.streams),
-    )
+    sizes = [sum(each.samples for each in feed.streams) for feed in feeds if not feed.has_ids]
+    padding = sum(each.padding for feed in feeds for each in feed.streams)
     whole_job = sum(feed.covered[0] for feed in feeds)
     if streams[0].hints.variety == 2:  # the numbers differ only by what came with a batch of padding
         return padding > 0 or len(set(sizes)) == 1

@@ -103,7 +103,10 @@ class _SeenPass(NamedTuple):
         for feed in grouped(streams, lambda report: id(report.origin)).values():
             own = feed[0].rank if feed[0].origin.source.presharded else None  # ids that hold on this rank only
             for rows in map(noted, feed):
-                if are_telling([row[1:] for row in rows.first]) or len(rows.first) == 1:
+                # Half may be repeats, from a second view.
+                if are_telling([row[1:] for row in rows.first], 0.5) or (
+                    len({row[1:] for row in rows.first}) == 1 and len(rows.first) <= 2
+                ):
                     seen.telling.update(row[1:] for row in rows.first + rows.landmarks if is_telling(row[2]))
             rows = noted(feed[0])  # the stream that began first
             if rows.batch is None:
