@@ -14,7 +14,6 @@ from torch import Tensor
 from ...distributed.transport import world_size
 from ...errors import InputError
 from ...kernels.arrays import host
-from ...kernels.dispatch import accelerator_of
 from ..state import columns
 from ..state.batch import Batch
 from ..state.columns import ID, POSITION, ROLE, SUBROW
@@ -28,7 +27,6 @@ from .reordering import is_shuffled_field
 from .scalars import Scalars
 
 _USE_TRIM = "Pass trim=True to track() or ExactEvaluation(), which takes the padding out before a batch is loaded"
-_CHECKED_STEPS = 3  # on an accelerator, check the row order only in this many first batches: the check waits
 
 
 def tracked_stream(
@@ -50,12 +48,7 @@ def tracked_stream(
         marks.add(Mark.VECTORS)
     elif batch.given == "number" and owner is None:
         marks.add(Mark.NUMBERS)
-    checks_order = (
-        needs_ids
-        and owner is not None
-        and batch.owner is None
-        and (step < _CHECKED_STEPS or accelerator_of(batch.columns.values()) is None)
-    )
+    checks_order = needs_ids and owner is not None and batch.owner is None
     if checks_order and is_shuffled_field(batch.columns.values(), cursor.batch):
         marks.add(Mark.SHUFFLED)
 

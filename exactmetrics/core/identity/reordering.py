@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._nested import leaves
 from ...kernels.arrays import host
+from ...kernels.dispatch import can_read
 from ..state.columns import Column
 from .hashing import digest
 
@@ -45,5 +46,5 @@ def _is_strings(value: Any) -> bool:
 def _is_telling(field: Any) -> bool:
     if not isinstance(field, Tensor):
         return _is_strings(field)
-    dense = field.layout == torch.strided and not field.is_nested
+    dense = field.layout == torch.strided and not field.is_nested and can_read(field)  # an update never waits
     return dense and field.ndim > 0 and field.numel() <= _LARGEST
