@@ -36,6 +36,7 @@ def tracked_stream(
     placement, step = cursor.placement(), cursor.step
     if not batch.size:
         cursor.origin.filtered = True
+        cursor.lag.follows_gap(metric, step)  # an empty update is no gap
         return state, None
     owner = _owners(batch, cursor, placement, needs_ids)
     state, number, marks = _in_its_pass(state.admit("tracked", batch.specs, batch.facts), cursor)
