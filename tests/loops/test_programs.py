@@ -6,6 +6,8 @@
 import os
 from collections import Counter
 
+import pytest
+
 from tests.loops.programs import Program
 
 FIRST = int(os.environ.get("EXACTMETRICS_FIRST_SEED", 0))
@@ -28,3 +30,8 @@ def test_every_program_is_right_or_loud():
     counts = Counter(verdicts.values())
     print(dict(counts))
     assert min(counts["right"], counts["loud"]) > PROGRAMS / 4
+
+
+@pytest.mark.parametrize("seed", [9219, 9290, 68321, 92164])
+def test_rare_programs_that_longer_searches_found(seed):
+    assert verdict(Program.draw(seed)) in ("right", "loud")

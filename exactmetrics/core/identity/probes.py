@@ -61,6 +61,7 @@ class Hints(NamedTuple):
     padding: Row | None = None  # the row that was dropped as padding
     content: int = 0  # rows without ids: a hash of the first ones
     variety: int = 0  # of the first rows: 0 if all are alike, 2 if too varied to agree by chance, else 1
+    unlike_copies: bool = False  # whether the mixed batch itself holds one id with different rows
 
     @classmethod
     def of(cls, probes: Sequence[Probe], has_ids: bool) -> "Hints":
@@ -68,8 +69,15 @@ class Hints(NamedTuple):
             return cls()
         if has_ids:
             padding = next((_short(probe.rows()[probe.padding]) for probe in probes if probe.kind == "mixed"), None)
+            mixed = [row for probe in probes if probe.kind == "mixed" for row in probe.rows()]
             first = [row for probe in probes if probe.kind == "first" for row in probe.rows()]
-            return cls(_short(first[0]), padding, 0, 2 * are_telling([row[1:] for row in first]))
+            return cls(
+                _short(first[0]),
+                padding,
+                0,
+                2 * are_telling([row[1:] for row in first]),
+                len(set(mixed)) > len({row[0] for row in mixed}),
+            )
         rows: list[tuple[int, float]] = []
         for probe in probes:  # as few updates as tell, since a later one may have been ignored on some ranks
             if probe.kind == "first" and are_telling(rows):

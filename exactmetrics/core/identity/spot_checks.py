@@ -52,7 +52,7 @@ def _close(a: float, b: float) -> bool:
 def _unlike_copies(reports: list[Report]) -> list[tuple[Report, Report]]:
     """The pairs of streams where the second dropped a row that is unlike the first's row of the same id."""
     firsts = {(each.key, each.hints.first[0]): (each, each.hints.first) for each in reports if each.hints.first}
-    pairs = []
+    pairs = [(report, report) for report in reports if report.hints.unlike_copies]
     for report in reports:
         if (dropped := report.hints.padding) and (report.key, dropped[0]) in firsts:
             holder, first = firsts[report.key, dropped[0]]
