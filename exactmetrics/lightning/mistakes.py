@@ -116,6 +116,7 @@ class SharedMetrics:
             earlier = self._logged.setdefault(metric, [])
             held = [other for other, its_pass in earlier if metric._state.number_of(its_pass) is not None]
             earlier.append((number, origin))
+            origin.disregard_results(id(metric))  # the warning below says more than the general one
             if held:
                 warn(
                     f"{metric._known_as()}: one metric is logged for loaders {held[0]} and {number}. Lightning resets "

@@ -96,7 +96,7 @@ class Pass:
     steps: int = 0  # batches yielded
     handed: Samples = (0, 0)  # the real samples of the batches that the loop is done with
     began_at: int = field(default_factory=lambda: next(_clock))
-    computed_at: dict[int, int] = field(default_factory=dict)  # by a metric's `id`, its first result after the end
+    computed_at: dict[int, float] = field(default_factory=dict)  # by a metric's `id`, its first result after the end
     stage: tuple[str, object] | None = None  # in Lightning: "val", "test" or "predict", and the call of the Trainer
     began_late: bool = False  # whether no metric was updated with its first batch, as when a prefetcher reads ahead
     broke_off: bool = False  # whether the loop ended without asking beyond the batch in hand
@@ -105,6 +105,10 @@ class Pass:
     def note_result(self, metric: int) -> None:
         if self.status != "running":
             self.computed_at.setdefault(metric, next(_clock))
+
+    def disregard_results(self, metric: int) -> None:
+        """For a metric whose results the caller checks in its own way."""
+        self.computed_at[metric] = math.inf
 
     def follows_result(self, earlier: "Pass", metric: int) -> bool:
         """Whether the metric with this `id` was computed between the end of an `earlier` pass and the start of this."""

@@ -34,7 +34,8 @@ _WARNINGS = {
     ),
     Mark.BUFFERED: (
         "An update was ignored, since it came with a batch that is all padding, but it seems to hold rows of earlier "
-        "batches too. Update with each batch's rows before the next batch is asked for, or pass index=."
+        "batches too. Update with each batch's rows before the next batch is asked for, with nothing reading ahead of "
+        "the loop, or pass index=."
     ),
     Mark.REPEATED: (
         "This metric holds a second pass over the same loader or the same samples, so they count twice. Call reset() "
@@ -67,5 +68,9 @@ _WARNINGS = {
 }
 
 
+_EXPLAINED_BY = {Mark.CARRIED_OVER: Mark.REPEATED, Mark.BUFFERED: Mark.READ_AHEAD}  # one fault gets one warning
+
+
 def warnings_for(marks: Container[str]) -> list[str]:
-    return [message for mark, message in _WARNINGS.items() if mark in marks]
+    found = [mark for mark in _WARNINGS if mark in marks]
+    return [_WARNINGS[mark] for mark in found if _EXPLAINED_BY.get(mark) not in found]
