@@ -4,8 +4,9 @@ import typing as _typing
 
 import torchmetrics as _torchmetrics
 
-from . import _pickles, aggregation, classification, regression, retrieval, testing, text, wrappers
+from . import _pickles, aggregation, analysis, classification, regression, retrieval, testing, text, wrappers
 from .aggregation import *  # noqa: F403
+from .analysis import *  # noqa: F403
 from .classification import *  # noqa: F403
 from .core import Count, Coverage, Data, ExactMetric, Job, RowKeywords, Sum, Units
 from .distributed import all_gather
@@ -38,6 +39,7 @@ __all__ = [
     "track",
 ]
 __all__ += aggregation.__all__
+__all__ += analysis.__all__
 __all__ += classification.__all__
 __all__ += regression.__all__
 __all__ += retrieval.__all__

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, Literal
 
@@ -65,6 +66,8 @@ class _Aggregator(ExactMetric):
                     'such as a loss with reduction="none".'
                 )
             value, weight = value[None], None if weight is None else weight[None]
+        if rows or self._waiting_rows:
+            value, weight = self._blanked(rows, value, weight)
         finite = weight is not None and _surely_finite(value)
         if weight is not None and not finite:  # or a zero weight times NaN or infinity would be NaN
             value = value.masked_fill(weight == 0, self._neutral)
@@ -140,6 +143,9 @@ class SumMetric(_Aggregator):
     def finish(self, data: Data) -> float:
         return rounded(data.exact("value")[0])
 
+    def _element_values(self, terms: Mapping[str, Term]) -> np.ndarray:
+        return host(terms["value"].elements).ravel().astype(np.float64) + 0
+
 
 class MeanMetric(_Aggregator):
     """The sum of value times weight over the sum of the weights, from exact products, rounded once.
@@ -173,6 +179,14 @@ class MeanMetric(_Aggregator):
             return rounded(total / weight)
         with np.errstate(all="ignore"):
             return float(np.float64(rounded(total)) / rounded(weight))
+
+    def _element_values(self, terms: Mapping[str, Term]) -> np.ndarray:
+        values, weights = host(terms["value"].elements).ravel().astype(np.float64) + 0, terms["value"].factors
+        return (
+            values
+            if weights is None
+            else np.where(np.isfinite(w := host(weights).ravel()) & (w != 0), values, math.nan)
+        )
 
 
 def _weights_for(value: Tensor, given: Any) -> Tensor:

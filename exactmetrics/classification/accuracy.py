@@ -6,15 +6,16 @@ from ._shared.base import divide
 from ._shared.counting import BinaryCounting, CountingTask, MulticlassCounting, MultilabelCounting, TopKRate
 
 
-def accuracy(task: str, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray) -> np.ndarray:
-    return divide(tp, tp + fn) if task == "multiclass" else divide(tp + tn, tp + fp + tn + fn)
+def accuracy(task: str, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray, undefined: float) -> np.ndarray:
+    return divide(tp, tp + fn, undefined) if task == "multiclass" else divide(tp + tn, tp + fp + tn + fn, undefined)
 
 
 class _Accuracy(TopKRate):
     higher_is_better = True
+    _is_proportion, _obeys_zero_division = True, False
 
-    def _rate(self, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray) -> np.ndarray:
-        return accuracy(self.task, tp, fp, tn, fn)
+    def _rate(self, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray, undefined: float) -> np.ndarray:
+        return accuracy(self.task, tp, fp, tn, fn, undefined)
 
 
 class BinaryAccuracy(_Accuracy, BinaryCounting):

@@ -18,8 +18,21 @@ class _AUROC(Area):
     def finish(self, data: Data) -> np.ndarray:
         return self._summarised(data, self._area, ("positives", "negatives"), absent=0.0)
 
+    def _closed_form(self) -> str | None:
+        return "delong" if self.task == "binary" and self.thresholds is None and self.max_fpr in (None, 1) else None
+
+    def _entry_values(self, counts: ThresholdCounts) -> tuple[np.ndarray, ...] | None:
+        """DeLong's placement values: the share of the other class that a sample is rightly ordered against."""
+        if self.max_fpr not in (None, 1) or counts.tied is None:
+            return None
+        of_positives = divide(counts.negatives - counts.fp + counts.tied / 2, counts.negatives, np.nan)
+        of_tied = divide(counts.tp - counts.gained() / 2, counts.positives, np.nan)
+        return of_positives, of_tied, divide(np.append(counts.tp, 0), counts.positives, np.nan)
+
     def _area(self, counts: ThresholdCounts) -> float:
         limit = self.max_fpr or 1.0
+        if counts.tp.dtype.kind == "f":
+            counts = counts.as_rates()  # tiny weights would underflow in the products
         if limit == 1 and counts.tied is not None:
             beaten = (2 * (counts.negatives - counts.fp) + counts.tied).astype(np.float64)
             beaten *= counts.gained()

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..core import Data
-from ._shared.base import TaskWrapper
+from ._shared.base import TaskWrapper, divide
 from ._shared.curves import Area, BinaryRanked, MulticlassArea, MultilabelArea
 from ._shared.options import Average, Task, ThresholdsArgument
 from ._shared.threshold_counts import ThresholdCounts
@@ -18,11 +18,20 @@ class _AveragePrecision(Area):
         absent = np.nan if self.task == "multiclass" and self.thresholds is None else 0.0
         return self._summarised(data, _area, ("positives",), absent)
 
+    def _entry_values(self, counts: ThresholdCounts) -> tuple[np.ndarray, ...]:
+        """A positive has the precision at its score, and a negative has no value."""
+        return _precision(counts), np.full(len(counts.tp), np.nan), np.full(len(counts.tp) + 1, np.nan)
+
 
 def _area(counts: ThresholdCounts) -> float:
-    precision = counts.tp / np.maximum(counts.tp + counts.fp, 1)
+    precision = _precision(counts)
     precision *= counts.gained()
     return precision.sum() / counts.positives
+
+
+def _precision(counts: ThresholdCounts) -> np.ndarray:
+    predicted = counts.tp + counts.fp
+    return divide(counts.tp, predicted) if counts.tied is None else counts.tp / predicted  # a positive is among them
 
 
 class BinaryAveragePrecision(_AveragePrecision, BinaryRanked):

@@ -75,6 +75,8 @@ class _CalibrationError(ClassificationMetric):
         for totals in counts, sums:  # a confidence of exactly 1 belongs to the last bin
             totals[last], totals[last + 1] = totals[last] + totals[last + 1], 0
         gaps, shares = divide(abs(sums.astype(np.float64)), counts), divide(counts, counts.sum())
+        if not counts.any():
+            return data.undefined(0.0)
         if self.norm == "max":
             return gaps.max()
         return math.fsum(gaps * shares) if self.norm == "l1" else math.sqrt(math.fsum(gaps * gaps * shares))

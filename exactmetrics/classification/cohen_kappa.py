@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..core import Data
-from ._shared.base import TaskWrapper, divide
+from ._shared.base import TaskWrapper, as_rationals, divide
 from ._shared.counting import Counting
 from ._shared.options import Task, Weights
 
@@ -22,11 +22,12 @@ class _CohenKappa(Counting):
 
     def finish(self, data: Data) -> Any:
         if self.weights in (None, "none"):
-            # Python's integers, since products of pixel counts pass 2**63.
-            hits, support, predicted = (counts.astype(object) for counts in self._margins(data))
+            hits, support, predicted = map(as_rationals, self._margins(data))
             total, chance = support.sum(), (support * predicted).sum()
             return (total * hits.sum() - chance) / (total**2 - chance) if total**2 != chance else np.nan
         matrix = self._matrix(data).astype(np.float64)
+        if not data.whole_weights:  # tiny weights would underflow in the products
+            matrix = divide(matrix, matrix.sum())
         classes = np.arange(len(matrix))
         costs = abs(classes[:, None] - classes) ** (1 if self.weights == "linear" else 2)
         by_chance = (costs * np.outer(matrix.sum(1), matrix.sum(0))).sum()

@@ -24,7 +24,7 @@ class _ConfusionMatrix(Counting):
 
     def finish(self, data: Data) -> np.ndarray:
         matrix, axes = self._matrix(data), _SUMMED_AXES.get(self.normalize or "none")
-        return matrix if axes is None else divide(matrix, matrix.sum(axes, keepdims=True))
+        return matrix if axes is None else divide(matrix, matrix.sum(axes, keepdims=True), data.undefined(0.0))
 
     def undefined_value(self) -> Any:
         side = self.num_classes or 2

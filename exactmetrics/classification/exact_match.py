@@ -32,7 +32,10 @@ class _ExactMatch(Counting):
 
     def finish(self, data: Data) -> np.ndarray:
         counts = self._decided(data)[..., 0, :] if self.task == "multilabel" else self._counts(data, "misses")
-        return divide(counts[..., 0], counts.sum(-1))
+        return divide(counts[..., 0], counts.sum(-1), data.undefined(0.0))
+
+    def _closed_form(self) -> str:
+        return "wilson"
 
 
 class MulticlassExactMatch(_ExactMatch, task="multiclass"):

@@ -13,9 +13,9 @@ class _FScore(Rate):
     higher_is_better = True
     beta = 1.0
 
-    def _rate(self, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray) -> np.ndarray:
+    def _rate(self, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray, undefined: float) -> np.ndarray:
         weight = self.beta * self.beta
-        return divide((1 + weight) * tp, (1 + weight) * tp + weight * fn + fp, self.zero_division)
+        return divide((1 + weight) * tp, (1 + weight) * tp + weight * fn + fp, undefined)
 
 
 class BinaryFBetaScore(_FScore, task="binary"):

@@ -8,9 +8,10 @@ from .accuracy import accuracy
 
 class _HammingDistance(Rate):
     higher_is_better = False
+    _is_proportion, _obeys_zero_division = True, False
 
-    def _rate(self, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray) -> np.ndarray:
-        return 1 - accuracy(self.task, tp, fp, tn, fn)
+    def _rate(self, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray, undefined: float) -> np.ndarray:
+        return 1 - accuracy(self.task, tp, fp, tn, fn, undefined)
 
 
 class BinaryHammingDistance(_HammingDistance, BinaryCounting):

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core import Data
 from ._shared.base import TaskWrapper, divide
 from ._shared.counting import Outcomes, Rate
 from ._shared.options import Average, Task
@@ -13,13 +14,13 @@ class _JaccardIndex(Rate):
     higher_is_better = True
     _empty_average = np.nan
 
-    def _rate(self, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray) -> np.ndarray:
-        return divide(tp, tp + fp + fn, self.zero_division)
+    def _rate(self, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray, undefined: float) -> np.ndarray:
+        return divide(tp, tp + fp + fn, undefined)
 
-    def _value(self, outcomes: Outcomes) -> np.ndarray:
+    def _value(self, outcomes: Outcomes, data: Data) -> np.ndarray:
         if self.average == "micro":
             outcomes = Outcomes(*(counts[self._not_ignored()] for counts in outcomes))
-        return super()._value(outcomes)
+        return super()._value(outcomes, data)
 
 
 class BinaryJaccardIndex(_JaccardIndex, task="binary"):

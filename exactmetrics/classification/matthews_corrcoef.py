@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from ..core import Data
-from ._shared.base import TaskWrapper
+from ._shared.base import TaskWrapper, as_rationals
 from ._shared.counting import Counting
 from ._shared.options import Task
 
@@ -17,12 +17,13 @@ class _MatthewsCorrCoef(Counting):
 
     def finish(self, data: Data) -> float:
         margins = (counts.sum(0) if self.task == "multilabel" else counts for counts in self._margins(data))
-        # Python's integers, since products of pixel counts pass 2**63.
-        hits, support, predicted = (counts.astype(object) for counts in margins)
+        hits, support, predicted = map(as_rationals, margins)
         right, total = hits.sum(), support.sum()
         covariance = right * total - (support * predicted).sum()
-        variances = (total**2 - (support**2).sum()) * (total**2 - (predicted**2).sum())
-        return math.copysign(math.sqrt(covariance**2 / variances), covariance) if variances else 0.0
+        variances = (total**2 - (support**2).sum()) * (predicted.sum() ** 2 - (predicted**2).sum())
+        if not variances:
+            return data.undefined(0.0)
+        return math.sqrt(covariance**2 / variances) * (-1 if covariance < 0 else 1)
 
 
 class BinaryMatthewsCorrCoef(_MatthewsCorrCoef, task="binary"):

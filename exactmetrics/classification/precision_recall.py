@@ -8,9 +8,10 @@ from ._shared.counting import BinaryCounting, CountingTask, MulticlassCounting, 
 
 class _Precision(TopKRate):
     higher_is_better = True
+    _is_proportion = True
 
-    def _rate(self, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray) -> np.ndarray:
-        return divide(tp, tp + fp, self.zero_division)
+    def _rate(self, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray, undefined: float) -> np.ndarray:
+        return divide(tp, tp + fp, undefined)
 
 
 class BinaryPrecision(_Precision, BinaryCounting):
@@ -40,9 +41,10 @@ class Precision(CountingTask):
 
 class _Recall(TopKRate):
     higher_is_better = True
+    _is_proportion = True
 
-    def _rate(self, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray) -> np.ndarray:
-        return divide(tp, tp + fn, self.zero_division)
+    def _rate(self, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray, undefined: float) -> np.ndarray:
+        return divide(tp, tp + fn, undefined)
 
 
 class BinaryRecall(_Recall, BinaryCounting):

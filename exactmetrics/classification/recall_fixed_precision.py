@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ._shared.base import TaskWrapper, divide
+from ._shared.base import TaskWrapper, divide, reaches
 from ._shared.curves import OperatingPoint
 from ._shared.options import Task, ThresholdsArgument
 from ._shared.threshold_counts import ThresholdCounts
@@ -14,7 +14,7 @@ class _RecallAtFixedPrecision(OperatingPoint):
     min_precision: float
 
     def _best(self, counts: ThresholdCounts) -> int | None:
-        found = counts.tp * (divide(counts.tp, counts.tp + counts.fp) >= self.min_precision)
+        found = counts.tp * reaches(divide(counts.tp, counts.tp + counts.fp), self.min_precision, counts.tp)
         return np.flatnonzero(found == found.max())[-1] if found.any() else None
 
 

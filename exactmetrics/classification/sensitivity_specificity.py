@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ._shared.base import TaskWrapper, divide
+from ._shared.base import TaskWrapper, divide, reaches
 from ._shared.curves import OperatingPoint
 from ._shared.options import Task, ThresholdsArgument
 from ._shared.threshold_counts import ThresholdCounts
@@ -14,7 +14,7 @@ class _SensitivityAtSpecificity(OperatingPoint):
     min_specificity: float
 
     def _best(self, counts: ThresholdCounts) -> int | None:
-        allowed = divide(counts.negatives - counts.fp, counts.negatives, 1.0) >= self.min_specificity
+        allowed = reaches(divide(counts.negatives - counts.fp, counts.negatives, 1.0), self.min_specificity, counts.fp)
         return np.flatnonzero(counts.tp == counts.tp[allowed].max())[-1] if allowed.any() else None
 
     def _no_threshold(self) -> float:

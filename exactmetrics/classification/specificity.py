@@ -7,10 +7,14 @@ from ._shared.counting import BinaryCounting, CountingTask, MulticlassCounting, 
 
 
 class _Specificity(Rate):
-    _needs_negatives = True
+    _needs_negatives, _obeys_zero_division = True, False
 
-    def _rate(self, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray) -> np.ndarray:
-        return divide(tn, tn + fp)
+    @property
+    def _is_proportion(self) -> bool:  # type: ignore[override]
+        return self.task == "binary"  # with more classes, a sample is a negative several times
+
+    def _rate(self, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray, undefined: float) -> np.ndarray:
+        return divide(tn, tn + fp, undefined)
 
 
 class BinarySpecificity(_Specificity, BinaryCounting):

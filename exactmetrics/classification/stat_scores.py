@@ -29,6 +29,8 @@ class _StatScores(Counting):
         if self.average == "weighted":
             # As in TorchMetrics, multilabel weights add up to 1 over all samples, even when samplewise.
             total = support.sum(-1, keepdims=True) if self.task == "multiclass" else support.sum()
+            if table.dtype.kind == "f":  # the products of tiny weights would underflow
+                return (table * divide(support, total, np.nan)[..., None]).sum(-2)
             return divide((table * support[..., None].astype(np.float64)).sum(-2), total, np.nan)
         return table
 

@@ -1,13 +1,19 @@
 """What `ExactMetric.finish` computes a value from."""
 
 import copy
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from ..errors import InputError
 from ..kernels.arrays import host
-from .state.columns import Chunk, Column
+from .repetition import check_repeatable, repeats
+from .state import columns
+from .state.columns import WEIGHT, Chunk, Column
 from .terms import Term
 from .totals import Totals
 from .units import Job, Units
@@ -16,38 +22,81 @@ from .units import Job, Units
 class Data(Totals):
     """The whole job's totals, and the units that `derive` made. It is the same on every rank.
 
+    For `by_slice` and `interval`, it is those of one slice or one bootstrap replicate.
+
     Attributes:
-        samples: how many rows counted; at least one.
+        samples: how many rows counted, or the sum of their weights; above 0.
         facts: those that were given to `accumulate`, and those that `derive` found.
         partial: whether the loop was cut short on purpose, as in Lightning's sanity check.
         is_batch: whether these are only the rows of one `forward`.
+        whole_weights: whether all weights, if there are any, are whole numbers. Counts are then integers.
     """
 
     def __init__(self, job: Job, units: Units) -> None:
+        weights = units.terms.get(WEIGHT)
         terms = {name: term for name, term in units.terms.items() if isinstance(term, Term)}
-        super().__init__(
-            {**job._specs, **{name: term.spec for name, term in terms.items()}},
-            {**job._totals, **{name: host(term.total()) for name, term in terms.items()}},
-        )
+        totals = {name: columns.on_host(term.weighted_by(weights).total()) for name, term in terms.items()}
+        specs = {name: term.spec for name, term in terms.items()}
+        super().__init__({**job._specs, **specs}, {**job._totals, **totals}, job._whole_weights)
         self._job, self._units = job, units
-        self.samples, self.facts = job.samples, {**job.facts, **units.facts}
-        self.partial, self.is_batch = job.partial, job.is_batch
+        self.samples, self.facts = job._weight, {**job.facts, **units.facts}
+        self.partial, self.is_batch, self.whole_weights = job.partial, job.is_batch, job._whole_weights
         self._warnings: dict[str, type[Warning]] = {}
+        self._strict = False  # whether an undefined value is NaN, whatever the metric's rule
+        self._counts: Callable[[], np.ndarray] | None = None  # in a replicate, how often each unit was drawn
+        self._has_all_rows = True
 
     def __contains__(self, name: str) -> bool:
         """Whether there is a total or a column of this name."""
         return name in self._specs or name in self._units.terms
 
     def ordered(self, *names: str) -> Chunk:
-        """Copies of the named columns, with a row for each unit. By default those are the kept rows, in id order."""
+        """Copies of the named columns, with a row for each unit. By default those are the kept rows, in id order.
+
+        A unit with a weight comes as often as that says, and real weights are refused. To read them, see `weighted`.
+        """
+        chunk, weights = self.weighted(*names)
+        if weights is None:
+            return chunk
+        check_repeatable(self._job.metrics[0], self.whole_weights, float(weights.sum()) - len(weights), [chunk])
+        return columns.take_all(chunk, repeats(weights.numpy()))
+
+    def weighted(self, *names: str) -> tuple[Chunk, Tensor | None]:
+        """As `ordered`, with each unit once, and their float64 weights, or None. Units of weight 0 are left out."""
+        terms, weights = self._units.terms, self._units.terms.get(WEIGHT)
         # A subclass may read rows that the `derive` of its base class did not pass on. They are fetched now.
-        missing = [name for name in names if name not in self._units.terms]
-        fetched = self._job.ordered(*missing) if missing else {}
-        return {name: fetched[name] if name in fetched else _copied(self._units.terms[name]) for name in names}
+        missing = [name for name in names if name not in terms]
+        if missing and (weights is not None or not self._has_all_rows):
+            raise InputError(
+                f"{type(self._job.metrics[0]).__name__}.finish reads {missing}, which derive() did not pass on, so "
+                "they cannot be weighted, sliced or resampled. Override derive(), and return them in its Units."
+            )
+        if weights is None and self._counts is None:
+            fetched = self._job.ordered(*missing) if missing else {}
+            return {name: fetched[name] if name in fetched else _copied(terms[name]) for name in names}, None
+        counts = 1 if self._counts is None else self._counts()
+        rows = repeats(counts if weights is None else counts * (host(weights) > 0))  # type: ignore[arg-type]
+        chunk = {name: columns.take(columns.as_column(terms[name]), rows) for name in names}
+        return chunk, None if weights is None else weights[rows]
 
     def warn(self, message: str, category: type[Warning] = UserWarning) -> None:
         """Has `compute` give a warning, once. `forward` gives none."""
         self._warnings[message] = category
+
+    def undefined(self, value: float) -> float:
+        """`value`, for a metric whose rule gives an undefined case a number, such as 0; but NaN in a replicate."""
+        return math.nan if self._strict else value
+
+    def _strictly(self) -> "Data":
+        """The same data, on which an undefined value is NaN and warnings go nowhere."""
+        data = object.__new__(Data)
+        vars(data).update(vars(self), _strict=True, _warnings={})
+        return data
+
+    def _replicate(self, totals: Mapping[str, Any], samples: float, counts: Callable[[], np.ndarray]) -> "Data":
+        data = self._strictly()
+        data._totals, data.samples, data._counts, data._has_all_rows = totals, samples, counts, False
+        return data
 
 
 def _copied(column: Any) -> Column:

@@ -16,6 +16,7 @@ from .identity.hashing import fingerprint
 from .identity.marks import Mark
 from .identity.reconcile import Coverage, Ledger, Reconciled, reconcile
 from .identity.summary import Request
+from .members import with_weights
 from .state import config
 from .state.state import State
 from .units import Job, Units, kept_rows
@@ -39,13 +40,15 @@ class Derived(NamedTuple):
     state: State
     setting: tuple[Any, ...]  # all else that the ledger depends on
     ledger: Ledger
-    units: Units
+    units: Units  # with their weights, if they have any
 
 
 class Evaluation(NamedTuple):
     data: Data | None  # None if no sample has arrived
     coverage: Coverage
     doubts: list[str]  # reasons why the value may not be that of one process
+    marks: frozenset[str] = frozenset()
+    arbitrary_order: bool = False  # whether several ranks hold rows that no id puts in order
 
 
 def evaluate(metric: Any, state: State, peers: Peers) -> Evaluation:
@@ -69,13 +72,17 @@ def evaluate(metric: Any, state: State, peers: Peers) -> Evaluation:
         return Evaluation(None, coverage, outcome.warnings + doubts)
 
     job = Job(ledger, peers, served, partial=partial, arbitrary_order=arbitrary_order and not doubts)
+    if not job.samples:
+        doubts.append("every sample has the weight 0, so the result is NaN.")
+        return Evaluation(None, coverage, outcome.warnings + doubts)
     if earlier is not None and ledger is earlier.ledger:
         units = earlier.units
     else:
         units = derived_units(metric, job)
         for each in served:
             each._note_derived(Derived(state, setting, ledger, units))
-    return Evaluation(Data(job, units), coverage._replace(skipped=units.skipped), outcome.warnings + doubts)
+    coverage = coverage._replace(skipped=units.skipped)
+    return Evaluation(Data(job, units), coverage, outcome.warnings + doubts, outcome.marks, arbitrary_order)
 
 
 def request(metric: Any, peers: Peers, *claims: Any) -> Request:
@@ -85,10 +92,29 @@ def request(metric: Any, peers: Peers, *claims: Any) -> Request:
 
 
 def derived_units(metric: Any, job: Job) -> Units:
+    """Collective. With weights, `derive_per_unit` is asked first, and the units that it gives get their weights."""
+    if job.weighted and (units := reusable_units(metric, job)) is not None:
+        return units
     cls: Any = type(metric)
-    units = cls.derive(metric, job) if is_derive_hook(cls) else kept_rows(job)
+    return _checked(cls.derive(metric, job) if is_derive_hook(cls) else kept_rows(job), cls)
+
+
+def reusable_units(metric: Any, job: Job) -> Units | None:
+    """Collective. Units that can be weighted, sliced and resampled without another `derive`, if the metric has any."""
+    cls: Any = type(metric)
+    if not metric._derives:
+        units = kept_rows(job.with_weights())
+    elif (
+        overrides_unknown_to(cls, "derive_per_unit", ("derive",))
+        or (units := metric.derive_per_unit(job.with_weights())) is None
+    ):
+        return None
+    return with_weights(_checked(units, cls), job)
+
+
+def _checked(units: Any, cls: type) -> Units:
     if not isinstance(units, Units):
-        raise InputError(f"{type(metric).__name__}.derive returned a {type(units).__name__}; expected em.Units(...).")
+        raise InputError(f"{cls.__name__}.derive returned a {type(units).__name__}; expected em.Units(...).")
     return units
 
 

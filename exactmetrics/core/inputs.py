@@ -74,9 +74,9 @@ def _convert(value: Any, name: str) -> Tensor:
             isinstance(value, (list, tuple))
             and len({getattr(item, "shape", None) or None for item in value} - {None}) > 1
         ):
-            raise RaggedInput(f"`{name}` holds tensors of different shapes, {_brief(value)}.", len(value)) from error
+            raise RaggedInput(f"`{name}` holds tensors of different shapes, {brief(value)}.", len(value)) from error
         raise InputError(
-            f"`{name}` must be a tensor, an array or a rectangular list of numbers, got {_brief(value)}."
+            f"`{name}` must be a tensor, an array or a rectangular list of numbers, got {brief(value)}."
         ) from error
 
 
@@ -132,7 +132,7 @@ def as_ids(value: Any, rows: int | None = None, name: str = "index") -> Tensor |
     ids = as_tensor([] if isinstance(value, np.ndarray) and not value.size else value, name)
     if (ids.is_floating_point() or ids.dtype == torch.bool) and ids.numel():
         raise InputError(
-            f"`{name}` must be integers or strings, got {ids.dtype} ({_brief(ids.flatten()[:3].tolist())}). "
+            f"`{name}` must be integers or strings, got {ids.dtype} ({brief(ids.flatten()[:3].tolist())}). "
             "Keep ids as int64 all the way: as floats, large ones run together."
         )
     if ids.ndim > 1 and ids.shape[1:].numel() != 1 and len(ids):
@@ -157,7 +157,7 @@ def as_part(part: Any) -> int | str | None:
         return part
     if isinstance(part, int):
         return int(part)
-    raise InputError(f"`part` names a whole update with one integer or string, got {_brief(part)}.")
+    raise InputError(f"`part` names a whole update with one integer or string, got {brief(part)}.")
 
 
 def as_owner(value: Any, samples: int | None) -> np.ndarray:
@@ -166,7 +166,7 @@ def as_owner(value: Any, samples: int | None) -> np.ndarray:
     if owner is None or owner.ndim > 1 or (owner.numel() and (owner.is_floating_point() or owner.dtype == torch.bool)):
         raise InputError(
             "`owner` must hold one integer for each row, the position of its sample in the batch, got "
-            f"{_brief(value)}. For a mask, pass mask.nonzero()[:, 0]."
+            f"{brief(value)}. For a mask, pass mask.nonzero()[:, 0]."
         )
     positions = owner.reshape(-1).to("cpu", torch.int64, copy=True).numpy()
     if positions.size and not 0 <= positions.min() <= positions.max() < (2**62 if samples is None else samples):
@@ -176,6 +176,11 @@ def as_owner(value: Any, samples: int | None) -> np.ndarray:
             "Pass where each row's sample stands in the batch, not the sample's id."
         )
     return positions
+
+
+def has_rows(value: Any) -> bool:
+    """Whether this is a sequence or an array with a first axis, and not a single value."""
+    return isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0) > 0
 
 
 def common_rows(inputs: Iterable[Any]) -> int | None:
@@ -228,6 +233,7 @@ def refuse_nan(values: Tensor, name: str) -> None:
         )
 
 
-def _brief(value: Any) -> str:
+def brief(value: Any) -> str:
+    """The start of a value's repr, for messages."""
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."

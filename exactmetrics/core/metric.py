@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
@@ -17,20 +18,22 @@ from .compat.eager import without_compile_or_autocast
 from .compat.plotting import plot_values
 from .compat.results import delivered
 from .data import Data
-from .evaluation import Derived, derived_units, evaluate, is_derive_hook, overrides_unknown_to, request
+from .evaluation import Derived, Evaluation, derived_units, evaluate, is_derive_hook, overrides_unknown_to, request
 from .identity.cursor import Cursor
+from .identity.hashing import digest
 from .identity.reconcile import Coverage, as_given, reconcile
 from .inputs import as_pair
 from .options import no_argument, one_of, positive_number, whole_number
 from .rows import RowKeywords, given_row_keywords, managed, with_row_keywords
 from .state import config, storage
+from .state.annotations import ANNOTATIONS, blanked
 from .state.append import appended
 from .state.batch import Batch, Given
-from .state.columns import Column
+from .state.columns import Chunk, Column
 from .state.fast_append import continued
 from .state.state import State
 from .terms import Term
-from .units import Job, Units, kept_rows
+from .units import Job, Units, UnitValues, kept_rows
 
 _STOCK_OPTIONS = (
     "compute_on_cpu",
@@ -41,6 +44,9 @@ _STOCK_OPTIONS = (
     "process_group",
     "sync_on_compute",
 )
+# Why a metric has no interval.
+CURVE = "it is a curve. Ask for an area or an operating point, such as AUROC or RecallAtFixedPrecision"
+EXTREME = "it is a maximum or a minimum, and no resample can exceed the extreme of the samples at hand"
 _ACCUMULATING = ("update", "contribute", "accumulate")
 
 
@@ -55,6 +61,8 @@ class ExactMetric(TorchMetricsAdapter):
 
     Args:
         name: tells this metric from others that are built alike. Ranks merge only states of the same name.
+        keep_samples: keep what each sample adds to the totals, for `interval`, `compare` and `per_sample`. Updates with
+            `index=`, `slices=` or `cluster=` do so in any case.
         num_samples: make `compute` raise `CoverageError` unless exactly this many distinct samples arrived,
             in all or in each part.
         duplicates: `"first"` keeps the first copy of an id without asking whether the copies agree or are many.
@@ -76,8 +84,10 @@ class ExactMetric(TorchMetricsAdapter):
 
     ignore_index: int | None = None  # targets of this value play no part when copies are compared
     name: str | None = None
+    _keep_samples = False  # private, since it is no part of the configuration that states are compared by
     _was_named = False  # by `name=`; an attribute of that name that a user sets may differ between ranks
     _cursor: Cursor | None
+    _given_data: tuple[Data | None] | None = None
     _tracked_path: str | None = None  # in the module or collection that was tracked
     _last: tuple[Any, tuple[Any, ...]] | None = None  # the result and coverage of the last compute
 
@@ -85,6 +95,7 @@ class ExactMetric(TorchMetricsAdapter):
         self,
         *,
         name: str | None = None,
+        keep_samples: bool = False,
         num_samples: int | None = None,
         duplicates: Literal["check", "first"] = "check",
         timeout: float | timedelta | None = None,
@@ -104,6 +115,7 @@ class ExactMetric(TorchMetricsAdapter):
         self.timeout = None if timeout is None else positive_number(timeout, "timeout")
         self.num_samples = None if num_samples is None else whole_number(num_samples, "num_samples", 0)
         self.duplicates = one_of(duplicates, ("check", "first"), "duplicates")
+        self._keep_samples = one_of(keep_samples, (False, True), "keep_samples")
         self._lineage = os.urandom(8).hex()  # kept by clones
         if name is not None:
             if not isinstance(name, str):
@@ -136,6 +148,15 @@ class ExactMetric(TorchMetricsAdapter):
         """
         return kept_rows(job)
 
+    def derive_per_unit(self, job: Job) -> Units | None:
+        """Units that can be weighted, sliced and resampled without deriving again. Optional.
+
+        They are the rows of `job.ordered`, or else say in `Units.members` which rows they are made of. Their facts must
+        hold for any selection of them. This hook ignores the weights, which are applied to what it returns. With the
+        default, None, `derive` is called for each slice and each replicate, on physically repeated rows.
+        """
+        return None
+
     def finish(self, data: Data) -> Any:
         """The value, as a pure function of `data`: numbers, arrays or tensors, or tuples and dicts of them.
 
@@ -166,6 +187,29 @@ class ExactMetric(TorchMetricsAdapter):
         """Metrics that share a state and have equal keys share one call of `derive`, which serves all `job.metrics`."""
         return None
 
+    # What built-in metrics tell `analysis`.
+
+    def _closed_form(self) -> str | None:
+        """The method that gives this metric's interval from `_unit_values`, if any: "wilson" or "delong"."""
+        return None
+
+    def _unit_values(self, data: Data) -> UnitValues | None:
+        """The value of each unit of `derive_per_unit`, if there is a better way to it than `finish` on each alone."""
+        return None
+
+    def _element_values(self, terms: Mapping[str, Term]) -> np.ndarray | None:
+        """As `_unit_values`, for a metric that has only totals, from terms with one element for each sample."""
+        return None
+
+    def _why_no_interval(self) -> str | None:
+        if self.lists_samples():
+            return "it has a value for each sample, not one for the dataset"
+        return None
+
+    def _kept_target(self, chunk: Chunk) -> Tensor | None:
+        """For `compare`, a digest of each row's target, if that is among the columns which the metric keeps."""
+        return digest(chunk["target"], self.ignore_index) if "target" in chunk else None
+
     # Accumulating.
 
     @managed
@@ -182,7 +226,19 @@ class ExactMetric(TorchMetricsAdapter):
             if (batch := self._batch_of_one(preds, target)) is None:
                 raise
             preds, target = batch
+        if rows or self._waiting_rows:
+            preds, target = self._blanked(rows, preds, target)
         self.accumulate(self.contribute(preds, target), preds=preds, target=target, **rows)
+
+    def _blanked(self, rows: RowKeywords, *inputs: Any) -> tuple[Any, ...]:
+        """The inputs with zeros in the rows of weight 0, which may hold anything and must pass every check."""
+        if rows.get("sample_weight") is None and (self._waiting_rows or {}).get("sample_weight") is None:
+            return inputs
+        return blanked(inputs, given_row_keywords(self._waiting_rows, rows), self._tracked_samples)
+
+    def _keeps_samples(self, rows: Mapping[str, Any]) -> bool:
+        """Whether an update with these row keywords, none of which is None, keeps what each sample adds."""
+        return self._keep_samples or "index" in rows or "slices" in rows or "cluster" in rows
 
     def _batch_of_one(self, preds: Any, target: Any) -> tuple[Tensor, Tensor] | None:
         """Inputs that are not a batch, with a first axis added if the metric can read them as a single sample."""
@@ -221,10 +277,13 @@ class ExactMetric(TorchMetricsAdapter):
     ) -> None:
         said = given_row_keywords(self._waiting_rows, rows) if rows or self._waiting_rows else rows
         state = None
-        if not said and self._captured is None:
+        if not said and self._captured is None and not self._keep_samples:
             state = continued(self._state, contributions, target, facts, self._cursor)
         if state is None:
-            batch = Batch(contributions, preds, target, self.ignore_index, said, facts or {}, given)
+            keeps = self._keeps_samples(said)
+            batch = Batch(contributions, preds, target, self.ignore_index, said, facts or {}, given, keeps)
+            if said and not said.keys().isdisjoint(ANNOTATIONS):
+                batch.annotate(said, self._tracked_samples() if "owner" in said and "index" not in said else None)
             state = appended(self._state, batch, self._cursor, self.compute_on_cpu, self.lists_samples(), id(self))
             if self._captured is not None:
                 self._captured.append(batch)
@@ -250,10 +309,24 @@ class ExactMetric(TorchMetricsAdapter):
 
     def _batch_value(self, batches: list[Batch]) -> Any:
         if not batches:
-            return self._deliver(type(self).undefined_value(self))
+            return self._finished(None)
         ledger = as_given([batch.as_given() for batch in batches], batches[0].specs, batches[0].facts)
         job = Job(ledger, Peers(ALONE), [self], is_batch=True)
-        return self._deliver(self.finish(Data(job, derived_units(self, job))))
+        return self._finished(Data(job, derived_units(self, job)) if job.samples else None)
+
+    def _finished(self, data: Data | None) -> Any:
+        return self._deliver(type(self).undefined_value(self) if data is None else self.finish(data))
+
+    def _value_of(self, data: Data | None, as_tensors: bool = True) -> Any:
+        """What `compute` would return for this data. A subclass may have its own `compute` around ours."""
+        if type(self).compute is ExactMetric.compute:
+            return self._finished(data) if as_tensors or data is None else self.finish(data)
+        with self._exact_lock:
+            self._set(_given_data=(data,))
+            try:
+                return type(self).compute(self)
+            finally:
+                self._set(_given_data=None)
 
     def reset(self) -> None:
         """Forgets all rows. `coverage` and `plot` still tell of the last `compute`."""
@@ -281,19 +354,25 @@ class ExactMetric(TorchMetricsAdapter):
     def compute(self) -> Any:
         """The value of the whole job's distinct samples. Collective: every rank calls it, every time."""
         with self._exact_lock:
+            if self._given_data is not None:  # within `_value_of`
+                return self._finished(*self._given_data)
             if self._captured is not None:  # within `forward`
                 return self._batch_value([batch for batch in self._captured if batch.size])
             state, updates = self._state, self.update_count
         with self._peers("compute") as peers:
-            data, coverage, doubts = evaluate(self, state, peers)
-            value = self._deliver(type(self).undefined_value(self) if data is None else self.finish(data))
-        self._set(_last=(value, tuple(coverage)), _computed_at=updates)
+            evaluation = evaluate(self, state, peers)
+            value = self._finished(evaluation.data)
+        self._set(_last=(value, tuple(evaluation.coverage)), _computed_at=updates)
+        self._conclude(state, evaluation)
+        return value
+
+    def _conclude(self, state: State, evaluation: Evaluation) -> None:
+        """Notes that a result was taken, and gives the warnings that go with it."""
         for _, origin in state.passes:
             origin.note_result(id(self))
-        self._warn(doubts)
-        for message, category in {} if data is None else data._warnings.items():
+        self._warn(evaluation.doubts)
+        for message, category in {} if evaluation.data is None else evaluation.data._warnings.items():
             warn(message, category)
-        return value
 
     def _warn(self, messages: Iterable[str]) -> None:
         for message in messages:
@@ -317,14 +396,14 @@ class ExactMetric(TorchMetricsAdapter):
             return ALONE
         return connect(self.process_group, self.timeout, self.device)
 
-    def _peers(self, call: str) -> Peers:
+    def _peers(self, call: str, arguments: str = "") -> Peers:
         transport = self._transport() if self.sync_on_compute or call == "snapshot" else ALONE
         if transport.size == 1:
             return Peers(transport)
         named = self._was_named or _takes_own_name(type(self))
         topic = config.call(type(self).__name__, config.arguments(self, {"timeout"} if named else {"timeout", "name"}))
         transport.roll_call()
-        return Peers(transport, f"{topic}.{call}()")
+        return Peers(transport, f"{topic}.{call}({arguments})")
 
     def _deliver(self, value: Any) -> Any:
         return delivered(value, self.device)
@@ -381,7 +460,7 @@ class ExactMetric(TorchMetricsAdapter):
             return f"{self._lineage} {config.call(*self._owner())}"
         methods = [getattr(type(self), name) for name in _ACCUMULATING]
         owners = [f"{method.__module__}.{method.__qualname__}" for method in methods]
-        return config.describe([key, owners, self.compute_on_cpu])
+        return config.describe([key, owners, self.compute_on_cpu, *["keep_samples"] * self._keep_samples])
 
     # Tracking.
 

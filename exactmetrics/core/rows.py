@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextvars import ContextVar
 from typing import Any, TypedDict
 
@@ -11,12 +11,13 @@ import numpy as np
 from ..distributed.meshes import any_dtensor, tracked_rows
 from ..errors import InputError
 from .compat.eager import without_compile_or_autocast
-from .inputs import RaggedInput, as_ids
+from .inputs import RaggedInput, as_ids, as_owner, has_rows
 from .options import no_argument
+from .state.annotations import ANNOTATIONS
 
 
 class RowKeywords(TypedDict, total=False):
-    """The keywords of `update` that say which samples its rows are.
+    """The keywords of `update` that say which samples its rows are, and how they count.
 
     Attributes:
         index: each sample's id: an integer, string, bytes, UUID or tuple of them. An id counts once.
@@ -24,11 +25,17 @@ class RowKeywords(TypedDict, total=False):
         part: an integer or string that tells apart several updates with the same ids.
         owner: for each row, the position of its sample in the tracked batch, or in `index`. For updates that do not
             have one row for each sample: graph nodes, packed tokens, several generations, filtered or sorted rows.
+        sample_weight: each sample's weight, from 0 up. A whole number counts a sample that often, and 0 leaves it out.
+        slices: by name, each sample's key (an integer, bool or string), for `by_slice`.
+        cluster: each sample's cluster, such as its patient. `interval` and `compare` resample whole clusters.
     """
 
     index: Any
     part: Any
     owner: Any
+    sample_weight: Any
+    slices: Any
+    cluster: Any
 
 
 ROW_KEYWORDS = tuple(RowKeywords.__annotations__)
@@ -37,9 +44,9 @@ ROW_KEYWORDS = tuple(RowKeywords.__annotations__)
 update_listener: ContextVar[Callable[..., None] | None] = ContextVar("update_listener", default=None)
 
 
-def pop_row_keywords(keywords: dict[str, Any]) -> Any:
+def pop_row_keywords(keywords: dict[str, Any], but: Container[str] = ()) -> Any:
     """Removes the row keywords from those of an `update` that takes any keyword, and returns them."""
-    return {name: keywords.pop(name) for name in ROW_KEYWORDS if name in keywords}
+    return {name: keywords.pop(name) for name in ROW_KEYWORDS if name in keywords and name not in but}
 
 
 def given_row_keywords(waiting: Mapping[str, Any] | None, passed: Mapping[str, Any]) -> Any:
@@ -130,18 +137,21 @@ def _update_by_entry(metric: Any, update: Any, args: tuple[Any, ...], keywords: 
     samples = metric._tracked_samples() if index is None else len(index)
     if owner is None and (samples == entries or index is not None):
         owner = range(samples)
+    annotations = {name: rows.pop(name) for name in ANNOTATIONS if name in rows}
     for name, value in {
         **{f"argument {n}": each for n, each in enumerate(args, 1)},
         **keywords,
         "index= or owner=": owner,
     }.items():
-        if _has_entries(value) and len(value) != entries:
+        if has_rows(value) and len(value) != entries:
             raise InputError(
                 f"This update has a list of {entries} samples, but {name} has {len(value)}. They must agree."
             )
     metric._set(_waiting_rows=_NONE)
+    positions = range(entries) if owner is None else as_owner(owner, None).tolist()
     for entry in range(entries):
         rows["owner"] = None if owner is None else owner[entry : entry + 1]
+        rows.update(_of_one_sample(annotations, positions[entry], entries if owner is None else samples))
         try:
             update(
                 metric,
@@ -157,12 +167,21 @@ def _update_by_entry(metric: Any, update: Any, args: tuple[Any, ...], keywords: 
             raise
 
 
-def _has_entries(value: Any) -> bool:
-    return isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0) > 0
+def _of_one_sample(value: Any, position: int, samples: int | None, name: str = "") -> Any:
+    """`sample_weight=`, `slices=` or `cluster=`, or a dict of them, cut down to the sample at this position."""
+    if isinstance(value, Mapping):
+        return {key: _of_one_sample(each, position, samples, name or key) for key, each in value.items()}
+    if not has_rows(value) or len(value) == 1:
+        return value
+    if len(value) <= position or samples not in (None, len(value)):
+        raise InputError(
+            f"This update has {samples or 'more'} samples, but `{name}` has {len(value)}. They must agree."
+        )
+    return value[position : position + 1]
 
 
 def _entry(value: Any, entry: int) -> Any:
-    return value[entry : entry + 1] if _has_entries(value) else value
+    return value[entry : entry + 1] if has_rows(value) else value
 
 
 def with_row_keywords(signature: inspect.Signature) -> inspect.Signature:

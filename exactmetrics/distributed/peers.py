@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 HEADER_BYTES = 512
 _FIELD_BYTES = 32  # topic, step, length of the message, spare; a short message fills the rest
+_PARCEL = np.dtype((np.void, 4096))
 _RELAYED = {kind.__name__: kind for kind in (InputError, CoverageError)}
 
 
@@ -104,6 +105,22 @@ class Peers:
         receive = self._run(self.transport.all_to_all, torch.from_numpy(send), ones, ones).tolist()
         received = self._run(self.transport.all_to_all, raw, send.tolist(), receive).cpu().numpy()
         return received.reshape(-1).view(rows.dtype), np.repeat(np.arange(self.size), receive)
+
+    def on_first_rank(self, value: Any) -> list[Any]:
+        """Every rank's `value` on rank 0. The others get an empty list, and so need no memory."""
+        if self.size == 1:
+            return [value]
+        packed = codec.encode(value) if self.rank else np.empty(0, np.uint8)
+        parcels = np.pad(packed, (0, -len(packed) % _PARCEL.itemsize)).view(_PARCEL)
+        received, senders = self.route(parcels, np.zeros(len(parcels), np.int64))
+        if self.rank:
+            return []
+        messages = np.split(received, np.searchsorted(senders, range(2, self.size)))
+        return [value, *(codec.decode(message.view(np.uint8)) for message in messages)]
+
+    def from_first_rank(self, value: Any) -> Any:
+        """Rank 0's `value`, so that even ranks with different processors agree in every bit."""
+        return self.gather(None if self.rank else value)[0]
 
     def gather_bytes(self, raw: Tensor, sizes: list[int], same_device_type: bool = False) -> list[Tensor]:
         """Every rank's row of bytes, directly after a `gather` in which the ranks exchanged their `sizes`.

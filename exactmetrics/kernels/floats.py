@@ -28,6 +28,8 @@ WIDTH, WIDE = LIMBS + 4, 2 * LIMBS + 4
 COUNT, NAN, POSITIVE_INF, NEGATIVE_INF = range(-4, 0)
 ONE, X, Y = range(3)  # the factors that `products` can pair
 
+Entry = tuple[Tensor, Tensor]  # cells within a total, and the amount that goes to each
+
 _POINT = 1075
 _LOW = 2**32 - 1
 _LARGEST_LIMB = 2**43  # limbs may grow to this before they are carried
@@ -60,13 +62,28 @@ def _products_on_device(x: Tensor, y: Tensor | None, pairs: Pairs) -> Tensor:
 
 def _add_values(totals: Tensor, values: Tensor, cells: Tensor | None) -> None:
     starts = _starts(totals) + (0 if cells is None else cells.long() * totals.shape[-1])
-    mantissa, position = _unpack(values)
-    _deposit(totals, starts, mantissa, position + (_point(totals.shape[-1]) - _POINT))
-    _count_values(totals, starts, values)
-    carry(totals)
+    _add_entries(totals, starts, value_entries(values, totals.shape[-1]))
 
 
 def _add_products(totals: Tensor, x: Tensor, y: Tensor, pairs: Pairs) -> None:
+    _add_entries(totals, _starts(totals), product_entries(x, y, pairs))
+
+
+def _add_entries(totals: Tensor, starts: Tensor, entries: Iterator[Entry]) -> None:
+    for cells, amounts in entries:
+        totals.view(-1).index_add_(0, (starts + cells).reshape(-1), amounts.reshape(-1))
+    carry(totals)
+
+
+def value_entries(values: Tensor, width: int) -> Iterator[Entry]:
+    """What each value adds to a total of this width: three limbs and a counter."""
+    mantissa, position = _unpack(values)
+    yield from _limbs(mantissa, position + (_point(width) - _POINT))
+    yield _counter(values, width)
+
+
+def product_entries(x: Tensor, y: Tensor, pairs: Pairs) -> Iterator[Entry]:
+    """What each element adds to the wide totals of `pairs`, laid end to end."""
     factors = [torch.ones_like(x, dtype=torch.float64), x.double(), y.double()]
     # Halves of 27 and 26 bits, whose products fit int64.
     halves = [(m & (2**27 - 1), m >> 27, position) for m, position in map(_unpack, factors)]
@@ -74,12 +91,21 @@ def _add_products(totals: Tensor, x: Tensor, y: Tensor, pairs: Pairs) -> None:
     classes = [torch.where(factor.isfinite(), factor.sign(), factor) for factor in factors]
     for cell, (a, b) in enumerate(pairs):
         (a_low, a_high, a_position), (b_low, b_high, b_position) = halves[a], halves[b]
-        starts, position = _starts(totals) + cell * WIDE, a_position + b_position
-        _deposit(totals, starts, a_low * b_low, position)
-        _deposit(totals, starts, a_low * b_high + a_high * b_low, position + 27)
-        _deposit(totals, starts, a_high * b_high, position + 54)
-        _count_values(totals, starts, classes[a] * classes[b])
-    carry(totals)
+        position = a_position + b_position + 32 * WIDE * cell
+        if a == ONE:
+            yield from _limbs((b_high << 27) + b_low, position + 52)
+        else:
+            yield from _limbs(a_low * b_low, position)
+            yield from _limbs(a_low * b_high + a_high * b_low, position + 27)
+            yield from _limbs(a_high * b_high, position + 54)
+        yield _counter(classes[a] * classes[b], WIDE * (cell + 1))
+
+
+def carried_entries(cells: Tensor, amounts: Tensor, width: int) -> Entry:
+    """Twice as many entries of the same value, in which what a limb holds beyond 32 bits goes to the next."""
+    is_limb = cells % width < width + COUNT - 1
+    overflow = (amounts >> 32) * is_limb
+    return torch.cat([cells, cells + is_limb], 1), torch.cat([amounts - (overflow << 32), overflow], 1)
 
 
 def _starts(totals: Tensor) -> Tensor:
@@ -96,19 +122,18 @@ def _unpack(values: Tensor) -> tuple[Tensor, Tensor]:
     return mantissa, exponent.clamp(min=1)
 
 
-def _deposit(totals: Tensor, starts: Tensor, mantissa: Tensor, position: Tensor) -> None:
-    """Adds each `mantissa * 2**position` to its total. Aligned to limb boundaries, a mantissa spans three limbs."""
-    flat, limb, shift = totals.view(-1), (starts + (position >> 5)).reshape(-1), position & 31
-    low, high = ((mantissa & _LOW) << shift).reshape(-1), ((mantissa >> 32) << shift).reshape(-1)
-    flat.index_add_(0, limb, low & _LOW)
-    flat.index_add_(0, limb + 1, (low >> 32) + (high & _LOW))
-    flat.index_add_(0, limb + 2, high >> 32)
+def _limbs(mantissa: Tensor, position: Tensor) -> Iterator[Entry]:
+    """Aligned to limb boundaries, `mantissa * 2**position` spans three limbs."""
+    limb, shift = position >> 5, position & 31
+    low, high = (mantissa & _LOW) << shift, (mantissa >> 32) << shift
+    yield limb, low & _LOW
+    yield limb + 1, (low >> 32) + (high & _LOW)
+    yield limb + 2, high >> 32
 
 
-def _count_values(totals: Tensor, starts: Tensor, values: Tensor) -> None:
+def _counter(values: Tensor, end: int) -> Entry:
     counter = torch.where(values.isfinite(), COUNT, torch.where(values.isnan(), NAN, POSITIVE_INF + (values < 0)))
-    places = (starts + totals.shape[-1] + counter).reshape(-1)
-    totals.view(-1).index_add_(0, places, torch.ones_like(places))
+    return end + counter, torch.ones_like(counter)
 
 
 def _count_into_second(totals: Any, length: int) -> Any:

@@ -1,5 +1,6 @@
 """The mean squared error and its root."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from ..core import Data
 from ..core.options import whole_number
+from ..core.terms import Term
 from ..errors import InputError
 from ._shared.deviations import MeanDeviation
 
@@ -35,3 +37,7 @@ class MeanSquaredError(MeanDeviation):
 
     def finish(self, data: Data) -> Any:
         return data.mean("error") if self.squared else np.sqrt(data.mean("error").numpy())
+
+    def _element_values(self, terms: Mapping[str, Term]) -> np.ndarray:
+        errors = super()._element_values(terms)
+        return errors if self.squared else np.sqrt(errors)

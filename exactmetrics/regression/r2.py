@@ -36,12 +36,12 @@ class R2Score(FractionExplained):
     def _unexplained(self, output: Moments) -> Fraction:
         return output.preds_squared - 2 * output.products + output.target_squared
 
-    def _score(self, output: Moments) -> Fraction | float:
-        if output.n < 2:
+    def _score(self, output: Moments, data: Data) -> Fraction | float:
+        if output.n < 2 and data.whole_weights:
             return math.nan
         if output.preds_squared == math.inf and isinstance(output.target, Fraction):
             return -math.inf
-        return super()._score(output)
+        return super()._score(output, data)
 
     def _penalty(self, output: Moments) -> Fraction:
         n = output.n
@@ -50,6 +50,13 @@ class R2Score(FractionExplained):
     def finish(self, data: Data) -> Any:
         outputs = self._moments(data)
         counts = [output.n for output in outputs]
+        if not data.whole_weights:
+            if self.adjusted:
+                raise InputError(
+                    "R2Score(adjusted=...) counts the samples, which real weights leave open. Pass whole numbers as "
+                    "`sample_weight`, or leave out `adjusted`."
+                )
+            return self._scores(outputs, data)
         if max(counts, default=0) == 1 and not data.is_batch:
             raise InputError("R2Score needs at least two samples, but only one has arrived since the last reset().")
         if too_few := [n for n in counts if 1 < n <= self.adjusted + 1]:

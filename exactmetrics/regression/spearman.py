@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..core import Data, Job, Units
-from ..core.state.columns import join, pack
+from ..core.state.columns import join, on_host, pack, weights
 from ..core.terms import moments
-from ..kernels import floats
+from ..core.totals import Totals
 from ..kernels.arrays import host
 from ._shared.base import in_columns
 from ._shared.correlation import Correlation
@@ -44,35 +44,57 @@ class SpearmanCorrCoef(Correlation):
 
     def derive(self, job: Job) -> Units:
         """Ranks each output over the whole dataset. The order of the rows plays no part."""
-        chunks = list(pack(job.chunks()))
-        own = [_valid_pairs(chunks, output) for output in range(self.num_outputs)]
+        chunks = list(pack(job.with_weights().chunks()))
+        own = [_valid_pairs(chunks, output, job.weighted) for output in range(self.num_outputs)]
         correlations = []
         for pieces in zip(*job.gather(own), strict=True):
             pairs = [pair for pair in pieces if pair is not None]
-            correlations.append(_spearman(*(host(join(side)) for side in zip(*pairs, strict=True))))
+            sides = [host(join(side)) for side in zip(*pairs, strict=True)]
+            correlations.append(_spearman(*sides))
         return Units(facts={"correlations": correlations})
 
     def finish(self, data: Data) -> np.ndarray:
-        return np.array(data.facts["correlations"])
+        return np.array([data.undefined(0.0) if each is None else each for each in data.facts["correlations"]])
 
 
-def _valid_pairs(chunks: list[Any], output: int) -> list[Any] | None:
-    """This process's predictions and targets for one output, flat and on the CPU. None if it has no rows."""
+def _valid_pairs(chunks: list[Any], output: int, weighted: bool) -> list[Any] | None:
+    """This process's predictions, targets and any weights for one output, flat and on the CPU. None without rows."""
     pairs = []
     for chunk in chunks:
-        valid = chunk[MASK][:, output] if MASK in chunk else slice(None)
-        pairs.append([chunk[name][:, output][valid].cpu() for name in ("preds", "target")])
+        sides = [chunk[name][:, output].cpu() for name in ("preds", "target")]
+        valid = chunk[MASK][:, output].cpu() if MASK in chunk else None
+        if weighted:
+            sides.append(torch.from_numpy(weights(chunk)).view(-1, *[1] * (sides[0].ndim - 1)).expand_as(sides[0]))
+            valid = sides[2] > 0 if valid is None else valid & (sides[2] > 0)
+        pairs.append(sides if valid is None else [side[valid] for side in sides])
     return [join(side) for side in zip(*pairs, strict=True)] or None
 
 
-def _spearman(preds: np.ndarray, target: np.ndarray) -> float:
+def _spearman(preds: np.ndarray, target: np.ndarray, weight: np.ndarray | None = None) -> float | None:
+    """None if either side is constant."""
     if not len(preds) or np.isnan(preds).any() or np.isnan(target).any():
         return math.nan
-    target = target[np.argsort(preds)]
-    by_target = np.argsort(target)
-    rankings = _mean_positions(np.sort(preds))[by_target], _mean_positions(target[by_target])
-    (sums,) = floats.exact(moments(*(torch.from_numpy(each)[:, None] for each in rankings)).total().numpy())
-    return Moments(len(preds), *sums).correlation() or 0.0
+    if weight is None:
+        target = target[np.argsort(preds)]
+        by_target = np.argsort(target)
+        rankings = _mean_positions(np.sort(preds))[by_target], _mean_positions(target[by_target])
+    else:
+        rankings = _weighted_positions(preds, weight), _weighted_positions(target, weight)
+    term = moments(*(torch.from_numpy(each)[:, None] for each in rankings))
+    total = term.weighted_by(None if weight is None else torch.from_numpy(weight)).total()
+    totals = Totals({"moments": term.spec}, {"moments": on_host(total)})
+    return Moments(totals.exact_count("moments")[0, 0], *totals.exact("moments")[0]).correlation()
+
+
+def _weighted_positions(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """The weight of all lower values, and half that of the equal ones. Whole weights give repeated rows' positions."""
+    order = np.lexsort((weight, values))  # so the order of the rows cannot change a sum
+    ordered = values[order]
+    first = np.append(True, ordered[1:] != ordered[:-1])
+    tied = np.add.reduceat(weight[order], np.flatnonzero(first))
+    positions = np.empty(len(values))
+    positions[order] = (tied.cumsum() - tied / 2)[first.cumsum() - 1]
+    return positions
 
 
 def _mean_positions(ordered: np.ndarray) -> np.ndarray:

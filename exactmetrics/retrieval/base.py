@@ -13,13 +13,15 @@ from typing_extensions import Unpack
 from ..core import Data, ExactMetric, Job, RowKeywords, Units
 from ..core.identity.ids import as_id, id_kind, listed_ids, numbered
 from ..core.inputs import as_ids, as_integers, as_strings, as_tensor, refuse, refuse_nan
+from ..core.metric import EXTREME
 from ..core.options import one_of, whole_number
 from ..core.state import columns, config
+from ..core.state.columns import WEIGHT
+from ..core.units import UnitValues
 from ..errors import InexactWarning, InputError
-from ..kernels import floats
 from ..kernels.arrays import host
 from ..search.pairs import places
-from ._engine import formulas
+from ._engine import averages, formulas
 from ._engine.formulas import EMPTY_ACTIONS, Hits
 from ._engine.ties import TIES_DECIDE
 
@@ -101,6 +103,7 @@ class ScoreMetric(ExactMetric):
             )
         flat = (len(preds), shapes[0][1:].numel())
         preds, target = preds.reshape(flat), target.reshape(flat)
+        preds, target = self._blanked(rows, preds, target)
         if self.validate_args:
             self._validate(preds, target, queries, None if rows.get("owner") is not None else rows.get("index"))
         kept = {
@@ -138,6 +141,13 @@ class ScoreMetric(ExactMetric):
 
     def derive(self, job: Job) -> Units:
         """Sorts once, and gives each metric its value for every query."""
+        return self._queries(job, with_members=False)
+
+    def derive_per_unit(self, job: Job) -> Units:
+        """Weights, slices and replicates select whole queries."""
+        return self._queries(job, with_members=True)
+
+    def _queries(self, job: Job, with_members: bool) -> Units:
         rows = job.ordered("preds", "target", "queries")
         preds, target, queries = (_flat(column) for column in rows.values())
         scores, grades = host(preds), host(target)
@@ -152,16 +162,20 @@ class ScoreMetric(ExactMetric):
             hits.ideal = _hits(query, grades, relevant, grades, sizes, False)
         empty = hits.positives == 0
         ids = torch.from_numpy(names) if spelt is None else [spelt[name] for name in names.tolist()]
-        if self.empty_target_action == "error" and empty.any() and not job.is_batch:
-            first = ids[int(np.argmax(empty))]
-            raise formulas.no_positive(as_id(first, "indexes"))
+        members, refused = None, empty
+        if with_members:
+            members = _row_numbers(rows["preds"])[counted], query
+            if job.weighted:
+                refused = empty & (np.bincount(query, host(job.ordered(WEIGHT)[WEIGHT])[members[0]], len(names)) > 0)
+        if self.empty_target_action == "error" and refused.any() and not job.is_batch:
+            raise formulas.no_positive(as_id(ids[int(np.argmax(refused))], "indexes"))
         terms = {}
         for metric in job.metrics:
             with np.errstate(invalid="ignore", divide="ignore"):
                 values = type(metric)._formula(hits, metric._depth(sizes, hits.positives))
             terms[metric._term_name()] = formulas.fill_empty(values, empty, self.empty_target_action)
         ties_decide = job.arbitrary_order and not self._graded and _mixed_ties(query, scores, grades)
-        return Units(terms, ids, {"ties decide": ties_decide}, int(np.isnan(terms[self._term_name()]).sum()))
+        return Units(terms, ids, {"ties decide": ties_decide}, int(np.isnan(terms[self._term_name()]).sum()), members)
 
     def _term_name(self) -> str:
         return config.call(*self._owner())
@@ -169,17 +183,32 @@ class ScoreMetric(ExactMetric):
     def finish(self, data: Data) -> Any:
         if data.facts["ties decide"]:
             data.warn(f"{type(self).__name__}: {TIES_DECIDE}", InexactWarning)
-        (values,) = map(host, data.ordered(self._term_name()).values())
-        return self._aggregate(values[~np.isnan(values)])
-
-    def _aggregate(self, values: np.ndarray) -> Any:
-        if not len(values):
-            return 0.0
+        rows, weights = data.weighted(name := self._term_name())
+        values = host(rows[name])
+        counted = ~np.isnan(values)
+        if not counted.any():
+            return data.undefined(0.0)
         if callable(self.aggregation):
-            return self.aggregation(torch.from_numpy(values), dim=None)
-        if self.aggregation == "mean":
-            return floats.total(values) / len(values)
-        return np.sort(values)[{"min": 0, "median": (len(values) - 1) // 2, "max": -1}[self.aggregation]]
+            repeated: Any = data.ordered(name)[name]
+            return self.aggregation(repeated[~repeated.isnan()], dim=None)
+        values, kept = values[counted], None if weights is None else host(weights)[counted]
+        if self.aggregation in ("min", "max"):
+            return values.min() if self.aggregation == "min" else values.max()
+        return averages.mean(values, kept) if self.aggregation == "mean" else averages.middle(values, kept)[0]
+
+    def _why_no_interval(self) -> str | None:
+        return EXTREME if self.aggregation in ("min", "max") else None
+
+    def _closed_form(self) -> str | None:
+        return "wilson" if type(self)._formula is formulas.hit and self.aggregation == "mean" else None
+
+    def _unit_values(self, data: Data) -> UnitValues:
+        return UnitValues(host(data.ordered(name := self._term_name())[name]))
+
+
+def _row_numbers(column: Any) -> np.ndarray:
+    """For each entry of `_flat`, the row that it came from."""
+    return np.repeat(np.arange(len(column)), column.shape[1] if isinstance(column, Tensor) else [*map(len, column)])
 
 
 def _flat(column: Any) -> Any:

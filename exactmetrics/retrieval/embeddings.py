@@ -7,20 +7,23 @@ from contextlib import closing, contextmanager
 from typing import Any, Literal
 
 import numpy as np
+from torch import Tensor
 from typing_extensions import Unpack
 
 from ..core import Data, ExactMetric, Job, RowKeywords, Units
+from ..core.identity.hashing import digest
 from ..core.identity.ids import as_id, comparable, id_kind
 from ..core.inputs import as_sample_ids, same_rows
+from ..core.memory import as_bytes
 from ..core.options import one_of, positive_number
-from ..core.state.columns import ROLE, Chunk
+from ..core.state.columns import ROLE, Chunk, Column
+from ..core.units import UnitValues
 from ..errors import InexactWarning, InputError, warn
-from ..kernels import floats
 from ..kernels.arrays import host
 from ..search import BACKENDS, DISTANCES, check_backend
+from ._engine import averages
 from ._engine.formulas import EMPTY_ACTIONS, fill_empty, no_positive
 from ._engine.inputs import as_coordinates, as_embeddings, as_labels, as_lists, as_roles, one_each
-from ._engine.memory import as_bytes
 from ._engine.placement import GalleryPlacement
 from ._engine.relevance import NoPositives, Relevance, Rules
 from ._engine.table import Table
@@ -150,8 +153,7 @@ class EmbeddingMetric(ExactMetric):
             kept["time"] = one_each(times, "time")
         same_rows(**kept)
         kept[ROLE] = as_roles(is_query, is_gallery, len(embeddings))
-        target = comparable(kept["labels"]) if "labels" in kept else kept.get("positions")
-        self.accumulate(kept, target=target, facts=facts, **rows)
+        self.accumulate(kept, target=_target(kept), facts=facts, **rows)
 
     def _needs_labels(self) -> str | None:
         if self.average == "label":
@@ -225,6 +227,14 @@ class EmbeddingMetric(ExactMetric):
                 return Units()
             raise InputError(str(fault)) from None
 
+    def derive_per_unit(self, job: Job) -> Units:
+        """Weights, slices and replicates select queries. The gallery stays whole."""
+        return self.derive(job)
+
+    def _kept_target(self, chunk: Chunk) -> Tensor | None:
+        target = _target(chunk)
+        return None if target is None else digest(target)
+
     def _search(self, job: Job, ties: str) -> Units:
         raise NotImplementedError
 
@@ -232,7 +242,8 @@ class EmbeddingMetric(ExactMetric):
         """The units for these values of each query, which are NaN where a query is skipped."""
         skipped = int(np.isnan(next(iter(values.values()))).sum())
         labels = {} if relevance.labels is None else {LABEL: relevance.labels[0]}
-        return Units({**values, **labels}, table.query_ids(), facts, skipped)
+        members = table.query_rows, range(len(table.queries))
+        return Units({**values, **labels}, table.query_ids(), facts, skipped, members)
 
     def _scored(self, job: Job, values: np.ndarray, empty: np.ndarray, table: Table, worst: Any) -> np.ndarray:
         """Per-query values, with those of queries without a positive filled in."""
@@ -254,6 +265,9 @@ class EmbeddingMetric(ExactMetric):
             raise no_positive(as_id(query, "index"))
         return fill_empty(values, empty[:, None], self.empty_target_action, worst)
 
+    def _query_values(self, data: Data, name: str) -> UnitValues | None:
+        return UnitValues(host(data.ordered(name)[name])) if name in data else None
+
     def _averaged(self, data: Data, name: str, median: bool = False) -> float:
         """The exact mean, or the median, of a term over the queries that are not skipped."""
         if name not in data:
@@ -261,15 +275,20 @@ class EmbeddingMetric(ExactMetric):
         if data.facts.get("ties decide"):
             data.warn(f"{self._known_as()}: {TIES_DECIDE}", InexactWarning)
 
-        def summary(numbers: np.ndarray) -> float:
-            return float(np.median(numbers)) if median else floats.rounded(floats.total(numbers) / len(numbers))
-
-        values = host(data.ordered(name)[name])
-        counted = ~np.isnan(values)
-        if self.average == "query":
-            return summary(values[counted])
-        labels = host(data.ordered(LABEL)[LABEL])[counted]
-        order = np.argsort(labels)
-        classes = np.split(values[counted][order], np.flatnonzero(np.diff(labels[order])) + 1)
-        means = [summary(numbers) if median else math.fsum(numbers.tolist()) / len(numbers) for numbers in classes]
+        rows, weights = data.weighted(name, *[LABEL] * (self.average == "label"))
+        values = host(rows[name])
+        counted = np.flatnonzero(~np.isnan(values))
+        if not len(counted):
+            return math.nan
+        groups = [counted]
+        if self.average == "label":
+            labels = host(rows[LABEL])[counted]
+            order = np.argsort(labels)
+            groups = np.split(counted[order], np.flatnonzero(np.diff(labels[order])) + 1)
+        summary = averages.median if median else averages.mean if self.average == "query" else averages.quick_mean
+        means = [summary(values[group], None if weights is None else host(weights)[group]) for group in groups]
         return math.fsum(means) / len(means)
+
+
+def _target(kept: Chunk) -> Column | None:
+    return comparable(kept["labels"]) if "labels" in kept else kept.get("positions")

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from ..core import Data, Job, Units
 from ..core.compat.eager import without_compile_or_autocast
+from ..core.memory import default_memory
 from ..core.options import one_of, positive_number, whole_number
+from ..core.units import UnitValues
 from ..errors import InputError
 from ..kernels.dispatch import where_float64_works, widest_float
 from ..search import (
@@ -26,7 +28,6 @@ from ..search import (
 from ..search.pairs import places
 from ..search.vectors import spans
 from ._engine.inputs import as_embeddings
-from ._engine.memory import default_memory
 from ._engine.placement import GalleryPlacement
 from ._engine.relevance import Relevance
 from .embeddings import EmbeddingMetric
@@ -69,6 +70,12 @@ class KNNAccuracy(EmbeddingMetric):
 
     def finish(self, data: Data) -> float:
         return self._averaged(data, "correct")
+
+    def _closed_form(self) -> str | None:
+        return "wilson" if self.average == "query" else None
+
+    def _unit_values(self, data: Data) -> UnitValues | None:
+        return self._query_values(data, "correct")
 
     def _vote(self, relevance: Relevance, placement: GalleryPlacement, ties: str) -> np.ndarray:
         assert relevance.labels is not None

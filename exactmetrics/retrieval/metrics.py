@@ -15,9 +15,11 @@ from ..core.compat.plotting import require_matplotlib
 from ..core.evaluation import Derived
 from ..core.options import whole_number
 from ..core.state import config
+from ..core.state.columns import WEIGHT
 from ..core.state.state import State
+from ..core.units import UnitValues
 from ..errors import ExactMetricsError, InputError
-from ._engine.formulas import Measure
+from ._engine.formulas import Measure, hit
 from ._engine.strategies import Ranking
 from .embeddings import EmbeddingMetric
 
@@ -78,6 +80,12 @@ class RankMetric(EmbeddingMetric):
     def finish(self, data: Data) -> float:
         return self._averaged(data, self.measure, Measure.named(self.measure).formula.median)
 
+    def _closed_form(self) -> str | None:
+        return "wilson" if Measure.named(self.measure).formula.value is hit and self.average == "query" else None
+
+    def _unit_values(self, data: Data) -> UnitValues | None:
+        return self._query_values(data, self.measure)
+
     def _note_derived(self, derived: Derived) -> None:
         super()._note_derived(derived)
         self._set(_last_queries=derived.units)
@@ -98,12 +106,14 @@ class RankMetric(EmbeddingMetric):
         counted = ~np.isnan(scored[:, 0])
         first = np.where(empty & (self.empty_target_action == "pos"), 1, first)
         depth = int(ranking.depths(np.ones(1))[0])
-        weights = np.ones(len(first))[counted]
+        weights = table.column(WEIGHT)[0] if job.weighted else np.ones(len(first))
+        counted &= weights > 0
+        weights = weights[counted]
         if self.average == "label" and relevance.labels is not None:
-            _, label, sizes = np.unique(relevance.labels[0][counted], return_inverse=True, return_counts=True)
-            weights /= sizes[label]
+            label = np.unique(relevance.labels[0][counted], return_inverse=True)[1]
+            weights /= np.bincount(label, weights)[label]
         first_hits = np.bincount(first[counted].clip(max=depth + 1).astype(np.int64), weights, depth + 1)
-        recall_by_k = np.cumsum(first_hits[1 : depth + 1]) / weights.sum()
+        recall_by_k = np.cumsum(first_hits[1 : depth + 1]) / (weights.sum() or 1)
         return self._queries(dict(zip(names, scored.T, strict=True)), relevance, table, recall_by_k=recall_by_k)
 
     def _last_search(self, caller: str) -> Units:

@@ -1,5 +1,6 @@
 """Metrics of language models."""
 
+from .pass_at_k import PassAtK
 from .perplexity import Perplexity
 
-__all__ = ["Perplexity"]
+__all__ = ["PassAtK", "Perplexity"]

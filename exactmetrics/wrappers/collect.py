@@ -8,6 +8,7 @@ from torch import Tensor
 from ..core import Data, ExactMetric, RowKeywords
 from ..core.inputs import as_owner, as_sample_ids, as_tensor
 from ..core.rows import pop_row_keywords
+from ..core.state.annotations import ANNOTATIONS
 from ..core.state.columns import Column
 from ..errors import InputError
 from ._shared.arguments import Arguments, as_facts, key, kinds_in, nested, path_of, plain_copy, spelt
@@ -32,10 +33,10 @@ class Collect(ExactMetric):
     """
 
     def update(self, *args: Any, **columns: Any) -> None:
-        """Adds a batch of named columns. It also takes the `RowKeywords`."""
+        """Adds a batch of named columns. It also takes `index=`, `part=` and `owner=`; any other name is a column."""
         if args:
             raise InputError("Collect takes its columns by name, as in update(scores=..., file=..., index=...).")
-        rows = pop_row_keywords(columns)
+        rows = pop_row_keywords(columns, but=ANNOTATIONS)
         if rows.get("owner") is not None and not self._names_samples(rows):
             columns["owner"] = rows.pop("owner")
         call = Arguments.of(columns)

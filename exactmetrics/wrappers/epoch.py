@@ -6,17 +6,18 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
 from ..core import Data, ExactMetric, Job, RowKeywords, Units
 from ..core.inputs import as_column, as_tensor, same_rows
-from ..core.state.columns import Column, join
+from ..core.repetition import check_whole
+from ..core.state.columns import WEIGHT, Column, join, take_all, weights
 from ..errors import InputError
 from ._shared.arguments import plain_copy
 from ._shared.isolation import one_thread, repeatable
-from ._shared.replay import from_first_rank
 
 
 class EpochMetric(ExactMetric):
@@ -28,7 +29,8 @@ class EpochMetric(ExactMetric):
     Args:
         fn: takes two CPU tensors (lists, for strings and for rows of unequal shape) and returns numbers, arrays or
             tensors, or tuples and dicts of them. If its first parameter is named `y_true` or `labels_true`, as in
-            scikit-learn, it gets the target first.
+            scikit-learn, it gets the target first. If it has a parameter `sample_weight`, it gets the weights there;
+            otherwise rows are repeated by their weights, which must be whole numbers.
         **kwargs: the keywords of every `ExactMetric`.
 
     Examples:
@@ -49,21 +51,31 @@ class EpochMetric(ExactMetric):
         """Adds a batch: tensors, arrays, or lists whose items may differ in length."""
         kept = {"preds": _column(preds, "preds"), "target": _column(target, "target")}
         same_rows(**kept)
+        if (given := rows.get("sample_weight")) is not None and "sample_weight" not in _parameters(self.fn):
+            check_whole(given, self)
         self.accumulate(kept, target=kept["target"], **rows)
 
     def derive(self, job: Job) -> Units:
-        preds, target = map(_for_fn, job.ordered("preds", "target").values())
+        parameters, keywords = _parameters(self.fn), {}
+        if job.weighted and "sample_weight" in parameters:
+            rows = job.with_weights().ordered("preds", "target", WEIGHT)
+            rows = take_all(rows, np.flatnonzero(weights(rows)))
+            keywords["sample_weight"] = rows.pop(WEIGHT)
+        else:
+            rows = job.ordered("preds", "target")
+        preds, target = map(_for_fn, rows.values())
+        inputs = (target, preds) if parameters[:1] in (["y_true"], ["labels_true"]) else (preds, target)
         with repeatable(self.device), nullcontext() if job.is_batch else one_thread():
-            value = self.fn(target, preds) if _takes_target_first(self.fn) else self.fn(preds, target)
+            value = self.fn(*inputs, **keywords)
         if value is None:
             raise InputError("The function of this EpochMetric returned None; expected its value. Is a return missing?")
-        return Units(facts={"value": from_first_rank(self._deliver(value), job.peers)})
+        return Units(facts={"value": job.peers.from_first_rank(self._deliver(value))})
 
     def finish(self, data: Data) -> Any:
         return copy.deepcopy(data.facts["value"])
 
     def update_key(self) -> tuple[Any, ...]:
-        return ("inputs",)
+        return "inputs", "sample_weight" in _parameters(self.fn)
 
     def depends_on_order(self) -> bool:
         return True
@@ -93,8 +105,8 @@ def _for_fn(column: Any) -> Any:
     return [_for_fn(row.clone()) if isinstance(row, Tensor) else plain_copy(row, "a row") for row in column]
 
 
-def _takes_target_first(fn: Callable[..., Any]) -> bool:
+def _parameters(fn: Callable[..., Any]) -> list[str]:
     try:
-        return next(iter(inspect.signature(fn).parameters), None) in ("y_true", "labels_true")
+        return list(inspect.signature(fn).parameters)
     except (TypeError, ValueError):  # a built-in without a signature
-        return False
+        return []

@@ -8,16 +8,20 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torchmetrics import Metric, MetricCollection
+from torchmetrics import MaxMetric, Metric, MetricCollection, MinMetric
 
 from .._nested import leaves
 from ..core import Data, ExactMetric, Job, Units
 from ..core.compat.plotting import require_matplotlib
 from ..core.compat.stock_wrappers import warn_if_follows_batches
+from ..core.identity.hashing import digest
 from ..core.inputs import as_part, as_tensor
+from ..core.metric import EXTREME
 from ..core.options import whole_number
+from ..core.repetition import check_whole
 from ..core.rows import ROW_KEYWORDS, pop_row_keywords
 from ..core.state import columns
+from ..core.state.annotations import ANNOTATIONS
 from ..core.state.columns import Chunk
 from ..distributed import codec
 from ..errors import InputError
@@ -65,6 +69,8 @@ class Exact(ExactMetric):
             )
         if not isinstance(replay, bool):
             raise InputError(f"`replay` must be True or False, got {replay!r}.")
+        if not replay and kwargs.get("keep_samples"):
+            raise InputError("With replay=False no row is kept. Leave out either that or keep_samples=True.")
         if not replay and any(isinstance(each, ExactMetric) for each in inner):
             raise InputError("This metric is exact already, and drops its padding under tracking. Use it unwrapped.")
         super().__init__(**{"process_group": inner[0].process_group, "compute_with_cache": False, **kwargs})
@@ -79,10 +85,20 @@ class Exact(ExactMetric):
     # Accumulating.
 
     def update(self, *args: Any, **kwargs: Any) -> None:
-        """Adds a batch, given as to the metric's own `update`. It also takes the `RowKeywords`."""
-        rows = pop_row_keywords(kwargs)
-        if "owner" in rows and "owner" in self._signature().parameters:  # the wrapped metric's own argument
-            kwargs["owner"] = rows.pop("owner")
+        """Adds a batch, given as to the metric's own `update`. It also takes the `RowKeywords`.
+
+        Those that the wrapped metric has arguments for go to it. Otherwise `sample_weight=` repeats the rows.
+        """
+        rows = pop_row_keywords(
+            kwargs, but=[name for name in ("owner", *ANNOTATIONS) if name in kwargs and self._passes_on(name)]
+        )
+        if given := [name for name in ANNOTATIONS if rows.get(name) is not None]:
+            if not self.replay:
+                raise InputError(
+                    f"With replay=False no row is kept, so `{given[0]}` cannot be honoured. Leave replay=True."
+                )
+            if "sample_weight" in given:
+                check_whole(rows["sample_weight"], self)
         index = rows.get("index")
         if index is not None and not self.replay:
             raise InputError(
@@ -102,6 +118,24 @@ class Exact(ExactMetric):
         self.accumulate(chunk, target=call.target(), facts=facts, **rows)
         if not self.replay:
             self._drain()
+
+    def _passes_on(self, keyword: str) -> bool:
+        """Whether the wrapped metric has an argument of its own with the name of this row keyword."""
+        if keyword == "owner":
+            return keyword in self._signature().parameters
+        return any(
+            _takes_keyword(each, keyword) for each in metrics_in(self.metric) if not isinstance(each, ExactMetric)
+        )
+
+    def _why_no_interval(self) -> str | None:
+        if any(isinstance(each, (MaxMetric, MinMetric)) for each in metrics_in(self.metric)):
+            return EXTREME
+        return None
+
+    def _kept_target(self, chunk: Chunk) -> Tensor | None:
+        columns_by_path = {path_of(name): chunk[name] for name in chunk if name.startswith("[")}
+        target = Arguments(columns_by_path, {}).target()
+        return None if target is None else digest(target, self.ignore_index)
 
     def _signature(self) -> inspect.Signature:
         return (
@@ -155,7 +189,8 @@ class Exact(ExactMetric):
         parameters = self._signature().parameters.values()
         if not self.replay or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             return None
-        return "inputs", [str(parameter) for parameter in parameters], self.ignore_index
+        passed_on = [name for name in ANNOTATIONS if self._passes_on(name)]
+        return "inputs", [str(parameter) for parameter in parameters], self.ignore_index, passed_on
 
     def depends_on_order(self) -> bool:
         return True
@@ -169,7 +204,7 @@ class Exact(ExactMetric):
         else:
             rows, held = (
                 None,
-                [each for rank in replay.on_first_rank(_held(job.chunks()), job.peers) for each in rank],
+                [each for rank in job.peers.on_first_rank(_held(job.chunks())) for each in rank],
             )
         value = None
         if job.peers.rank == 0:
@@ -180,7 +215,7 @@ class Exact(ExactMetric):
                 else:
                     self._feed(worker, *rows, job.facts)
                 value = self._deliver(worker.compute())
-        return Units(facts={"value": replay.from_first_rank(value, job.peers)})
+        return Units(facts={"value": job.peers.from_first_rank(value)})
 
     def finish(self, data: Data) -> Any:
         return copy.deepcopy(data.facts["value"])
@@ -216,6 +251,13 @@ class Exact(ExactMetric):
             return super().plot(val, ax)
         require_matplotlib()
         return self.metric.plot(columns.moved(self._to_plot() if val is None else val, "cpu"), ax=ax, **options)
+
+
+def _takes_keyword(metric: Metric, keyword: str) -> bool:
+    """A wrapper takes any keyword, but only to pass it on."""
+    parameters = metric._update_signature.parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return keyword in parameters or (takes_any and len(metrics_in(metric)) == 1)
 
 
 def _stands_for_tensor(value: Any, parameter: inspect.Parameter) -> bool:

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import numpy as np
@@ -46,6 +47,14 @@ def perplexity(preds, target):
     return np.exp(-logs[np.arange(len(logs)), target[target != -100]].mean())
 
 
+def generations(rng, n):
+    return {"passed": torch.from_numpy(rng.random((n, 6)) < rng.random((n, 1)))}
+
+
+def pass_at_3(passed):
+    return np.mean([any(chosen) for row in passed for chosen in itertools.combinations(row, 3)])
+
+
 def by(function, **options):
     return lambda preds, target: function(target.astype(float), preds.astype(float), **options)
 
@@ -89,4 +98,5 @@ ROWS = [
     Row(em.PearsonCorrCoef, {"num_outputs": 2}, pairs(2), per_column(scipy.stats.pearsonr)),
     Row(em.SpearmanCorrCoef, {}, pairs(decimals=0), per_column(scipy.stats.spearmanr)),
     Row(em.Perplexity, {"ignore_index": -100}, tokens, perplexity),
+    Row(em.PassAtK, {"k": 3}, generations, pass_at_3, False, lambda inputs: {"passed": inputs["passed"] + 2}),
 ]

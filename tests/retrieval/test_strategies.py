@@ -144,7 +144,7 @@ def test_a_sketch_is_taken_only_where_it_pays(bfloat16, monkeypatch):
     assert (coarse.dtype == torch.bfloat16 and chosen.mean() > 0.9) if bfloat16 else not chosen.any()
 
 
-@mock.patch("exactmetrics.retrieval._engine.memory.LEAST_MEMORY", 0)  # fixtures do not reach other processes
+@mock.patch("exactmetrics.core.memory.LEAST_MEMORY", 0)  # fixtures do not reach other processes
 def sharded_fashion(rank, ranks):
     x, labels = data.fashion_mnist(700)
     return [

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from fractions import Fraction
 from typing import Any, ClassVar
 
 import numpy as np
@@ -66,16 +67,21 @@ class ClassificationMetric(ExactMetric):
 
     def derive(self, job: Job) -> Units:
         rows = job.ordered() if job.keeps_rows else {}
-        return Units(rows, None, self._logit_facts(lambda: self._count_outside(job, rows)))
+        return Units(rows, None, self._logit_facts(job, lambda: self._count_outside(job, rows)))
+
+    def derive_per_unit(self, job: Job) -> Units:
+        return self.derive(job)
 
     def _count_outside(self, job: Job, rows: Mapping[str, Any]) -> tuple[int, int]:
         """How many scores of the whole dataset cannot be probabilities, and how many scores there are."""
         return 0, 0
 
-    def _logit_facts(self, count_outside: Callable[[], tuple[int, int]]) -> dict[str, Any]:
+    def _logit_facts(self, job: Job, count_outside: Callable[[], tuple[int, int]]) -> dict[str, Any]:
         """Decides for the whole dataset whether its scores are logits."""
         if self.from_logits is not None:
             return {"logits": self.from_logits}
+        if "logits" in job.facts:  # this job is a slice of a dataset for which it has been decided
+            return {"logits": job.facts["logits"]}
         outside, total = count_outside()
         return {"logits": outside > 0, "scores outside": outside, "scores": total}
 
@@ -88,9 +94,9 @@ class ClassificationMetric(ExactMetric):
         outside, total = data.facts.get("scores outside", 0), data.facts.get("scores", 0)
         if mostly_probabilities(outside, total) and not data.partial:  # an untrained model's logits can look so
             data.warn(
-                f"{type(self).__name__}: only {outside} of {total} predictions lie outside [0, 1], yet that makes all "
-                "of them count as logits. If they are probabilities, clamp them to [0, 1] and pass from_logits=False. "
-                "If they are logits, pass from_logits=True."
+                f"{type(self).__name__}: only {outside:.15g} of {total:.15g} predictions lie outside [0, 1], yet that "
+                "makes all of them count as logits. If they are probabilities, clamp them to [0, 1] and pass "
+                "from_logits=False. If they are logits, pass from_logits=True."
             )
 
     @property
@@ -123,6 +129,16 @@ def divide(numerator: Any, denominator: Any, undefined: float = 0.0) -> np.ndarr
         return np.asarray(numerator / np.float64(denominator))
     quotient = np.full(np.broadcast(numerator, denominator).shape, undefined, np.float64)
     return np.divide(numerator, denominator, out=quotient, where=denominator != 0)
+
+
+def reaches(ratios: np.ndarray, bound: float, counts: np.ndarray) -> np.ndarray:
+    """`ratios >= bound`. Ratios of `counts` with real weights get some slack, or rescaling could break an exact tie."""
+    return ratios >= (bound - 1e-13 if counts.dtype.kind == "f" else bound)
+
+
+def as_rationals(counts: np.ndarray) -> np.ndarray:
+    """Python's integers or fractions, since products of pixel counts pass 2**63."""
+    return np.frompyfunc(Fraction, 1, 1)(counts) if counts.dtype.kind == "f" else counts.astype(object)
 
 
 class TaskWrapper(Metric):

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ...core import Count, Data, Job
 from ...core.state.state import State
+from ...core.terms import Term
 from ...errors import InputError
 from ...kernels.arrays import Array, bits, host, native, tensor
 from . import batches, logit_rules, samplewise
@@ -218,24 +219,42 @@ class Rate(Counting):
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
     _empty_average = 0.0
+    _obeys_zero_division = True  # else the argument is taken, as by TorchMetrics, and such a rate is 0
+    _is_proportion = False  # whether the rate is the share of hits among some of the samples
 
-    def _rate(self, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray) -> np.ndarray:
+    def _rate(self, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray, undefined: float) -> np.ndarray:
+        """The rate, with `undefined` for the ratio where there is nothing to divide by."""
         raise NotImplementedError
+
+    def _closed_form(self) -> str | None:
+        single = self.task == "binary" or (self.task == "multiclass" and self.average == "micro")
+        return "wilson" if self._is_proportion and single else None
+
+    def _element_values(self, terms: Mapping[str, Term]) -> np.ndarray | None:
+        if self.task != "multiclass" or self._closed_form() is None:
+            return None
+        term = terms["pairs" if "pairs" in terms else "targets"]
+        bins = host(term.elements).ravel().astype(np.int64)
+        hit = np.equal(*np.divmod(bins, self.num_classes or 2)) if "pairs" in terms else bins % 2 == 1
+        counted = bins < (term.spec.size or 1)
+        return self._rate(1 * (hit & counted), 1 * (~hit & counted), 0 * bins, 1 * (~hit & counted), np.nan)
 
     def _present(self, outcomes: Outcomes) -> np.ndarray:
         """A mask of the classes that count in a multiclass average."""
         return outcomes.tp + outcomes.fp + outcomes.fn > 0
 
     def finish(self, data: Data) -> np.ndarray:
-        return self._from_outcomes(data, self._value)
+        return self._from_outcomes(data, lambda outcomes: self._value(outcomes, data))
 
-    def _value(self, outcomes: Outcomes) -> np.ndarray:
-        if self.task == "binary":
-            return self._rate(*outcomes)
+    def _value(self, outcomes: Outcomes, data: Data) -> np.ndarray:
+        rule = self.zero_division if self._obeys_zero_division else 0.0
+        if self.task == "binary" or self._per_class:
+            return self._rate(*outcomes, data.undefined(rule))
         if self.average == "micro":
-            return self._rate(*outcomes.pooled())
-        present = self.task == "multilabel" or self._present(outcomes)
-        return self._averaged(self._rate(*outcomes), outcomes.tp + outcomes.fn, present, self._empty_average)
+            return self._rate(*outcomes.pooled(), data.undefined(rule))
+        # Within an average, `zero_division` is part of the metric's definition, in a replicate too.
+        rates, present = self._rate(*outcomes, rule), self.task == "multilabel" or self._present(outcomes)
+        return self._averaged(rates, outcomes.tp + outcomes.fn, present, data.undefined(self._empty_average))
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         """Draws a value or a list of values, by default the last result. Returns the figure and the axes."""

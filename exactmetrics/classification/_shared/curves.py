@@ -11,6 +11,7 @@ from torchmetrics.utilities.plot import plot_curve
 
 from ...core import Data
 from ...core.compat.plotting import require_matplotlib
+from ...core.metric import CURVE
 from ...core.state.columns import moved
 from ...errors import InputError
 from . import score_checks
@@ -50,10 +51,15 @@ class Area(Ranked):
             advice = ". Pass skip_absent=True to leave those out without this warning" * (not single and any(defined))
             for side in needs:
                 self._warn_of_absent(data, classes, side, f"the {self._area_name} {outcome}{advice}")
-        if single:
-            return areas[0]
-        empty = 0.0 if self.average == "weighted" and not self.skip_absent else np.nan
-        return self._averaged(areas, np.array([counts.positives for counts in classes]), empty=empty)
+        support, lacking = np.array([counts.positives for counts in classes]), ~np.array(defined)
+        if single or self._per_class:
+            areas[lacking] = data.undefined(absent)
+            return areas[0] if single else areas
+        counted = self._not_ignored() & (support > 0 if self.average == "weighted" else True)
+        if np.isnan(data.undefined(0.0)) and not np.isnan(absent) and (lacking & counted).any():
+            return np.array(np.nan)  # a 0 in a replicate's average would drag the interval down
+        empty = data.undefined(0.0) if self.average == "weighted" and not self.skip_absent else np.nan
+        return self._averaged(areas, support, empty=empty)
 
 
 class Curve(Ranked):
@@ -65,6 +71,9 @@ class Curve(Ranked):
 
     def _curve(self, counts: ThresholdCounts) -> Points:
         raise NotImplementedError
+
+    def _why_no_interval(self) -> str:
+        return CURVE
 
     def _curves(self, data: Data, classes: list[ThresholdCounts]) -> Any:
         if (
@@ -154,11 +163,12 @@ class OperatingPoint(Ranked):
         recalls, thresholds, found = np.zeros(len(classes)), np.zeros(len(classes)), np.zeros(len(classes), bool)
         for number, counts in enumerate(classes):
             if (best := self._best(counts)) is not None:
-                recalls[number] = counts.tp[best] / max(counts.positives, 1)
+                recalls[number] = counts.tp[best] / (counts.positives or 1)
                 thresholds[number], found[number] = counts.thresholds[best], True
         if self._has_logit_thresholds(data) and score_checks.saturated(thresholds).any():
             self._warn_of_saturated_thresholds(data)
-        return recalls, np.where(found, self._as_returned(data, thresholds), self._no_threshold())
+        recalls[[not counts.positives for counts in classes]] = data.undefined(0.0)
+        return recalls, np.where(found, self._as_returned(data, thresholds), data.undefined(self._no_threshold()))
 
     def undefined_value(self) -> Any:
         return super().undefined_value(), super().undefined_value()

@@ -94,10 +94,14 @@ class LabelScores(_ScoreMatrices):
         return _by_column(values, np.concatenate(places) % self.columns, self.columns)
 
     def negatives(self, columns: range) -> list[np.ndarray]:
-        scores, targets = (self._transposed(matrices, columns) for matrices in (self.scores, self.targets))
+        scores, targets = self.ranked(columns)
         others = targets != 0
         np.putmask(scores, others, -np.inf)  # sorting moves these to the front, where they are cut off
         return [sort(row)[np.count_nonzero(other) :] for row, other in zip(scores, others, strict=True)]
+
+    def ranked(self, columns: range) -> tuple[np.ndarray, np.ndarray]:
+        """The scores and the targets of these columns, with a row for each."""
+        return self._transposed(self.scores, columns), self._transposed(self.targets, columns)
 
     @staticmethod
     def probabilities(logits: np.ndarray) -> np.ndarray:
@@ -140,13 +144,21 @@ class ClassScores(_ScoreMatrices):
             values = np.where(keys.winner == self.target, keys.peak, values - keys.top - keys.norm)
         return _by_column(values, self.target, self.columns)
 
-    def negatives(self, columns: range) -> list[np.ndarray]:
+    def ranked(self, columns: range) -> tuple[np.ndarray, np.ndarray]:
+        """As for `LabelScores`, but without the entries that are ignored."""
+        return self._ranking_keys(columns), (self.target == np.array(columns)[:, None]).view(np.int8)
+
+    def _ranking_keys(self, columns: range) -> np.ndarray:
         block = self._transposed(self.scores, columns, None if self.keys is None else np.float64)
         if (keys := self.keys) is not None:
             block -= keys.top
             block -= keys.norm
             winners = _within(keys.winner, columns)
             block[winners] = keys.peak[winners[1]]
+        return block
+
+    def negatives(self, columns: range) -> list[np.ndarray]:
+        block = self._ranking_keys(columns)
         # Sorting moves the positives to the front, where they are cut off without a copy.
         positives = _within(self.target, columns)
         block[positives] = -np.inf

@@ -2,9 +2,11 @@
 
 Without `thresholds`, the rows keep "scores" and "target". With it, the totals "as_probabilities" and "as_logits" count
 each class's entries by (thresholds reached, target). The last bin of "as_probabilities" counts scores outside [0, 1].
+For weights and the bootstrap, kept scores become counts too: see `levels.py`.
 """
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -12,9 +14,12 @@ import torch
 from torch import Tensor
 
 from ...core import Count, Data, Job, Units
+from ...core.identity.hashing import digest
+from ...core.state.columns import Chunk
+from ...core.units import UnitValues
 from ...errors import InputError
-from ...kernels.arrays import tensor
-from . import batches, logit_rules, score_checks, threshold_counts
+from ...kernels.arrays import host, tensor
+from . import batches, levels, logit_rules, score_checks, threshold_counts
 from .base import ClassificationMetric
 from .kept_scores import ClassScores, LabelScores, Pooled
 from .options import FEWER_THRESHOLDS, MAX_CLASS_THRESHOLDS
@@ -75,10 +80,10 @@ class Ranked(ClassificationMetric):
             bins["as_probabilities"].masked_fill_(logit_rules.outside(scores), size)
         if self.from_logits is not False:
             multiclass = self.task == "multiclass"
-            levels = logit_rules.levels(
+            reached = logit_rules.levels(
                 logit_rules.softmax(scores) if multiclass else scores, thresholds, not multiclass
             )
-            bins["as_logits"] = levels.to(positive.device).mul_(2).add_(positive)
+            bins["as_logits"] = reached.to(positive.device).mul_(2).add_(positive)
         return {
             name: Count(each, size + 1, where=where, per_column=self.task != "binary") for name, each in bins.items()
         }
@@ -90,15 +95,8 @@ class Ranked(ClassificationMetric):
         """Sorts the scores once for all of `job.metrics`. Each term is a list with one `ThresholdCounts` per class."""
         if self.thresholds is not None:
             return super().derive(job)
-        micro, multiclass = self.average == "micro", self.task == "multiclass"
-        columns = 1 if micro and not multiclass else self._columns
-        kept = ClassScores(job.chunks(), columns) if multiclass else LabelScores(job.chunks(), columns)
-        facts = {}
-        if multiclass or any(metric._returns_thresholds for metric in job.metrics):  # a sigmoid changes no count
-            facts = self._logit_facts(lambda: _summed_over_ranks(job, *kept.count_outside()))
-        if isinstance(kept, ClassScores) and facts["logits"]:
-            kept.read_as_logits()
-        scores = Pooled(kept) if micro and multiclass else kept
+        kept, facts = self._kept_scores(job, job.chunks(), functools.partial(_summed_over_ranks, job))
+        scores = Pooled(kept) if self.average == "micro" and self.task == "multiclass" else kept
         wanted = {metric._counts_at for metric in job.metrics}
         if "every score" not in wanted:
             return Units({"positives": threshold_counts.at_positives(scores, job)}, facts=facts)
@@ -107,28 +105,78 @@ class Ranked(ClassificationMetric):
             terms["positives"] = list(map(threshold_counts.narrowed_to_positives, terms["every score"]))
         return Units(terms, facts=facts)
 
+    def derive_per_unit(self, job: Job) -> Units:
+        """Brings the scores to every rank, and gives each its cell among the thresholds."""
+        if self.thresholds is not None:
+            return self.derive(job)
+        rows = levels.padded(job.ordered("scores", "target"), self.task)
+        kept, facts = self._kept_scores(job, [rows], lambda *counts: counts)
+        terms: dict[str, Any] = dict(rows)
+        for kind in sorted({metric._counts_at for metric in job.metrics}):
+            pooled = self.average == "micro"
+            terms[kind], facts[kind] = levels.counted(kept, rows["target"], pooled, kind == "every score")
+            terms[f"{kind} cells"] = terms[kind].elements
+        return Units(terms, facts=facts)
+
+    def _kept_scores(
+        self, job: Job, chunks: list[Chunk], summed: Callable[[int, int], Any]
+    ) -> tuple[ClassScores | LabelScores, dict[str, Any]]:
+        """The scores in `chunks`, ready to be ranked, and whether they are logits. `summed` adds the other ranks'."""
+        multiclass = self.task == "multiclass"
+        columns = 1 if self.average == "micro" and not multiclass else self._columns
+        kept = ClassScores(chunks, columns) if multiclass else LabelScores(chunks, columns)
+        facts = {}
+        if multiclass or any(metric._returns_thresholds for metric in job.metrics):  # a sigmoid changes no count
+            facts = self._logit_facts(job, lambda: summed(*kept.count_outside()))
+        if isinstance(kept, ClassScores) and facts["logits"]:
+            kept.read_as_logits()
+        return kept, facts
+
+    def _entry_values(self, counts: ThresholdCounts) -> tuple[np.ndarray, ...] | None:
+        """The value of a sample with one score, for each cell of `levels`, if this metric has such values."""
+        return None
+
+    def _unit_values(self, data: Data) -> UnitValues | None:
+        if self.thresholds is not None:
+            return None
+        cells, target = map(host, data.ordered(f"{self._counts_at} cells", "target").values())
+        if target[0].size > (self._columns if self.task == "multilabel" else 1) or (
+            self.task == "multilabel" and self.average == "micro"
+        ):
+            return None  # each sample has a curve of its own
+        values = self._entry_values(self._class_counts(data)[0]) if self.task == "binary" else None
+        if values is None:
+            raise InputError(
+                f"{type(self).__name__} ranks samples against each other, so one sample has no value of its own. Use "
+                "by_slice for groups of samples, or Collect for the scores."
+            )
+        return UnitValues(np.concatenate([*values, [np.nan]])[cells.ravel()], target.ravel() == 1)
+
+    def _kept_target(self, chunk: Chunk) -> Tensor | None:
+        return digest(chunk["target"], -1) if "target" in chunk else None
+
     def _count_outside(self, job: Job, rows: Mapping[str, Any]) -> tuple[int, int]:
         if "as_probabilities" not in job:
             return 0, 0
         counts = job["as_probabilities"].numpy()
-        return int(counts[..., -1].sum()), int(counts.sum())
+        return counts[..., -1].sum().item(), counts.sum().item()
 
     def _class_counts(self, data: Data) -> list[ThresholdCounts]:
         """The counts of each class, or of all together for a micro average. See `_as_returned` for the thresholds."""
         if self.thresholds is None:
             if self.task == "multiclass":  # the scores were ranked by their softmax if they passed for logits
                 self._warn_of_stray_scores(data)
-            return list(data.ordered(self._counts_at)[self._counts_at])
+            if (kind := self._counts_at) in data._specs:
+                return levels.threshold_counts(data[kind].numpy(), data.facts[kind], kind == "every score")
+            return list(data.ordered(kind)[kind])
         logits = self._are_logits(data)
         counts = data["as_logits" if logits else "as_probabilities"].numpy()[..., :-1].reshape(self._columns, -1, 2)
         if self.average == "micro":
             counts = counts.sum(0, keepdims=True)
         grid, reached = np.sort(logit_rules.grid(self.thresholds)), counts[:, ::-1].cumsum(1)[:, ::-1]
-        classes = [
-            ThresholdCounts(grid, each[1:, 1], each[1:, 0], None, int(each[0, 1]), int(each[0, 0])) for each in reached
-        ]
-        if not (data.is_batch or data.partial):
-            self._warn_if_off_grid(data, classes, logits)
+        classes = [ThresholdCounts(grid, each[1:, 1], each[1:, 0], None, *each[0, ::-1].tolist()) for each in reached]
+        if not (data.is_batch or data.partial or data._strict):
+            self._warn_if_off_grid(data, _as_if_unweighted(classes, data), logits)
         return classes
 
     def _warn_if_off_grid(self, data: Data, classes: list[ThresholdCounts], logits: bool) -> None:
@@ -174,6 +222,16 @@ class Ranked(ClassificationMetric):
             kind = "classes" if self.task == "multiclass" else "labels"
             which = f" for {len(lacking)} of {len(classes)} {kind}, such as {lacking[0]}" * (len(classes) > 1)
             data.warn(f"{type(self).__name__}: the targets hold no {side}{which}, so {outcome}.")
+
+
+def _as_if_unweighted(classes: list[ThresholdCounts], data: Data) -> list[ThresholdCounts]:
+    """The counts for weights of mean 1. Whether a count is suspicious must not depend on the weights' scale."""
+    if (scale := data._job.with_weights().samples / data.samples) == 1:
+        return classes
+    return [
+        ThresholdCounts(c.thresholds, c.tp * scale, c.fp * scale, None, c.positives * scale, c.negatives * scale)
+        for c in classes
+    ]
 
 
 def _summed_over_ranks(job: Job, outside: int, total: int) -> tuple[int, int]:

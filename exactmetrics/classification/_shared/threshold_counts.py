@@ -19,6 +19,8 @@ _BLOCK = 2**21  # scores that one thread sorts at a time, unless one class has m
 class ThresholdCounts(NamedTuple):
     """One class against the rest, at ascending thresholds. Metrics share these arrays, so never write to them.
 
+    The counts are integers, or float64 if the samples have real weights.
+
     Attributes:
         thresholds: the scores at which the counts are taken.
         tp: how many positives reach each threshold.
@@ -32,8 +34,13 @@ class ThresholdCounts(NamedTuple):
     tp: np.ndarray
     fp: np.ndarray
     tied: np.ndarray | None
-    positives: int
-    negatives: int
+    positives: float
+    negatives: float
+
+    def as_rates(self) -> "ThresholdCounts":
+        """With the positives' counts scaled to add up to 1, and the negatives' likewise."""
+        tied = None if self.tied is None else self.tied / self.negatives
+        return ThresholdCounts(self.thresholds, self.tp / self.positives, self.fp / self.negatives, tied, 1, 1)
 
     def gained(self) -> np.ndarray:
         """How many positives reach each threshold but not the next."""

@@ -1,11 +1,14 @@
-"""Refuses the TorchMetrics wrappers that would give a wrong number around an exact metric."""
+"""TorchMetrics' containers around exact metrics: looks into those that work, and refuses those that would not."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch.nn import Module, ModuleList
-from torchmetrics import Metric, wrappers
+from torchmetrics import Metric, MetricCollection, wrappers
+from torchmetrics.utilities.prints import rank_zero_only
 
 from ...errors import InputError, warn
 
@@ -49,3 +52,27 @@ def guard_against_wrappers(exact: type) -> None:
             raise InputError(f"{kind.__name__} cannot hold an exact metric: {reason}. Use {fix} instead.")
 
     torch.nn.modules.module.register_module_module_registration_hook(check)
+
+
+def collection_members(collection: MetricCollection) -> dict[str, tuple[Metric, Callable[[str], str]]]:
+    """By its own key, each member with its group's state, and the function that gives a key its prefix and postfix."""
+    members = collection.items(keep_base=True, copy_state=False)
+    return {str(key): (member, collection._set_name) for key, member in members}
+
+
+def unwrapped(holder: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """The metric within a `ClasswiseWrapper`, or else `holder` itself, and what becomes of its value."""
+    if isinstance(holder, wrappers.ClasswiseWrapper):
+        return holder.metric, holder._convert_output
+    return holder, lambda value: value
+
+
+@contextmanager
+def stock_warnings_on_every_rank() -> Iterator[None]:
+    """Stock metrics warn only where `LOCAL_RANK` is 0."""
+    switch: Any = rank_zero_only
+    rank, switch.rank = switch.rank, 0
+    try:
+        yield
+    finally:
+        switch.rank = rank

@@ -15,6 +15,8 @@ class Mark:
     VECTORS = "vectors"  # an aggregator was given several values at once
     ANY_ORDER = "any order"  # with trim=True, the loop may have reordered the rows of a batch
     BURST = "burst"  # a batch got several updates, after one that got none
+    WEIGHTED = "weighted"  # some rows came with `sample_weight=`
+    SHUFFLED_SAMPLES = "shuffled samples"  # as `SHUFFLED`, for a metric whose own value does not depend on the ids
     UNGUARDED = "unguarded"  # rows came on several ranks, neither tracked nor with ids
     CARRIED_OVER = "carried over"
     REPEATED = "repeated"

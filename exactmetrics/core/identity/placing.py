@@ -16,7 +16,7 @@ from ...errors import InputError
 from ...kernels.arrays import host
 from ..state import columns
 from ..state.batch import Batch
-from ..state.columns import ID, POSITION, ROLE, SUBROW
+from ..state.columns import ID, POSITION, ROLE
 from ..state.state import State
 from ..state.streams import NO_IDS, Stream, StreamState
 from .cursor import Cursor, Pass, Placement
@@ -49,9 +49,8 @@ def tracked_stream(
         marks.add(Mark.VECTORS)
     elif batch.given == "number" and owner is None:
         marks.add(Mark.NUMBERS)
-    checks_order = needs_ids and owner is not None and batch.owner is None
-    if checks_order and is_shuffled_field(batch.columns.values(), cursor.batch):
-        marks.add(Mark.SHUFFLED)
+    if owner is not None and batch.owner is None and (needs_ids or batch.keeps_samples):
+        marks |= _order_marks(batch, cursor, needs_ids)
 
     real, samples, padding = _real_rows(batch, placement, owner)
     if owner is None and held is not None and held.step == step:
@@ -71,11 +70,19 @@ def tracked_stream(
             step, len(placement.indices), placement.real is not None
         )
     rows = batch.size if real is None else len(real)
-    fresh = (_kept(batch, placement, owner, real),) if batch.columns else ()
+    fresh = (_kept(batch, placement, owner, real),) if batch.keeps_rows else ()
     probes = _probes(batch, cursor, placement, owner, held)
     return state, StreamState._make(
         (rows, samples, batch.totals(real), *place, fresh, *notes, evidence, probes, scalars)
     )
+
+
+def _order_marks(batch: Batch, cursor: Cursor, needs_ids: bool) -> set[str]:
+    """Signs that the rows of an update that lines up are in another order than the samples of its batch."""
+    if needs_ids:
+        return {Mark.SHUFFLED} if is_shuffled_field(batch.columns.values(), cursor.batch) else set()
+    fields = [each for each in (batch.preds, batch.target, *batch.annotations.values()) if each is not None]
+    return {Mark.SHUFFLED_SAMPLES} if is_shuffled_field(fields, cursor.batch) else set()
 
 
 def _timing_marks(
@@ -83,7 +90,7 @@ def _timing_marks(
 ) -> set[str]:
     """Signs that an update is not meant for the batch in hand."""
     lag, step, marks = cursor.lag, cursor.step, set()
-    place_matters = cursor.plan.padded or (bool(batch.columns) and owner is not None)
+    place_matters = cursor.plan.padded or (batch.keeps_rows and owner is not None)
     if lag.is_shown_by(step, is_repeat, cursor.origin.status == "finished", place_matters):
         marks.add(Mark.READ_AHEAD)
     if lag.follows_gap(metric, step) and is_repeat and batch.owner is None:
@@ -145,7 +152,7 @@ def _owners(batch: Batch, cursor: Cursor, placement: Placement, needs_ids: bool)
         return None
     drops_by_row = plan.padded and not plan.trimmed
     lines_up = batch.owner is not None or batch.size == size
-    order_matters = drops_by_row or bool(batch.columns) or cursor.replicated
+    order_matters = drops_by_row or batch.keeps_rows or cursor.replicated
     fault = cursor.collate_fault() if order_matters and (lines_up or drops_by_row or needs_ids) else None
     if lines_up and fault is None:
         if batch.owner is not None and batch.owner[-1] >= size:
@@ -231,15 +238,13 @@ def _roles(batch: Batch) -> frozenset[int]:
 def _kept(batch: Batch, placement: Placement, owner: np.ndarray | None, real: np.ndarray | None) -> columns.Chunk:
     """The real rows of the batch's columns, with those that order them. Rows without ids take the batch's position."""
     if owner is None:
-        return {**batch.own_columns(), POSITION: torch.from_numpy(np.full(batch.size, placement.positions[0]))}
+        return {**batch.kept(), POSITION: torch.from_numpy(np.full(batch.size, placement.positions[0]))}
     positions = placement.positions
     if placement.real is not None:
         positions = np.zeros(len(placement.indices), np.int64)
         positions[placement.real] = placement.positions
-    chunk = batch.own_columns()
+    chunk = batch.kept()
     chunk[ID], chunk[POSITION] = torch.from_numpy(placement.indices[owner]), torch.from_numpy(positions[owner])
-    if batch.owner is not None:
-        chunk[SUBROW] = torch.from_numpy(batch.subrows())
     return chunk if real is None else columns.take_all(chunk, real)
 
 

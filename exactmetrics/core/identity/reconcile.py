@@ -2,15 +2,13 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from ...distributed import Peers
+from ...distributed import ALONE, Peers
 from ...distributed.transport import world_size
-from ...kernels.arrays import host
 from ..state import columns
+from ..state.reduction import reduced
 from ..state.state import State
 from ..state.streams import NO_IDS, Mode, Stream, StreamState
-from ..state.totalling import Spec, stored_total
+from ..state.totalling import Spec
 from . import duplicates
 from .marks import Mark, warnings_for
 from .spot_checks import spot_check
@@ -43,7 +41,7 @@ class Ledger(NamedTuple):
     keeps_rows: bool  # whether the metric has columns of its own
     streams: dict[Stream, int]  # numbered in their order
     owned: list[StreamState]  # this rank's, cut down to the rows that it owns
-    totals: dict[str, np.ndarray]  # of the whole job
+    totals: dict[str, Any]  # of the whole job, in NumPy. If any row has a weight, they are by place, with `WEIGHT`.
     rows: int
     samples: tuple[int, ...] = ()  # of each stream, in the whole job
     token: int = 0  # the same on the ranks that made this ledger together
@@ -92,8 +90,8 @@ def reconcile(state: State, peers: Peers, request: Request, earlier: Ledger | No
 
 def as_given(streams: list[StreamState], specs: dict[str, Spec], facts: dict[str, Any]) -> Ledger:
     """The ledger of anonymous rows that need no reconciling, such as the batch of a `forward`."""
-    totals = {name: _local_total(streams, name, spec) for name, spec in specs.items()}
-    rows = sum(stream.rows for stream in streams)
+    weighted = any(Mark.WEIGHTED in stream.marks for stream in streams)
+    totals, (rows,) = reduced(streams, specs, weighted, [sum(stream.rows for stream in streams)], Peers(ALONE))
     return Ledger("anonymous", specs, facts, bool(streams[0].fresh), {(): 0}, streams, totals, rows)
 
 
@@ -107,30 +105,10 @@ def _settle(streams: list[StreamState], summary: JobSummary, peers: Peers, keep_
     return Ledger(*form, owned, totals, counts[-1], tuple(counts[:-1]), summary.token)
 
 
-def _reduce(owned: list[StreamState], summary: JobSummary, peers: Peers) -> tuple[dict[str, np.ndarray], list[int]]:
+def _reduce(owned: list[StreamState], summary: JobSummary, peers: Peers) -> tuple[dict[str, Any], list[int]]:
     """The whole job's totals; and its number of samples in each stream, followed by that of all rows."""
-    specs = summary.specs
-    totals = {name: _local_total(owned, name, spec) for name, spec in specs.items()}
-    counts = np.zeros(len(summary.streams) + 1, np.int64)
+    counts = [0] * (len(summary.streams) + 1)
     for stream in owned:
         counts[summary.streams[stream.key]] += stream.samples
         counts[-1] += stream.rows
-    if peers.size == 1:
-        return totals, counts.tolist()
-    sums = [name for name, spec in specs.items() if spec.kind != "max"]
-    flat = np.concatenate([counts, *(totals[name].ravel() for name in sums)])
-    flat = peers.reduce(flat, announced=summary.mode != "indexed")
-    pieces = iter(np.split(flat[len(counts) :], np.cumsum([totals[name].size for name in sums], dtype=int)))
-    for name, spec in specs.items():
-        whole = next(pieces) if name in sums else peers.reduce(totals[name], "max", announced=True)
-        totals[name] = whole.reshape(spec.shape)
-    return totals, flat[: len(counts)].tolist()
-
-
-def _local_total(streams: list[StreamState], name: str, spec: Spec) -> np.ndarray:
-    total = None
-    for stream in streams:
-        stored = (stored_total(name, spec, chunk) for chunk in stream.chunks) if stream.mode == "indexed" else ()
-        for part in [stream.totals[name]] if name in stream.totals else stored:
-            total = part if total is None else spec.combine(total, part)
-    return spec.identity() if total is None else host(total)
+    return reduced(owned, summary.specs, Mark.WEIGHTED in summary.marks, counts, peers, summary.mode != "indexed")

@@ -1,17 +1,14 @@
 """Adds one update to a state, as anonymous, indexed or tracked rows."""
 
-import numpy as np
 import torch
 
 from ...distributed.transport import has_process_group
 from ..identity.cursor import Cursor
-from ..identity.hashing import digest, mix
 from ..identity.ids import id_kind
 from ..identity.marks import Mark
 from ..identity.placing import tracked_stream
 from . import columns
 from .batch import Batch
-from .columns import DIGEST
 from .state import State
 from .streams import StreamState
 
@@ -33,11 +30,13 @@ def appended(state: State, batch: Batch, cursor: Cursor | None, on_cpu: bool, ne
         stream = _indexed(batch, _PARTIAL if cursor is not None and cursor.origin.partial else _UNMARKED)
     else:
         state = state.admit("anonymous", batch.specs, batch.facts)
-        fresh = (batch.own_columns(),) if batch.columns else ()
+        fresh = (batch.kept(),) if batch.keeps_rows else ()
         marks = _UNMARKED if cursor is None else _TRAINING
         stream = StreamState(
             batch.size, batch.samples(), batch.totals(), 0, 0, -1, "anonymous", (), 0, (), fresh, marks
         )
+    if batch.annotations:
+        stream = stream._replace(marks=stream.marks | batch.marks)
     if on_cpu:
         stream = stream._replace(fresh=columns.moved(stream.fresh, "cpu"))
     if (held := state.live.get(stream.key)) is not None:
@@ -63,19 +62,7 @@ def _keeps_little_of_much(batch: Batch, kept: columns.Chunk) -> bool:
 
 def _indexed(batch: Batch, marks: frozenset[str]) -> StreamState:
     assert batch.ids is not None
-    chunk = {**batch.keys(), **batch.own_columns()} if batch.columns else batch.keys()
-    for name, term in batch.terms.items():
-        chunk.update(term.stored(name))
-    if batch.target is not None:
-        digests = digest(batch.target, batch.ignore)
-        chunk[DIGEST] = digests if batch.owner is None else _digests_of_samples(digests, batch.subrows())
+    chunk = {**batch.keys(), **batch.kept()}
     key = (batch.part,)
     samples, ids = (batch.size, batch.size) if batch.owner is None else (batch.samples(), len(batch.ids))
     return StreamState(batch.size, samples, {}, 0, 0, -1, "indexed", key, ids, (), (chunk,), marks)
-
-
-def _digests_of_samples(digests: torch.Tensor, subrows: np.ndarray) -> torch.Tensor:
-    """At each sample's first row, a digest of all its rows. A sample of one row keeps that row's."""
-    weights = np.where(subrows == 0, 1, mix(subrows).view(np.int64) | 1)
-    first_rows, weighted = np.arange(len(subrows)) - subrows, digests * torch.from_numpy(weights).to(digests.device)
-    return torch.zeros_like(digests).index_add_(0, torch.from_numpy(first_rows).to(digests.device), weighted)

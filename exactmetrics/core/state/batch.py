@@ -9,14 +9,19 @@ from torch import Tensor
 
 from ...errors import InputError
 from ..identity.fingerprints import Fingerprints, fingerprints
+from ..identity.hashing import digest, mix
+from ..identity.marks import Mark
 from ..inputs import as_ids, as_owner, as_part, as_sample_ids, common_rows, same_rows
 from . import columns
-from .columns import ID, SUBROW, Chunk, Column
+from .annotations import annotations
+from .columns import DIGEST, ID, SUBROW, WEIGHT, Chunk, Column
 from .streams import StreamState
-from .totalling import Spec, Term, Total
+from .totalling import EXTRA_WEIGHT, Spec, Term, Total, extra_weight, stored_total
 
 # What an aggregator was given: a number without any dimension, or a tensor.
 Given = Literal["number", "tensor"] | None
+
+_UNMARKED, _WEIGHTED = frozenset[str](), frozenset([Mark.WEIGHTED])
 
 
 class Batch:
@@ -26,14 +31,18 @@ class Batch:
         size: the number of rows.
         ids: those of `index=`: one for each row, or with `owner` one for each sample.
         owner: for each row, the position of its sample. The rows have been sorted by it.
+        annotations: the columns of `sample_weight=`, `slices=` and `cluster=`.
+        keeps_samples: whether the state is to keep what each row adds to the totals.
     """
 
     __slots__ = (
+        "annotations",
         "columns",
         "facts",
         "given",
         "ids",
         "ignore",
+        "keeps_samples",
         "owner",
         "part",
         "preds",
@@ -52,7 +61,10 @@ class Batch:
         rows: Mapping[str, Any],
         facts: dict[str, Any],
         given: Given = None,
+        keeps_samples: bool = False,
     ) -> None:
+        self.annotations: Chunk = {}
+        self.keeps_samples = keeps_samples
         self.terms: dict[str, Term] = {}
         self.columns: Chunk = {}
         self.specs: dict[str, Spec] = {}
@@ -82,6 +94,21 @@ class Batch:
         if (self.owner[1:] < self.owner[:-1]).any():
             self._sort(np.argsort(self.owner, kind="stable"))
 
+    def annotate(self, rows: Mapping[str, Any], tracked_samples: int | None) -> None:
+        """Takes in `sample_weight=`, `slices=` and `cluster=`."""
+        samples = tracked_samples if self.ids is None else len(self.ids)
+        self.annotations = annotations(rows, self.size, self.owner, samples)
+        if WEIGHT in self.annotations:
+            self.terms = {name: term.weighted_by(self.annotations[WEIGHT]) for name, term in self.terms.items()}
+
+    @property
+    def marks(self) -> frozenset[str]:
+        return _WEIGHTED if WEIGHT in self.annotations else _UNMARKED
+
+    @property
+    def keeps_rows(self) -> bool:
+        return self.keeps_samples or bool(self.columns)
+
     def _checked_size(self, contributions: Mapping[str, Term | Column]) -> int:
         named = {f"the batch's {name}": item for name, item in contributions.items()}
         size = same_rows(target=self.target, **named, owner=self.owner)
@@ -110,22 +137,32 @@ class Batch:
         return np.arange(self.size) - np.searchsorted(self.owner, self.owner)
 
     def keys(self) -> Chunk:
-        """The columns that say who the rows are, by `index=`."""
+        """The column that says who the rows are, by `index=`."""
         if self.ids is None:
             return {}
-        if self.owner is None:
-            return {ID: self.ids}
-        return {ID: columns.take(self.ids, self.owner), SUBROW: torch.from_numpy(self.subrows())}
+        return {ID: self.ids if self.owner is None else columns.take(self.ids, self.owner)}
 
     def totals(self, rows: np.ndarray | None = None) -> dict[str, Total]:
         totals = {}
         for name, term in self.terms.items():
             totals[name] = (term if rows is None else term.take(rows)).deferred()
+        if self.annotations and (weights := self.annotations.get(WEIGHT)) is not None:
+            totals[WEIGHT] = extra_weight(weights if rows is None else columns.take(weights, rows))  # type: ignore[arg-type]
         return totals
 
-    def own_columns(self) -> Chunk:
-        """Copies without a graph, since the caller may overwrite its buffers."""
-        return {name: _owned(column) for name, column in self.columns.items()}
+    def kept(self) -> Chunk:
+        """What a state keeps of each row. These are copies without a graph, since the caller may reuse its buffers."""
+        chunk = {name: _owned(column) for name, column in self.columns.items()}
+        if self.keeps_samples:
+            for name, term in self.terms.items():
+                chunk.update(term.stored(name))
+            if self.target is not None:
+                digests = digest(self.target, self.ignore)
+                chunk[DIGEST] = digests if self.owner is None else _digests_of_samples(digests, self.subrows())
+        if self.owner is not None:
+            chunk[SUBROW] = torch.from_numpy(self.subrows())
+        chunk.update(self.annotations)
+        return chunk
 
     def fingerprints(self, rows: np.ndarray | None) -> Fingerprints:
         """Where `accumulate` was not given the predictions, the contributions stand in for them."""
@@ -138,8 +175,10 @@ class Batch:
     def as_given(self) -> StreamState:
         """These rows alone, padding and all."""
         totals = {name: term.total() for name, term in self.terms.items()}
-        fresh = ({**self.own_columns(), **self.keys()},) if self.columns else ()
-        return StreamState(self.size, self.size, totals, 0, 0, -1, "anonymous", (), 0, (), fresh)
+        if WEIGHT in self.annotations:
+            totals[WEIGHT] = stored_total(WEIGHT, EXTRA_WEIGHT, self.annotations)
+        fresh = ({**self.kept(), **self.keys()},) if self.columns else ()
+        return StreamState(self.size, self.size, totals, 0, 0, -1, "anonymous", (), 0, (), fresh, self.marks)
 
 
 def _owned(value: Any) -> Any:
@@ -147,3 +186,10 @@ def _owned(value: Any) -> Any:
         value = value.detach() if value.requires_grad else value
         return value.clone() if value.is_contiguous() else value.contiguous()
     return [_owned(row) if isinstance(row, Tensor) else row for row in value]
+
+
+def _digests_of_samples(digests: Tensor, subrows: np.ndarray) -> Tensor:
+    """At each sample's first row, a digest of all its rows. A sample of one row keeps that row's."""
+    weights = np.where(subrows == 0, 1, mix(subrows).view(np.int64) | 1)
+    first_rows, weighted = np.arange(len(subrows)) - subrows, digests * torch.from_numpy(weights).to(digests.device)
+    return torch.zeros_like(digests).index_add_(0, torch.from_numpy(first_rows).to(digests.device), weighted)

@@ -23,14 +23,27 @@ ROLE = "#role"  # rows of different roles are never copies of each other
 DIGEST = "#digest"  # of the target
 STREAM = "#stream"  # which pass, part and view the row came in, numbered alike on every rank
 SUBROW = "#subrow"  # a row's number within its sample, where `owner=` was given; else absent, and 0
+WEIGHT = "#weight"  # float64; the rows of a chunk without it weigh 1
+CLUSTER = "#cluster"
+SLICE = "#slice "  # followed by the name that `slices=` gave
 KEYS = (ID, STREAM, ROLE, POSITION)  # what rows are ordered by; those of one sample stay as they arrived
 
 _SMALL = 2**18  # bytes; joining larger chunks would cost more than it saves
 
 
 def is_bookkeeping(name: str, terms: Container[str]) -> bool:
-    """Whether a column is the core's own, or holds one of the `terms` of indexed rows."""
-    return name in (*KEYS, DIGEST, SUBROW) or name.rpartition(".")[0] in terms
+    """Whether a column is the core's own, or holds one of the `terms` of kept samples."""
+    return (
+        name in (*KEYS, DIGEST, SUBROW, WEIGHT, CLUSTER) or name.startswith(SLICE) or name.rpartition(".")[0] in terms
+    )
+
+
+def weights(chunk: Chunk) -> np.ndarray:
+    return host(chunk[WEIGHT]) if WEIGHT in chunk else np.ones(length(chunk))
+
+
+def without_weights(chunk: Chunk) -> Chunk:
+    return {name: column for name, column in chunk.items() if name != WEIGHT}
 
 
 def length(chunk: Chunk) -> int:
@@ -94,6 +107,16 @@ def moved(value: Any, device: torch.device | str) -> Any:
         value,
         is_leaf=lambda container: not (isinstance(container, dict) or type(container) in (list, tuple)),
     )
+
+
+def as_column(values: Any) -> Column:
+    """A tensor in place of an array."""
+    return torch.from_numpy(np.require(values, requirements="W")) if isinstance(values, np.ndarray) else values
+
+
+def on_host(total: Any) -> Any:
+    """A tensor, or a dict of them, in NumPy."""
+    return map_leaves(host, total)
 
 
 def codes(column: Column) -> np.ndarray:

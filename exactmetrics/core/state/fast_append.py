@@ -54,7 +54,7 @@ def continued(state: State, terms: Mapping[str, Any], target: Any, facts: Any, c
         if not rows or (size is not None and rows != size):
             return None
         size, totals[name] = rows, _plus(total, term)
-    if not totals:
+    if not totals or Mark.WEIGHTED in held.marks:
         return None
     counts = held.rows + size, held.samples + size, totals, held.covered + covered
     stream = _new(StreamState, (*counts, (held.checksum + added) % MODULUS, step, *held[6:]))

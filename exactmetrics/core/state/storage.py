@@ -2,7 +2,8 @@
 
 It is one row of bytes: the SHA-256 of the rest, then `codec.encode` of a dict with the version, the metric's name and
 configuration, its passes and its streams. `upgrades.py` brings older versions up to date, and tests/fixtures holds
-states of each. A field that this release does not know is refused, never ignored.
+states of each. A field that this release does not know is refused, never ignored. So a state with weights has the
+field "weighted": a release that knows no weights refuses it, and still reads all others.
 """
 
 import hashlib
@@ -132,6 +133,7 @@ def _plain(state: State) -> dict[str, Any]:
         "passes": [_plain_pass(*entry) for entry in state.passes],
         "closed": list(map(stream, state.closed)),
         "live": list(map(stream, state.live.values())),
+        **({"weighted": True} if any(Mark.WEIGHTED in each.marks for each in state.streams) else {}),
     }
 
 
@@ -174,7 +176,7 @@ def _check_version(version: Any) -> None:
 
 def _check_fields(content: dict[str, Any]) -> None:
     """So a later release can add a field, where it uses one, without this release misreading such a state."""
-    unknown = set(content) - set(_TOP_FIELDS)
+    unknown = set(content) - {*_TOP_FIELDS, "weighted"}
     unknown.update(*(set(each) - {"number", "source", *_PASS_FIELDS} for each in content["passes"]))
     unknown.update(*(set(each) - {*_STREAM_FIELDS, *_CONVERTED_FIELDS} for each in content["closed"] + content["live"]))
     if unknown:

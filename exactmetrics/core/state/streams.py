@@ -5,7 +5,6 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ..identity.cursor import Pass
 from ..identity.fingerprints import Evidence
@@ -15,7 +14,7 @@ from ..identity.probes import Probe
 from ..identity.scalars import Scalars
 from . import columns
 from .columns import Chunk
-from .totalling import Spec, Total, settled
+from .totalling import EXTRA_WEIGHT, Spec, Total, settled
 
 Mode = Literal["anonymous", "indexed", "tracked"]
 # () if anonymous, (part,) if indexed, and (pass, part, view) if tracked. A sample's second update is its view 1.
@@ -65,7 +64,8 @@ class StreamState(NamedTuple):
         """These rows followed by later ones of the same stream."""
         totals, packed, fresh, evidence, marks = self.totals.copy(), self.packed, self.fresh, self.evidence, self.marks
         for name, total in later.totals.items():
-            totals[name] = specs[name].combine(as_total(totals[name]), as_total(total)) if name in totals else total
+            spec = specs.get(name, EXTRA_WEIGHT)
+            totals[name] = spec.combine(as_total(totals[name]), as_total(total)) if name in totals else total
         if later.packed:
             packed, fresh = (*packed, fresh, *later.packed), ()
         fresh += later.fresh
@@ -96,7 +96,7 @@ class StreamState(NamedTuple):
             later.scalars or self.scalars,
         )
 
-    def sums(self) -> dict[str, Tensor]:
+    def sums(self) -> dict[str, Any]:
         """The totals, with whatever was pending in them."""
         return {name: settled(as_total(total)) for name, total in self.totals.items()}
 

@@ -1,4 +1,7 @@
-"""Adds up terms into totals. Every total is an int64 array, so totals can be merged exactly and in any order."""
+"""Adds up terms into totals. Every total is an int64 array, so totals can be merged exactly and in any order.
+
+A weighted total is a dict of such arrays, by the places of the weights' digits: see `kernels/weights.py`.
+"""
 
 import functools
 import math
@@ -12,7 +15,8 @@ from ...kernels import floats, maxima
 from ...kernels.arrays import native, tensor
 from ...kernels.floats import ONE, X, Y
 from ...kernels.histograms import check_bins, histogram
-from .columns import Chunk, take
+from .columns import WEIGHT, Chunk, take
+from .entries import weighted_total
 
 _ROOM, _PENDING_TERMS = 2**15, 128  # how many elements, and batches, may wait to be totalled
 _PAIRS = {"weighted": ((X, Y), (ONE, Y)), "moments": ((ONE, X), (ONE, Y), (X, X), (X, Y), (Y, Y))}
@@ -36,6 +40,11 @@ class Spec(NamedTuple):
             return columns, size + 1
         return (columns, size, floats.WIDE) if kind in _PAIRS else (columns, size + 1, floats.WIDTH)
 
+    @property
+    def pairs(self) -> tuple[tuple[int, int], ...]:
+        """For totals of products, the two factors of each."""
+        return _PAIRS[self.kind]
+
     def identity(self) -> np.ndarray:
         """The total of no samples."""
         return np.full(self.shape, maxima.EMPTY if self.kind == "max" else 0, np.int64)
@@ -46,6 +55,10 @@ class Spec(NamedTuple):
             return a.plus(b)
         if isinstance(b, Pending):
             return b.plus(a)
+        if isinstance(a, dict) or isinstance(b, dict):
+            a, b = by_place(a), by_place(b)
+            merged = {**a, **b, **{place: self.combine(a[place], b[place]) for place in a.keys() & b.keys()}}
+            return dict(sorted(merged.items()))
         if a.device != b.device:
             a = a.to(b.device)
         if self.kind == "count":
@@ -58,6 +71,10 @@ class Spec(NamedTuple):
         return totals[rows, slice(self.size) if self.size is not None else 0, ...]
 
 
+# The form of the total named `WEIGHT`: how much more the rows weigh than their number.
+EXTRA_WEIGHT = Spec("count", None, 1)
+
+
 class Term:
     """What a batch adds to one total. Each tensor has a row per sample.
 
@@ -65,16 +82,24 @@ class Term:
         values: the numbers to add up; None to count elements.
         bins: the cell of each element; None if all go to the first.
         factors: for totals of products, what the values are multiplied by.
+        weights: one for each row, from `sample_weight=`.
     """
 
-    __slots__ = ("bins", "factors", "spec", "values")
+    __slots__ = ("bins", "factors", "spec", "values", "weights")
 
-    def __init__(self, spec: Spec, values: Tensor | None, bins: Tensor | None, factors: Tensor | None = None) -> None:
-        self.spec, self.values, self.bins, self.factors = spec, values, bins, factors
+    def __init__(
+        self,
+        spec: Spec,
+        values: Tensor | None,
+        bins: Tensor | None,
+        factors: Tensor | None = None,
+        weights: Tensor | None = None,
+    ) -> None:
+        self.spec, self.values, self.bins, self.factors, self.weights = spec, values, bins, factors, weights
 
     @property
     def parts(self) -> tuple[Any, ...]:
-        return self.values, self.bins, self.factors
+        return self.values, self.bins, self.factors, self.weights
 
     @property
     def elements(self) -> Tensor:
@@ -85,26 +110,44 @@ class Term:
     def __len__(self) -> int:
         return self.elements.shape[0]
 
-    def take(self, rows: np.ndarray) -> "Term":
-        parts: list[Any] = [None if part is None else take(part, rows) for part in self.parts]
+    @property
+    def is_wide(self) -> bool:
+        """Whether a row has more elements than its total has cells."""
+        return self.elements.ndim > 1 and self.elements.shape[1:].numel() > math.prod(self.spec.shape)
+
+    def take(self, rows: np.ndarray | slice) -> "Term":
+        parts: list[Any] = [
+            None if part is None else part[rows] if isinstance(rows, slice) else take(part, rows) for part in self.parts
+        ]
+        return self._like(*parts)
+
+    def weighted_by(self, weights: Any) -> "Term":
+        return self._like(self.values, self.bins, self.factors, weights)
+
+    def _like(self, *parts: Any) -> "Term":
         return Term(self.spec, *parts)
 
-    def total(self) -> Tensor:
-        """The total over all samples, of shape `spec.shape`."""
-        return self._totals(False)
+    def total(self) -> Any:
+        """The total over all samples, of shape `spec.shape`; with weights, a dict of those."""
+        if self.weights is None:
+            return self._totals(False)
+        if self.spec.kind == "max":
+            return self.take(np.flatnonzero(self.weights.cpu().numpy()))._totals(False)
+        return weighted_total(self)
 
     def deferred(self) -> "Total":
         """The total or, for a small batch, a copy of its elements to be totalled together with later batches."""
         size, room = self.elements.numel(), _room(self.spec)
-        if 4 * size > room or (self.values is None and 4 * math.prod(self.spec.shape) <= _ROOM):
+        cheap = self.values is None and self.weights is None and 4 * math.prod(self.spec.shape) <= _ROOM
+        if cheap or 4 * size > room:
             return self.total()
         values = None if self.values is None else self.values.clone()
-        bins = None if self.bins is None else self._checked_bins().clone()
+        bins = None if (bins := self.checked_bins()) is None else bins.clone()
         factors = None if self.factors is None else self.factors.clone()
-        return Pending(None, (Term(self.spec, values, bins, factors),), size, room)
+        return Pending(None, (Term(self.spec, values, bins, factors, self.weights),), size, room)
 
     def per_sample(self) -> Tensor:
-        """The total of each sample, of shape (samples, *spec.shape)."""
+        """The total of each sample, of shape (samples, *spec.shape), without its weight."""
         totals = self._totals(True)
         return totals if self.spec.kind in ("count", "max") else floats.carry(totals)
 
@@ -119,8 +162,12 @@ class Term:
             if self.bins is not None:  # it marks elements that were set to zero, and must not be counted either
                 totals[..., floats.COUNT] -= self._lined_up(self.bins, per_sample).sum(-1, True).to(totals.device)
             return totals
-        cells = None if self.bins is None else self._lined_up(self._checked_bins(), per_sample)
+        cells = None if (bins := self.checked_bins()) is None else self._lined_up(bins, per_sample)
         return (maxima.max_keys if self.spec.kind == "max" else floats.accumulate)(values, cells, slots)
+
+    def by_sample(self, elements: Tensor) -> Tensor:
+        """One of the parts, with shape (samples, columns, n)."""
+        return self._lined_up(elements, True)
 
     def _lined_up(self, elements: Tensor, per_sample: bool) -> Tensor:
         """Reshapes to ([samples,] columns, n), so that the elements of each total lie along the last axis."""
@@ -137,17 +184,17 @@ class Term:
         columns, slots = shape = self.spec.shape
         if not per_sample and columns == 1:
             return histogram(self.elements, slots, shape)
-        bins, samples = self._checked_bins(), len(self) if per_sample else 1
+        bins, samples = self.checked_bins(), len(self) if per_sample else 1
         starts = torch.arange(0, samples * columns * slots, slots, device=bins.device)
         starts = starts.view(samples, columns, *[1] * (bins.ndim - 2)) if bins.ndim > 1 else starts
         return histogram(
             tensor(native(bins) + native(starts)), starts.numel() * slots, (samples, *shape) if per_sample else shape
         )
 
-    def _checked_bins(self) -> Tensor:
-        """The bins, checked, since one out of range would be counted in another column's or sample's total."""
-        assert self.bins is not None
-        check_bins(self.bins, self.spec.size or 1)
+    def checked_bins(self) -> Any:
+        """The bins, if any, checked, since one out of range would be counted in another column's or sample's total."""
+        if self.bins is not None:
+            check_bins(self.bins, self.spec.size or 1)
         return self.bins
 
     def stored(self, name: str) -> Chunk:
@@ -155,9 +202,8 @@ class Term:
 
         They hold either the elements or each sample's total, whichever is smaller.
         """
-        elements = self.elements
-        if elements.ndim > 1 and (width := elements.shape[1:].numel()) > math.prod(self.spec.shape):
-            totals = self.per_sample()
+        if self.is_wide:
+            totals, width = self.per_sample(), self.elements.shape[1:].numel()
             return {f"{name}.totals": totals.int() if self.values is None and width < 2**31 else totals}
         chunk: Chunk = {}
         for key, part in ("values", self.values), ("factors", self.factors):
@@ -166,8 +212,29 @@ class Term:
         if self.bins is not None:
             size = self.spec.size or 1
             narrow = torch.uint8 if size < 2**8 else torch.int16 if size < 2**15 else torch.int32
-            chunk[f"{name}.bins"] = self._checked_bins().to(dtype=narrow if size < 2**31 else torch.int64, copy=True)
+            chunk[f"{name}.bins"] = self.checked_bins().to(dtype=narrow if size < 2**31 else torch.int64, copy=True)
         return chunk
+
+
+class _SampleTotals(Term):
+    """A term whose `values` are the total of each sample."""
+
+    __slots__ = ()
+
+    @property
+    def is_wide(self) -> bool:
+        return True
+
+    def _like(self, *parts: Any) -> Term:
+        return _SampleTotals(self.spec, *parts)
+
+    def _totals(self, per_sample: bool) -> Tensor:
+        totals = self.elements
+        if per_sample:
+            return totals.to(torch.int64, copy=True)
+        if self.spec.kind == "max":
+            return totals.amax(0) if len(totals) else totals.new_full(self.spec.shape, maxima.EMPTY)
+        return totals.sum(0) if self.spec.kind == "count" else floats.carry(totals.sum(0))
 
 
 class Pending(NamedTuple):
@@ -176,7 +243,7 @@ class Pending(NamedTuple):
     Totalling costs about as much for a few elements as for thousands. It is exact, so postponing it changes no result.
     """
 
-    total: Tensor | None
+    total: Any
     terms: tuple[Term, ...]
     size: int
     room: int
@@ -189,12 +256,23 @@ class Pending(NamedTuple):
         return both if both.size < both.room and len(both.terms) < _PENDING_TERMS else settled(both)
 
 
-Total = Tensor | Pending
+Total = Tensor | dict[int, Tensor] | Pending
 
 
-def settled(total: Total) -> Tensor:
-    """A total as a tensor, with any pending batches added."""
-    if isinstance(total, Tensor):
+def by_place(total: Any) -> dict[int, Any]:
+    """A plain or weighted total as a weighted one."""
+    return total if isinstance(total, dict) else {0: total}
+
+
+def extra_weight(weights: Tensor) -> "Total":
+    """The total named `WEIGHT` for rows with these weights."""
+    ones = Term(EXTRA_WEIGHT, None, torch.zeros(len(weights), dtype=torch.uint8, device="cpu"), None, weights)
+    return EXTRA_WEIGHT.combine(ones.deferred(), torch.from_numpy(np.array([[-len(weights), 0]])))
+
+
+def settled(total: Total) -> Any:
+    """A total with any pending batches added."""
+    if not isinstance(total, Pending):
         return total
     spec, by_form = total.terms[0].spec, dict[Any, list[tuple[Any, ...]]]()
     for term in total.terms:
@@ -212,11 +290,20 @@ def _room(spec: Spec) -> int:
     return max(_ROOM, math.prod(spec.shape))
 
 
-def stored_total(name: str, spec: Spec, chunk: dict[str, Any]) -> Tensor:
-    """The total of the samples in a chunk that `Term.stored` made."""
-    totals = chunk.get(f"{name}.totals")
-    if totals is None:
-        return Term(spec, *(chunk.get(f"{name}.{key}") for key in ("values", "bins", "factors"))).total()
-    if spec.kind == "max":
-        return totals.amax(0)
-    return totals.sum(0) if spec.kind == "count" else floats.carry(totals.sum(0))
+def stored_term(name: str, spec: Spec, chunk: dict[str, Any]) -> Term:
+    """The term of the samples in a chunk that `Term.stored` made, with their weights."""
+    if (totals := chunk.get(f"{name}.totals")) is not None:
+        return _SampleTotals(spec, totals, None, None, chunk.get(WEIGHT))
+    values, bins, factors = (chunk.get(f"{name}.{key}") for key in ("values", "bins", "factors"))
+    return Term(spec, values, bins, factors, chunk.get(WEIGHT))
+
+
+def stored_total(name: str, spec: Spec, chunk: dict[str, Any]) -> Any:
+    if name == WEIGHT:
+        return settled(extra_weight(chunk[WEIGHT])) if WEIGHT in chunk else torch.from_numpy(spec.identity())
+    return stored_term(name, spec, chunk).total()
+
+
+def has_term(name: str, chunk: Chunk) -> bool:
+    """Whether a chunk has the columns of `Term.stored`."""
+    return any(f"{name}.{key}" in chunk for key in ("totals", "values", "bins"))

@@ -7,6 +7,7 @@ from typing_extensions import Unpack
 
 from ...core import ExactMetric, RowKeywords
 from ...core.inputs import as_tensor_and_mask, same_rows
+from ...core.rows import given_row_keywords
 from ...errors import InputError, warn
 from . import masks
 
@@ -60,7 +61,8 @@ class Regression(ExactMetric):
             )
         samples = len(preds)
         blank_preds, blank_target = (masks.blanked(each, mask, self._keeps_integers) for each in (preds, target))
-        compared = blank_target if rows.get("index") is None else masks.valid_targets(target, mask)
+        digested = self._keeps_samples(given_row_keywords(self._waiting_rows, rows))
+        compared = masks.valid_targets(target, mask) if digested else blank_target
         inputs = (blank_preds.flatten(), blank_target.flatten()) if pool else (blank_preds, blank_target)
         contributions = masks.restricted(self.contribute(*inputs), mask, type(self).__name__)
         if pool and samples:

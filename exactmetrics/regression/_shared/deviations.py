@@ -1,12 +1,15 @@
 """Means of an elementwise error, which is computed in float64 and added up exactly."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from ...core import Data, Sum
+from ...core.terms import Term
+from ...kernels.arrays import host
 from ...kernels.dispatch import where_float64_works
 from .base import Regression, in_columns
 
@@ -30,6 +33,11 @@ class MeanDeviation(Regression):
 
     def finish(self, data: Data) -> Tensor:
         return data.mean("error")
+
+    def _element_values(self, terms: Mapping[str, Term]) -> np.ndarray:
+        error = terms["error"]
+        values = host(error.elements).ravel()
+        return values if error.bins is None else np.where(host(error.bins).ravel(), math.nan, values)
 
     def undefined_value(self) -> np.ndarray:
         return np.full(self.num_outputs, math.nan)

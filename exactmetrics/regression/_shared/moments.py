@@ -15,9 +15,9 @@ ROW_SHAPE = "shape of a row"  # a fact
 
 
 class Moments(NamedTuple):
-    """For one output, the number of valid elements and exact sums over them. A sum that is not finite is a float."""
+    """For one output, the number or weight of the valid elements, and exact sums. One that is not finite is a float."""
 
-    n: int
+    n: int | Fraction
     preds: Fraction
     target: Fraction
     preds_squared: Fraction
@@ -79,5 +79,5 @@ class MomentMetric(Regression):
 
     @staticmethod
     def _moments(data: Data) -> list[Moments]:
-        counts = data.count("moments")[:, 0].tolist()
+        counts = data.exact_count("moments")[:, 0].tolist()
         return [Moments(n, *sums) for n, sums in zip(counts, data.exact("moments"), strict=True)]

@@ -30,15 +30,17 @@ class FractionExplained(MomentMetric):
         """The factor on the score's distance from 1."""
         return Fraction(1)
 
-    def _score(self, output: Moments) -> Fraction | float:
+    def _score(self, output: Moments, data: Data) -> Fraction | float:
         if not output.defined:
             return math.nan
         unexplained, total = self._unexplained(output), output.target_variation
-        return 1 - unexplained / total if total else Fraction(not unexplained)
+        if total:
+            return 1 - unexplained / total
+        return rule if math.isnan(rule := data.undefined(float(not unexplained))) else Fraction(rule)
 
     def _scores(self, outputs: list[Moments], data: Data) -> Any:
         """The outputs' scores, combined as `multioutput` says."""
-        scores = [rounded(1 - (1 - self._score(output)) * self._penalty(output)) for output in outputs]
+        scores = [rounded(1 - (1 - self._score(output, data)) * self._penalty(output)) for output in outputs]
         if self.multioutput == "raw_values":
             return np.reshape(scores, data.facts[ROW_SHAPE])
         if self.multioutput == "uniform_average":

@@ -15,11 +15,11 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ...core import Job
+from ...core.memory import default_memory, usable
 from ...errors import InputError
 from ...kernels.dispatch import portable_name, where_float64_works
 from ...search import DISTANCES, Exclusions, Pairs, Space, Vectors, choose_backend, nearest
 from ...search.vectors import spans
-from .memory import default_memory, usable
 from .table import Table
 
 _PAIR = np.dtype([("query", np.int64), ("row", np.int64), ("key", np.float64)])

@@ -20,6 +20,7 @@ class Table:
     Attributes:
         queries: for each query, its place among all ranks' rows laid end to end.
         gallery: the same for each gallery row.
+        query_rows: for each query, its place among all rows in id order.
         starts: where each rank's rows begin.
     """
 
@@ -34,7 +35,8 @@ class Table:
         else:
             order = columns.id_order({name: torch.from_numpy(key) for name, key in keys.items()})
         order = narrow(order)
-        self.queries = order[role[order] & QUERY != 0]
+        self.query_rows = narrow(np.flatnonzero(role[order] & QUERY))
+        self.queries = order[self.query_rows]
         self.symmetric = bool((role == QUERY | GALLERY).all())
         self.gallery = self.queries if self.symmetric else order[role[order] & GALLERY != 0]
         self.ids = self._sides(keys[ID]) if job.has_ids else None

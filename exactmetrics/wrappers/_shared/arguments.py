@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._nested import map_leaves
 from ...core.identity.hashing import digest
-from ...core.inputs import as_tensor, same_rows
+from ...core.inputs import as_tensor, has_rows, same_rows
 from ...core.masked_arrays import warn_if_masked
 from ...core.state.columns import Chunk, Column
 from ...distributed.meshes import whole_tensor
@@ -42,7 +42,7 @@ class Arguments(NamedTuple):
         for path, leaf in sorted(_leaves(arguments, ()), key=lambda pair: key(pair[0])):
             if isinstance(leaf, Tensor) and leaf.ndim:
                 columns[path] = whole_tensor(leaf).detach()  # the core copies these
-            elif _has_rows(leaf):
+            elif has_rows(leaf):
                 column = plain_copy(leaf, spelt(path))
                 columns[path] = list(column) if isinstance(column, tuple) else column
             else:
@@ -137,22 +137,18 @@ def _leaves(arguments: Mapping[Any, Any], path: Path) -> Iterator[tuple[Path, An
             yield (*path, name), value
 
 
-def _has_rows(value: Any) -> bool:
-    return isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0) > 0
-
-
 def _is_one_sample(leaves: list[Any]) -> bool:
     if leaves and isinstance(leaves[0], (str, os.PathLike)):
         return all(len(leaf) == 1 for leaf in leaves if getattr(leaf, "ndim", 0))
-    return not any(map(_has_rows, leaves))
+    return not any(map(has_rows, leaves))
 
 
 def _as_one_sample(value: Any) -> Any:
     if value is None or isinstance(value, bool):
         return value
-    if isinstance(value, Mapping) and all(_has_rows(leaf) for _, leaf in _leaves(value, ("",))):
+    if isinstance(value, Mapping) and all(has_rows(leaf) for _, leaf in _leaves(value, ("",))):
         return value
-    if _has_rows(value):  # a list is then one sample's entry, such as its reference texts
+    if has_rows(value):  # a list is then one sample's entry, such as its reference texts
         return value if len(value) == 1 or not isinstance(value, (list, tuple)) else [value]
     return (
         [value] if isinstance(value, (str, bytes, os.PathLike, Mapping)) else as_tensor(value, "update's input")[None]

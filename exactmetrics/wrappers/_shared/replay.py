@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,34 +10,13 @@ from torch import Tensor
 from ...core import Job
 from ...core.state import columns
 from ...core.state.columns import Chunk, Column
-from ...distributed import Peers, codec
 from ...distributed.gather import common_dtype
-
-_PARCEL = np.dtype((np.void, 4096))
-
-
-def on_first_rank(value: Any, peers: Peers) -> list[Any]:
-    """Collective. Every rank's `value` on rank 0. The others get an empty list, and so need no memory."""
-    if peers.size == 1:
-        return [value]
-    packed = codec.encode(value) if peers.rank else np.empty(0, np.uint8)
-    parcels = np.pad(packed, (0, -len(packed) % _PARCEL.itemsize)).view(_PARCEL)
-    received, senders = peers.route(parcels, np.zeros(len(parcels), np.int64))
-    if peers.rank:
-        return []
-    messages = np.split(received, np.searchsorted(senders, range(2, peers.size)))
-    return [value, *(codec.decode(message.view(np.uint8)) for message in messages)]
-
-
-def from_first_rank(value: Any, peers: Peers) -> Any:
-    """Collective. Rank 0's `value`, so that even ranks with different processors agree in every bit."""
-    return peers.gather(None if peers.rank else value)[0]
 
 
 def all_rows(job: Job, names: list[str]) -> tuple[Chunk, np.ndarray] | None:
     """Collective. On rank 0, the named columns of the whole job, and their row numbers in id order."""
     keys = job.keys
-    pieces = on_first_rank(columns.moved(job.local(*names, *keys), "cpu"), job.peers)
+    pieces = job.peers.on_first_rank(columns.moved(job.local(*names, *keys), "cpu"))
     if not pieces:
         return None
     whole = columns.join_all([piece for piece in pieces if piece])

@@ -1,4 +1,4 @@
-"""How much working memory a search may use: the `max_memory` option, its default and its lower limit."""
+"""How much working memory a search or a bootstrap may use: the `max_memory` option, its default and its lower limit."""
 
 import math
 import numbers
@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ...errors import InputError, warn
-from ...kernels.dispatch import tuned
+from ..errors import InputError, warn
+from ..kernels.dispatch import tuned
 
 # Smaller tiles spend their time in Python: below this limit, a search of a few thousand rows takes minutes.
 LEAST_MEMORY = 1_000_000
@@ -19,7 +19,7 @@ def default_memory(device: torch.device) -> int:
 
 
 def usable(memory: int) -> int:
-    """The bytes that a search works with when it is offered `memory`."""
+    """The bytes to work with when offered `memory`."""
     return max(memory, LEAST_MEMORY)
 
 
@@ -34,7 +34,7 @@ def as_bytes(memory: Any) -> int | None:
     if (size := int(float(size))) < LEAST_MEMORY:
         least = f"{LEAST_MEMORY // 10**6}MB"
         warn(
-            f"max_memory={memory!r} is {size:,} bytes, below the least that a search needs to run at a useful speed, "
+            f"max_memory={memory!r} is {size:,} bytes, below the least that is needed to run at a useful speed, "
             f'so it will use {least}. Pass max_memory="{least}" or more, or leave it out.',
             UserWarning,
         )

@@ -1,0 +1,19 @@
+"""Slices, intervals, comparisons and per-sample values, for every exact metric. docs/statistics.md is the manual.
+
+| File | Job |
+|---|---|
+| `intervals`, `comparison`, `slices`, `samples` | the four public functions |
+| `results`, `tables`, `forest` | what they return, and how that prints and plots |
+| `subjects`, `values` | the metrics within a collection, and the numbers within a metric's value |
+| `population`, `labels` | the units of an evaluation, their ids, clusters and slices, and subsets of them |
+| `bootstrap`, `draws`, `matrix` | replicates |
+| `closed_forms`, `unit_values` | Wilson's and DeLong's methods, and the value of each unit that they need |
+"""
+
+from .comparison import compare
+from .intervals import interval
+from .results import Comparison, Comparisons, Estimate, Slices
+from .samples import per_sample
+from .slices import by_slice
+
+__all__ = ["Comparison", "Comparisons", "Estimate", "Slices", "by_slice", "compare", "interval", "per_sample"]

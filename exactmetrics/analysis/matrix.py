@@ -1,0 +1,156 @@
+"""The totals of many replicates at once, as one exact product of a sparse matrix and the units' counts."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..core.state.entries import entries
+from ..core.state.totalling import Spec, Term
+from ..distributed import Peers
+from ..errors import InputError
+from ..kernels.arrays import host
+from . import draws
+
+# The product is exact in any of these, while no sum of it passes the bound. Narrow ones are several times as fast.
+_DTYPES = ((np.int16, 2**15), (np.float32, 2**24), (np.float64, 2**53), (np.int64, 2**63))
+
+
+class TotalsMatrix:
+    """Collective. What each row of this rank adds to each cell of some totals.
+
+    Args:
+        specs: of the totals, by name.
+        blocks: the terms of this rank's rows, by name, a block of rows at a time.
+        keys: for each of those rows, the key by which it is drawn.
+        weighted: whether the totals are by place.
+        peers: the ranks that hold the other rows.
+    """
+
+    def __init__(
+        self,
+        specs: Mapping[str, Spec],
+        blocks: Iterable[Mapping[str, Term]],
+        keys: np.ndarray,
+        weighted: bool,
+        peers: Peers,
+    ) -> None:
+        self._specs, self._keys, self._weighted, self._peers = specs, keys, weighted, peers
+        own = _matrices(specs, blocks, len(keys))
+        # The cells that any rank adds to. A large confusion matrix, or the limbs of a sum, are mostly zeros.
+        used: dict[tuple[str, int], np.ndarray] = {(name, 0): np.zeros(0, np.int64) for name in specs}
+        for rank in peers.gather({total: _used_cells(matrix) for total, matrix in own.items()}):
+            for total, cells in rank.items():
+                used[total] = np.union1d(used[total], cells) if len(used.get(total, ())) else cells
+        self._totals = {total: _Total(specs[total[0]], used[total], own.get(total)) for total in sorted(used)}
+        ranks = peers.gather([len(keys), max((total.bound for total in self._totals.values()), default=0)])
+        self._most_rows, bound = max(rows for rows, _ in ranks), sum(bound for _, bound in ranks)
+        if bound >= 2**63:
+            raise InputError(
+                "The totals of a replicate could pass 2**63. Scale the weights down, or use fewer samples."
+            )
+        self._dtype = next(dtype for dtype, limit in _DTYPES if bound < limit)
+        for total in self._totals.values():
+            total.narrow(self._dtype)
+
+    def bytes_per_replicate(self) -> int:
+        """The working memory of `totals`, the same on every rank."""
+        size, cells = np.dtype(self._dtype).itemsize, sum(total.width for total in self._totals.values())
+        return size * self._most_rows + cells * (2 * size + 24 * (self._peers.size > 1))
+
+    def totals(self, seed: int, replicates: range) -> "Replicates":
+        """Collective. The totals of replicates that lie in one block of `draws`."""
+        counts = draws.counts(self._keys, seed, replicates, self._dtype)
+        products = [total.times(counts) for total in self._totals.values()]
+        if self._peers.size > 1:
+            summed = self._peers.reduce(np.concatenate(products, 1))
+            products = np.split(summed, np.cumsum([product.shape[1] for product in products[:-1]], dtype=int), 1)
+        return Replicates(self._totals, products, self._weighted)
+
+
+class Replicates:
+    """By replicate, the totals by name, as `Data` takes them."""
+
+    def __init__(self, totals: dict[tuple[str, int], "_Total"], products: list[np.ndarray], weighted: bool) -> None:
+        self._parts, self._weighted = list(zip(totals.items(), products, strict=True)), weighted
+
+    def __getitem__(self, replicate: int) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for ((name, place), total), product in self._parts:
+            if self._weighted:
+                found.setdefault(name, {})[place] = total.whole(product[replicate])
+            else:
+                found[name] = total.whole(product[replicate])
+        return found
+
+
+class _Total:
+    """One total, or one place of a weighted one, without the cells that no row adds to."""
+
+    def __init__(self, spec: Spec, used: np.ndarray, matrix: Any) -> None:
+        self._shape, self._matrix, self.bound = spec.shape, matrix, 0
+        self._used = used if 4 * len(used) < math.prod(self._shape) else None
+        self.width = math.prod(self._shape) if self._used is None else len(used)
+        if matrix is not None:
+            if self._used is not None:
+                cells = used.searchsorted(matrix.indices).astype(matrix.indices.dtype)
+                self._matrix = type(matrix)((matrix.data, cells, matrix.indptr), (self.width, matrix.shape[1]))
+            sizes = abs(self._matrix) @ np.ones(matrix.shape[1])
+            self.bound = draws.LARGEST_COUNT * math.ceil(sizes.max(initial=0) * (1 + 1e-9))
+
+    def narrow(self, dtype: Any) -> None:
+        if self._matrix is not None:
+            self._matrix.data = self._matrix.data.astype(dtype)
+
+    def times(self, counts: np.ndarray) -> np.ndarray:
+        """The used cells for counts of shape (rows, replicates), with shape (replicates, cells)."""
+        result = np.zeros((counts.shape[1], self.width), counts.dtype)
+        if self._matrix is not None:
+            product = self._matrix @ counts
+            for start in range(0, self.width, 256):  # transposed in tiles that stay in the cache
+                result[:, start : start + 256] = product[start : start + 256].T
+        return result
+
+    def whole(self, cells: np.ndarray) -> np.ndarray:
+        if self._used is None:
+            return cells.astype(np.int64).reshape(self._shape)
+        total = np.zeros(self._shape, np.int64)
+        total.reshape(-1)[self._used] = cells
+        return total
+
+
+def _matrices(specs: Mapping[str, Spec], blocks: Iterable[Mapping[str, Term]], rows: int) -> dict[tuple[str, int], Any]:
+    """By name and place, a SciPy matrix of shape (cells, rows), stored row after row of the metric."""
+    from scipy.sparse import csc_array
+
+    pieces: dict[tuple[str, int], list[tuple[int, np.ndarray, np.ndarray, np.ndarray]]] = {}
+    start = 0
+    for terms in blocks:
+        for name, term in terms.items():
+            for found in entries(term):
+                cells, amounts = host(found.cells), host(found.amounts)
+                kept = amounts != 0
+                piece = start + found.rows.start, kept.sum(1), _narrowed(cells[kept]), _narrowed(amounts[kept])
+                pieces.setdefault((name, found.place), []).append(piece)
+        start += len(term)
+    matrices = {}
+    for total in list(pieces):
+        starts, sizes, *both = zip(*pieces.pop(total), strict=True)
+        ends = np.zeros(rows + 1, np.int64)
+        for first, each in zip(starts, sizes, strict=True):
+            ends[first + 1 : first + 1 + len(each)] = each
+        cells, amounts = map(np.concatenate, both)
+        shape = math.prod(specs[total[0]].shape), rows
+        matrices[total] = csc_array((amounts, cells, _narrowed(ends.cumsum())), shape)
+    return matrices
+
+
+def _narrowed(integers: np.ndarray) -> np.ndarray:
+    return integers.astype(np.int32) if abs(integers).max(initial=0) < 2**31 else integers
+
+
+def _used_cells(matrix: Any) -> np.ndarray:
+    used = np.zeros(matrix.shape[0], bool)
+    used[matrix.indices] = True
+    return np.flatnonzero(used)

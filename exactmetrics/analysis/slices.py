@@ -1,0 +1,257 @@
+"""`by_slice`: a metric's value on each group of its samples."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.compat.eager import without_compile_or_autocast
+from ..core.options import one_of, suggestion
+from ..core.state.columns import SLICE
+from ..errors import InputError
+from . import labels
+from .intervals import Spread, Summary, counted, population_or_none, spread_of
+from .options import Method, Run
+from .population import Population
+from .results import Slices
+from .subjects import Subject, evaluated, for_each, subjects
+from .values import UNDEFINED_ERRORS, Layout
+
+MOST_SLICES = 100_000
+_SHOWN = 3  # slices that a warning names
+
+
+@without_compile_or_autocast
+def by_slice(
+    metric: Any,
+    *names: str | Sequence[str],
+    interval: bool = False,
+    level: float = 0.95,
+    method: Method = "auto",
+    replicates: int = 1000,
+    seed: int = 0,
+    higher_is_better: bool | None = None,
+    max_memory: int | str | None = None,
+    progress: bool = True,
+) -> Any:
+    """The metric's value on the samples of each key, as `Slices`: a dict with sorted keys. Collective.
+
+    A collection, or a metric that returns a dict, gives a dict of them. A retrieval slice selects queries, and keeps
+    the whole gallery.
+
+    Args:
+        metric: an exact metric or a collection, whose updates had `slices=`.
+        *names: names in `slices=`. Several cross, and give tuples as keys. If there is only one, it may be left out.
+        interval: give an `Estimate` for each slice.
+        level: as for `interval`.
+        method: as for `interval`.
+        replicates: as for `interval`.
+        seed: as for `interval`.
+        higher_is_better: which slice is the worst, for a metric that does not say, such as `MeanMetric`.
+        max_memory: as for `interval`.
+        progress: as for `interval`.
+
+    Examples:
+        >>> import exactmetrics as em
+        >>> accuracy = em.BinaryAccuracy()
+        >>> accuracy.update([1, 1, 0, 1], [1, 1, 1, 1], slices={"site": ["a", "a", "b", "b"]})
+        >>> sites = em.by_slice(accuracy, "site")
+        >>> sites["b"], sites.macro, sites.worst_key
+        (tensor(0.5000, dtype=torch.float64), tensor(0.7500, dtype=torch.float64), 'b')
+    """
+    given: list[Any] = [each for name in names for each in (name if isinstance(name, (list, tuple)) else [name])]
+    if not all(isinstance(name, str) for name in given):
+        raise InputError(
+            f"by_slice() takes names from slices=, such as 'site', got {given!r}. Pass options by keyword."
+        )
+    one_of(interval, (False, True), "interval")
+    one_of(higher_is_better, (None, False, True), "higher_is_better")
+    run = Run("by_slice", level, method, replicates, seed, max_memory, progress, details=[*given, interval])
+
+    def analyse(subject: Subject) -> Any:
+        higher = subject.metric.higher_is_better if higher_is_better is None else higher_is_better
+        with evaluated(run, subject) as (evaluation,):
+            whole = subject.metric._value_of(evaluation.data)
+            population = population_or_none(subject, evaluation, run)
+            chosen = given if population is None else _checked_names(population, given)
+            found, macro = ({}, None) if population is None else _sliced(population, chosen, whole, interval, run)
+        return _as_slices(subject, chosen, whole, found, macro, higher, run)
+
+    return for_each(subjects(metric, "by_slice"), analyse)
+
+
+class _Slice(NamedTuple):
+    value: Any
+    row: np.ndarray | None  # NaN where the value is undefined; None if it has another shape than the whole dataset's
+    samples: int
+    summary: Summary | None
+
+
+def _checked_names(population: Population, given: list[str]) -> list[str]:
+    known = population.slice_names()
+    if not given and len(known) == 1:
+        return known
+    unknown = [name for name in given if name not in known]
+    if unknown or not given:
+        asked = f"has no slices named {unknown[0]!r}" if unknown else "needs the name of the slices to take"
+        fix = f"Its updates had {known}." if known else 'Pass them to update, as in slices={"site": sites}.'
+        raise InputError(
+            f"{population.metric._known_as()} {asked}. {fix}{suggestion(unknown[0], known) if unknown else ''}"
+        )
+    return given
+
+
+def _groups(population: Population, names: list[str]) -> tuple[list[Any], Iterator[np.ndarray]]:
+    """Collective. The keys that occur on any rank, sorted, and for each the numbers of this rank's rows."""
+    keys, codes = zip(*(population.coded(SLICE + name, f"slices[{name!r}]") for name in names), strict=True)
+    for name, each in zip(names, codes, strict=True):
+        population.require_all(each != labels.MISSING, f"slices[{name!r}]", 'Give the others a key such as "other".')
+    order = np.lexsort(codes[::-1])
+    table = np.column_stack(codes)[order]
+    starts = np.flatnonzero(np.append(True, (table[1:] != table[:-1]).any(1))[: len(table)])
+    own = dict(zip(map(tuple, table[starts].tolist()), np.split(order, starts[1:]), strict=False))
+    combinations = np.unique(np.concatenate(population.peers.gather(table[starts])), axis=0).tolist()
+    if len(combinations) > MOST_SLICES:
+        raise InputError(
+            f"{names} make {len(combinations):,} slices; the limit is {MOST_SLICES:,}. For each sample's value, use "
+            "per_sample."
+        )
+    found = [tuple(each[code] for each, code in zip(keys, codes, strict=True)) for codes in combinations]
+    rows = (own.get(tuple(codes), order[:0]) for codes in combinations)
+    return found if len(names) > 1 else [key for (key,) in found], rows
+
+
+def _sliced(
+    population: Population, names: list[str], whole: Any, interval: bool, run: Run
+) -> tuple[dict[Any, _Slice], "_Macro"]:
+    """Collective."""
+    metric, layout = population.metric, Layout(whole)
+    keys, groups = _groups(population, names)
+    if interval:
+        population.clusters  # noqa: B018  worked out once, for all slices
+    run.expect(len(keys) * (1 + run.replicates * interval))
+    found, macro, doubts = {}, _Macro(layout.size), _Doubts(population)
+    for key, rows in zip(keys, groups, strict=True):
+        part = population.subset(rows)
+        try:
+            data = part.data
+        except Exception as error:
+            error.args = (f"In the slice {key!r}: {error}",)
+            raise
+        try:
+            value = metric._value_of(data)
+        except UNDEFINED_ERRORS as error:
+            value = layout.rebuilt(lambda field: field.of(layout.row(None)))
+            data.warn(f"the value is NaN. {error}")
+        row = layout.strict_row(metric, data) if layout.fits(value) else None
+        spread = spread_of(part, value, run) if interval else None
+        found[key] = _Slice(value, row, counted(part), spread and spread.summary(run))
+        macro.add(row, spread, found[key].summary)
+        doubts.add(key, data._warnings, found[key].summary, run)
+        run.advance(1)
+    doubts.report(run)
+    return found, macro.over(population, run)
+
+
+class _Doubts:
+    """The warnings of all slices. Those that differ only in their numbers are given once."""
+
+    def __init__(self, population: Population) -> None:
+        self._known, self._name = set(population.data._warnings), type(population.metric).__name__
+        self._found: dict[str, tuple[str, type[Warning], list[Any]]] = {}
+
+    def add(self, key: Any, warnings: dict[str, type[Warning]], summary: Summary | None, run: Run) -> None:
+        doubts = dict.fromkeys(summary.doubts(run) if summary else (), UserWarning)
+        for message, category in {**warnings, **doubts}.items():
+            if message not in self._known:
+                kind = "".join(filter(str.isalpha, message))
+                self._found.setdefault(kind, (message.removeprefix(f"{self._name}: "), category, []))[2].append(key)
+
+    def report(self, run: Run) -> None:
+        for message, category, keys in self._found.values():
+            more = f" and {len(keys) - _SHOWN} more" * (len(keys) > _SHOWN)
+            others = f" The like holds for {', '.join(map(repr, keys[1:_SHOWN]))}{more}." * (len(keys) > 1)
+            run.warn(f"in the slice {keys[0]!r}, {message}{others}", category)
+
+
+class _Macro:
+    """The plain mean over the slices on which the value is defined, and its interval."""
+
+    def __init__(self, size: int) -> None:
+        self._sum, self._count, self._fits = np.zeros(size), np.zeros(size, int), True
+        self._replicates: Any = None
+        self._squares, self._methods = np.zeros((3, size)), set[str]()
+        self.row: np.ndarray | None = None
+        self.summary: Summary | None = None
+
+    def add(self, row: np.ndarray | None, spread: Spread | None, summary: Summary | None) -> None:
+        if row is None:
+            self._fits = False
+            return
+        defined = ~np.isnan(row)
+        with np.errstate(invalid="ignore"):
+            self._sum, self._count = self._sum + np.where(defined, row, 0), self._count + defined
+            if spread is None or summary is None:
+                return
+            self._methods.add(summary.method)
+            if spread.replicates is None:
+                self._squares += np.where(defined, [row - summary.low, summary.high - row, summary.stderr], 0) ** 2
+            else:
+                # Where a small slice was not drawn, its own value stands in, or most replicates would be lost.
+                drawn = np.where(defined, np.where(np.isnan(spread.replicates), row, spread.replicates), 0)
+                self._replicates = drawn if self._replicates is None else self._replicates + drawn
+
+    def over(self, population: Population, run: Run) -> "_Macro":
+        """Collective. Finishes the sums."""
+        if not self._fits:
+            return self
+        with np.errstate(all="ignore"):
+            self.row = row = self._sum / self._count
+            if self._methods:
+                spread = Spread(row, None, None, counted(population), population.cluster_count, True)
+                if self._replicates is not None:
+                    self.summary = spread.summary_from(self._replicates / self._count, run)
+                else:  # the slices are independent, so the squares of their half-widths add up
+                    below, above, stderr = np.sqrt(self._squares) / self._count
+                    undefined, method = np.zeros(len(row), int), min(self._methods)
+                    self.summary = Summary(
+                        row - below, row + above, stderr, undefined, method, spread.samples, None, True
+                    )
+        return self
+
+
+def _as_slices(
+    subject: Subject,
+    names: list[str],
+    whole: Any,
+    found: dict[Any, _Slice],
+    macro: "_Macro | None",
+    higher: Any,
+    run: Run,
+) -> Any:
+    """`Slices`, or one for each key of a value that is a dict."""
+    layout = Layout(whole)
+
+    def shown(value: Any, summary: Summary | None) -> Any:
+        return subject.present(value) if summary is None else summary.estimates(subject, value, run)
+
+    def from_row(row: np.ndarray) -> Any:
+        return layout.rebuilt(lambda field: field.of(row))
+
+    values = {key: shown(each.value, each.summary) for key, each in found.items()}
+    mean = None if macro is None or macro.row is None else shown(from_row(macro.row), macro.summary)
+    presented, samples = Layout(subject.present(whole)), {key: each.samples for key, each in found.items()}
+
+    def slices(path: tuple[Any, ...]) -> Slices:
+        def within(value: Any) -> Any:
+            return value[path[0]] if path else value
+
+        fields = [field for field in presented.fields if field.path[: len(path)] == path]
+        scores = None
+        if fields and fields[0].shape.numel() == 1 and mean is not None:  # of a tuple, the first entry decides
+            scores = {key: each.row[fields[0].numbers].item() for key, each in found.items() if each.row is not None}
+        own = {key: within(value) for key, value in values.items() if not path or path[0] in value}
+        name = " ".join([subject.name, *map(str, path)])
+        return Slices(own, tuple(names), name, samples, None if mean is None else within(mean), scores, higher)
+
+    return {key: slices((key,)) for key in presented.value} if isinstance(presented.value, dict) else slices(())

@@ -1,0 +1,93 @@
+"""Finds the exact metrics within what a user passed, and names their results as `compute` would."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch.nn import ModuleDict
+from torchmetrics import Metric, MetricCollection
+
+from ..core import ExactMetric
+from ..core.compat.stock_wrappers import collection_members, unwrapped
+from ..core.evaluation import Evaluation, evaluate
+from ..core.identity.marks import Mark
+from ..errors import InputError, warn
+from .options import Run
+
+
+class Subject(NamedTuple):
+    """One exact metric to analyse."""
+
+    metric: ExactMetric
+    name: str  # for tables and plots
+    present: Callable[[Any], Any]  # turns the metric's value into that of a wrapper around it
+    base_name: str = ""  # its key in a collection, without the prefix and the postfix
+    rename: Callable[[str], str] = str  # adds those to a key
+
+
+def subjects(holder: Any, caller: str) -> Subject | dict[str, Subject]:
+    """One subject for a metric; for a collection, or a dict of metrics, one for each member."""
+    if isinstance(holder, MetricCollection):
+        members: dict[str, Any] = collection_members(holder)
+    elif isinstance(holder, (Mapping, ModuleDict)):
+        members = {key: (member, str) for key, member in holder.items()}
+    else:
+        return _subject(holder, caller)
+    if not members:
+        raise InputError(f"{caller}() needs at least one metric, got an empty {type(holder).__name__}.")
+    return {
+        rename(key): _subject(member, caller)._replace(name=rename(key), base_name=key, rename=rename)
+        for key, (member, rename) in members.items()
+    }
+
+
+def _subject(holder: Any, caller: str) -> Subject:
+    metric, present = unwrapped(holder)
+    if not isinstance(metric, ExactMetric):
+        fix = "Use the class from exactmetrics, or wrap this one in em.Exact." if isinstance(metric, Metric) else ""
+        raise InputError(
+            f"{caller}() takes an exact metric or a collection of them, got a {type(metric).__name__}. "
+            + (fix or "Pass the metric itself, not its value; restore a snapshot into a metric first.")
+        )
+    return Subject(metric, str(metric.name or getattr(metric, "measure", type(metric).__name__)), present)
+
+
+def for_each(found: Subject | dict[str, Subject], analyse: Callable[[Subject], Any]) -> Any:
+    """The result for one subject, or a flat dict of those of a collection's members."""
+    return analyse(found) if isinstance(found, Subject) else merged(found, {k: analyse(v) for k, v in found.items()})
+
+
+def merged(members: Mapping[str, Subject], results: Mapping[str, Any]) -> dict[str, Any]:
+    """A member's dict is spread out. If keys would clash, each gets its member's name in front."""
+    keys = [key for name, result in results.items() for key in (result if type(result) is dict else [name])]
+    flat = {}
+    for name, result in results.items():
+        member = members[name]
+        if type(result) is not dict:
+            flat[name] = result
+            continue
+        for key, item in result.items():
+            flat[member.rename(key if len(set(keys)) == len(keys) else f"{member.base_name}_{key}")] = item
+    return flat
+
+
+@contextmanager
+def evaluated(run: Run, *subjects: Subject) -> Iterator[list[Evaluation]]:
+    """Collective. Evaluates as `compute` does. The ranks leave the block together, and then give their warnings."""
+    metrics = [subject.metric for subject in subjects]
+    if len({(metric.sync_on_compute, id(metric.process_group)) for metric in metrics}) > 1:
+        raise InputError("These metrics sync in different ways. Give them one `process_group` and `sync_on_compute`.")
+    states = [metric._state for metric in metrics]
+    with metrics[0]._peers(run.caller, run.arguments) as peers, run.working(peers):
+        evaluations = [evaluate(metric, state, peers) for metric, state in zip(metrics, states, strict=True)]
+        if any(Mark.UNGUARDED in evaluation.marks for evaluation in evaluations):
+            raise InputError(
+                f"{run.caller}() must know which sample each row is, but the rows of {metrics[0]._known_as()} came on "
+                "several ranks without ids. Loop over em.track(loader, metric), add the ExactEvaluation() callback in "
+                "Lightning, or pass index= to update."
+            )
+        yield evaluations
+    for metric, state, evaluation in zip(metrics, states, evaluations, strict=True):
+        metric._conclude(state, evaluation)
+    for message, category in run.take_warnings():
+        warn(f"{metrics[0]._known_as()}: {message}", category)
