@@ -7,10 +7,10 @@ from importlib.metadata import version
 
 import torch
 
-from benchmarks import cases
+from benchmarks import cases, coverage, scaling
 from benchmarks.measure import compare
-from benchmarks.scaling import STUDIES
 
+STUDIES = {**scaling.STUDIES, **coverage.STUDIES}
 PACKAGES = ["torch", "numpy", "torchmetrics", "scikit-learn", "faiss-cpu", "pytorch-metric-learning", "torcheval"]
 
 
