@@ -7,11 +7,20 @@ from importlib.metadata import version
 
 import torch
 
-from benchmarks import cases, coverage, scaling
+from benchmarks import cases, coverage, resampling, scaling
 from benchmarks.measure import compare
 
-STUDIES = {**scaling.STUDIES, **coverage.STUDIES}
-PACKAGES = ["torch", "numpy", "torchmetrics", "scikit-learn", "faiss-cpu", "pytorch-metric-learning", "torcheval"]
+STUDIES = {**scaling.STUDIES, **resampling.STUDIES, **coverage.STUDIES}
+PACKAGES = [
+    "torch",
+    "numpy",
+    "torchmetrics",
+    "scipy",
+    "scikit-learn",
+    "faiss-cpu",
+    "pytorch-metric-learning",
+    "torcheval",
+]
 
 
 def print_table(rows):
@@ -20,6 +29,10 @@ def print_table(rows):
         if number == 0:
             print("|" + "---|" * len(row))
     print()
+
+
+def as_factor(ratio):
+    return f"{ratio:.1f}x" if ratio >= 0.1 else f"{ratio:.1g}x"
 
 
 def beside_peers(names, repeats, ratios):
@@ -31,7 +44,7 @@ def beside_peers(names, repeats, ratios):
         shown = [f"{timings[side].seconds:.3g} s, {timings[side].megabytes:,.0f} MB" for side in ("ours", peer)]
         target = "" if case.target is None else f"{case.target:g}x" + ", missed" * (ratio < case.target)
         floor = f"{ours.seconds / timings['floor'].seconds:.2f}" if case.floor else ""
-        yield case.title, shown[0], peer, shown[1], f"{ratio:.1f}x", target, floor
+        yield case.title, shown[0], peer, shown[1], as_factor(ratio), target, floor
 
 
 def draw(ratios, path):
@@ -42,7 +55,7 @@ def draw(ratios, path):
     colours = ["#3f51b5" if ratio >= 1 else "#c62828" for ratio in ratios.values()]
     ax.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
     for row, ratio in enumerate(ratios.values()):
-        ax.annotate(f"{ratio:.1f}x", (max(ratio, 1), row), (4, 0), textcoords="offset points", va="center")
+        ax.annotate(as_factor(ratio), (max(ratio, 1), row), (4, 0), textcoords="offset points", va="center")
     ax.set(xscale="log", xlabel="The peer's time over ours", ylim=(len(ratios) - 0.4, -0.6))
     ax.set(xlim=(0.8 * min(1, *ratios.values()), 1.6 * max(1, *ratios.values())))
     ax.xaxis.set_major_formatter("{x:g}x")

@@ -7,7 +7,7 @@ import torch
 import torchmetrics
 
 import exactmetrics as em
-from benchmarks import data
+from benchmarks import data, resampling
 from benchmarks.measure import Case
 
 
@@ -98,10 +98,10 @@ def loop(make, batch_size, *columns, indexed=False):
     return float(metric.compute())
 
 
-def scikit_learn(name, preds, target):
+def scikit_learn(name, preds, target, **options):
     from sklearn import metrics
 
-    return getattr(metrics, name)(target.numpy(), preds.numpy())
+    return getattr(metrics, name)(target.numpy(), preds.numpy(), **options)
 
 
 def torcheval_accuracy():
@@ -163,6 +163,25 @@ def floats(scale):
 def estimates(scale):
     (target,) = floats(scale)
     return target + torch.randn(len(target), generator=data.generator(1)) / 2, target
+
+
+def weighted(title, make_data, make, peer, **options):
+    """A million rows with float64 weights. We take them in batches, and scikit-learn at once."""
+
+    def with_weights(scale):
+        preds, target = make_data(int(1_000_000 * scale))
+        return preds, target, 2 * torch.rand(len(target), generator=data.generator(2), dtype=torch.float64)
+
+    def ours(*columns):
+        metric = make()
+        for preds, target, weights in data.batches(65_536, *columns):
+            metric.update(preds, target, sample_weight=weights)
+        return float(metric.compute())
+
+    def theirs(preds, target, weights):
+        return scikit_learn(peer, preds, target, sample_weight=weights.numpy(), **options)
+
+    return Case(title, with_weights, ours, {"scikit-learn": theirs})
 
 
 MACRO_F1 = "F1Score", {"task": "multiclass", "num_classes": 1000, "average": "macro"}, 256
@@ -286,6 +305,17 @@ CASES = {
     "mean_batched": versus("exact mean, in batches of 4,096", floats, "MeanMetric", {}, 4096, 0.7),
     "mse": versus("MSE of 4 million floats, in batches of 65,536", estimates, "MeanSquaredError", {}, 65_536, None),
     "r2": versus("R2, the same", estimates, "R2Score", {}, 65_536, None),
+    "weighted_mse": weighted(
+        "weighted MSE, 1 million rows", lambda rows: estimates(rows / 4e6), em.MeanSquaredError, "mean_squared_error"
+    ),
+    "weighted_f1": weighted(
+        "weighted macro F1, 1 million rows in 100 classes",
+        partial(data.class_labels, classes=100),
+        partial(em.MulticlassF1Score, 100, average="macro"),
+        "f1_score",
+        average="macro",
+    ),
+    **resampling.CASES,
 }
 
 

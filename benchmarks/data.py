@@ -65,5 +65,12 @@ def class_logits(rows, classes):
     return logits, target
 
 
+def class_labels(rows, classes):
+    """Predicted and true classes, which agree for about 80% of the rows."""
+    rng = generator()
+    target, guesses = torch.randint(classes, (2, rows), generator=rng)
+    return torch.where(torch.rand(rows, generator=rng) < 0.8, target, guesses), target
+
+
 def batches(size, *columns):
     return zip(*(column.split(size) for column in columns), strict=True)

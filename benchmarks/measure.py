@@ -12,6 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+from exactmetrics.distributed.transport import simulated
+
 
 @dataclass
 class Case:
@@ -49,6 +51,15 @@ def timed(job):
     before, start = _status("VmRSS"), time.perf_counter()
     value = job()
     return Timing(time.perf_counter() - start, (_status("VmHWM") - before) / 1e6, value)
+
+
+def sent_sizes():
+    """A list that from now on gets the bytes which this simulated rank puts into each collective."""
+    transport, sent = simulated.get(), []
+    for name in ("all_gather", "all_reduce", "all_to_all", "broadcast"):
+        collective = getattr(transport, name)
+        setattr(transport, name, lambda x, *rest, call=collective: sent.append(x.nbytes) or call(x, *rest))
+    return sent
 
 
 def _serve(find, name, side, scale, pipe):

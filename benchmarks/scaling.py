@@ -13,9 +13,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import exactmetrics as em
 from benchmarks import cases, data
-from benchmarks.measure import Case, compare, timed
+from benchmarks.measure import Case, compare, sent_sizes, timed
 from exactmetrics.distributed.launch import launch
-from exactmetrics.distributed.transport import simulated
 
 KINDS = ["ordinary", "untrained", "collapsed", "nearly collapsed", "heavily duplicated", "binary"]
 SEARCHES = {
@@ -149,10 +148,7 @@ def traffic(way, ranks, logits, labels, rank):
     loader = DataLoader(range(len(labels)), 64, sampler=DistributedSampler(labels, ranks, rank, shuffle=False))
     for rows in em.track(loader, metric) if way == "track" else loader:
         metric.update(logits[rows], labels[rows], index=rows if way == "index=" else None)
-    transport, sent = simulated.get(), []
-    for name in ("all_gather", "all_reduce", "all_to_all", "broadcast"):
-        collective = getattr(transport, name)
-        setattr(transport, name, lambda x, *rest, call=collective: sent.append(x.nbytes) or call(x, *rest))
+    sent = sent_sizes()
     return float(metric.compute()), len(sent), sum(sent)
 
 
