@@ -69,7 +69,7 @@ def _reused(
     job, metric = population.job, population.metric
     base, unit_keys = Data(job, units), population.per_unit(keys) if units.terms else keys[:0]
     matrices = _matrices(population, units, keys, unit_keys)
-    each = sum(matrix.bytes_per_replicate() for matrix in matrices) + len(unit_keys)
+    each = sum(matrix.bytes_per_replicate for matrix in matrices) + len(unit_keys)
     step = min(draws.BLOCK, 1 << max(0, (run.memory // 2 // max(each, 1)).bit_length() - 1))
 
     def results(numbers: range, totals: list[Any]) -> Iterator[Result]:

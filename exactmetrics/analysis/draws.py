@@ -9,7 +9,6 @@ are therefore independent, and a draw costs a fraction of a hash.
 """
 
 import functools
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -21,16 +20,17 @@ _FREQUENCIES = (24109, 24110, 12055, 4018, 1004, 201, 33, 5, 1)  # of the counts
 LARGEST_COUNT = len(_FREQUENCIES) - 1
 
 
-def counts(keys: np.ndarray, seed: int, replicates: range, dtype: Any = np.uint8) -> np.ndarray:
+def counts(keys: np.ndarray, seed: int, replicates: range) -> np.ndarray:
     """The counts of the units with these int64 keys, of shape (units, replicates). The replicates lie in one block."""
     block, first = divmod(replicates.start, BLOCK)
     salt = mix(mix(np.array([seed], np.uint64)) ^ np.uint64(block))
     places = (mix(keys.view(np.uint64) ^ salt) >> np.uint64(48)).view(np.int64)
-    return sliding_window_view(_table(dtype)[first:], len(replicates))[places]
+    windows = sliding_window_view(_table()[first:], len(replicates)).view(f"V{len(replicates)}")  # one copy for each
+    return windows[:, 0][places].view(np.uint8).reshape(len(keys), len(replicates))
 
 
 @functools.cache
-def _table(dtype: Any) -> np.ndarray:
+def _table() -> np.ndarray:
     ascending = np.repeat(np.arange(len(_FREQUENCIES)), _FREQUENCIES)
     shuffled = ascending[np.argsort(mix(np.arange(len(ascending))))]
-    return np.concatenate([shuffled, shuffled[:BLOCK]]).astype(dtype)
+    return np.concatenate([shuffled, shuffled[:BLOCK]]).astype(np.uint8)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..core.state.entries import entries
 from ..core.state.totalling import Spec, Term
@@ -14,7 +15,8 @@ from ..kernels.arrays import host
 from . import draws
 
 # The product is exact in any of these, while no sum of it passes the bound. Narrow ones are several times as fast.
-_DTYPES = ((np.int16, 2**15), (np.float32, 2**24), (np.float64, 2**53), (np.int64, 2**63))
+_DTYPES = ((np.int16, 2**15), (np.float32, 2**24), (np.float64, 2**53))
+_TILE = 4000  # rows whose counts stay in the cache, and add up within int16
 
 
 class TotalsMatrix:
@@ -44,27 +46,22 @@ class TotalsMatrix:
             for total, cells in rank.items():
                 used[total] = np.union1d(used[total], cells) if len(used.get(total, ())) else cells
         self._totals = {total: _Total(specs[total[0]], used[total], own.get(total)) for total in sorted(used)}
-        ranks = peers.gather([len(keys), max((total.bound for total in self._totals.values()), default=0)])
-        self._most_rows, bound = max(rows for rows, _ in ranks), sum(bound for _, bound in ranks)
-        if bound >= 2**63:
+        totals = self._totals.values()
+        sent = 32 * sum(total.width for total in totals) * (peers.size > 1)
+        working = len(keys) + sum(total.bytes_per_replicate for total in totals) + sent
+        ranks = peers.gather([working, max(total.bound for total in totals)])
+        if sum(bound for _, bound in ranks) >= 2**63:
             raise InputError(
                 "The totals of a replicate could pass 2**63. Scale the weights down, or use fewer samples."
             )
-        self._dtype = next(dtype for dtype, limit in _DTYPES if bound < limit)
-        for total in self._totals.values():
-            total.narrow(self._dtype)
-
-    def bytes_per_replicate(self) -> int:
-        """The working memory of `totals`, the same on every rank."""
-        size, cells = np.dtype(self._dtype).itemsize, sum(total.width for total in self._totals.values())
-        return size * self._most_rows + cells * (2 * size + 24 * (self._peers.size > 1))
+        self.bytes_per_replicate = max(working for working, _ in ranks)  # of `totals`; the same on every rank
 
     def totals(self, seed: int, replicates: range) -> "Replicates":
         """Collective. The totals of replicates that lie in one block of `draws`."""
-        counts = draws.counts(self._keys, seed, replicates, self._dtype)
+        counts = draws.counts(self._keys, seed, replicates)
         products = [total.times(counts) for total in self._totals.values()]
         if self._peers.size > 1:
-            summed = self._peers.reduce(np.concatenate(products, 1))
+            summed = self._peers.reduce(np.concatenate([product.astype(np.int64) for product in products], 1))
             products = np.split(summed, np.cumsum([product.shape[1] for product in products[:-1]], dtype=int), 1)
         return Replicates(self._totals, products, self._weighted)
 
@@ -86,35 +83,50 @@ class Replicates:
 
 
 class _Total:
-    """One total, or one place of a weighted one, without the cells that no row adds to."""
+    """One total, or one place of a weighted one, without the cells that no row adds to.
+
+    Attributes:
+        bound: on this rank's share of any cell in any replicate.
+        bytes_per_replicate: the working memory of `times`.
+    """
 
     def __init__(self, spec: Spec, used: np.ndarray, matrix: Any) -> None:
-        self._shape, self._matrix, self.bound = spec.shape, matrix, 0
+        self._shape, self.bound, self.bytes_per_replicate = spec.shape, 0, 0
         self._used = used if 4 * len(used) < math.prod(self._shape) else None
         self.width = math.prod(self._shape) if self._used is None else len(used)
-        if matrix is not None:
-            if self._used is not None:
-                cells = used.searchsorted(matrix.indices).astype(matrix.indices.dtype)
-                self._matrix = type(matrix)((matrix.data, cells, matrix.indptr), (self.width, matrix.shape[1]))
-            sizes = abs(self._matrix) @ np.ones(matrix.shape[1])
-            self.bound = draws.LARGEST_COUNT * math.ceil(sizes.max(initial=0) * (1 + 1e-9))
-
-    def narrow(self, dtype: Any) -> None:
-        if self._matrix is not None:
-            self._matrix.data = self._matrix.data.astype(dtype)
+        self._tiles: list[tuple[slice, Any]] = []
+        if matrix is None:
+            return
+        if self._used is not None:
+            cells = used.searchsorted(matrix.indices).astype(matrix.indices.dtype)
+            matrix = type(matrix)((matrix.data, cells, matrix.indptr), (self.width, matrix.shape[1]))
+        step = max(_TILE, 8 * self.width)  # each tile costs a pass over the cells
+        for start in range(0, matrix.shape[1], step):
+            tile = matrix if step >= matrix.shape[1] else matrix[:, start : start + step]
+            bound = draws.LARGEST_COUNT * math.ceil((abs(tile) @ np.ones(tile.shape[1])).max(initial=0) * (1 + 1e-9))
+            tile.data = tile.data.astype(next((dtype for dtype, limit in _DTYPES if bound < limit), np.int64))
+            self._tiles.append((slice(start, start + step), tile))
+            self.bound += bound
+            needed = tile.data.itemsize * (tile.shape[1] + 3 * self.width) + 16 * self.width * (tile is not matrix)
+            self.bytes_per_replicate = max(self.bytes_per_replicate, needed)
 
     def times(self, counts: np.ndarray) -> np.ndarray:
         """The used cells for counts of shape (rows, replicates), with shape (replicates, cells)."""
-        result = np.zeros((counts.shape[1], self.width), counts.dtype)
-        if self._matrix is not None:
-            product = self._matrix @ counts
-            for start in range(0, self.width, 256):  # transposed in tiles that stay in the cache
-                result[:, start : start + 256] = product[start : start + 256].T
-        return result
+        products = (tile @ counts[rows].astype(tile.dtype) for rows, tile in self._tiles)
+        if len(self._tiles) == 1:
+            total = next(products)
+        else:
+            total = np.zeros((self.width, counts.shape[1]), np.int64)
+            for product in products:
+                total += product.astype(np.int64)
+        return torch.from_numpy(total).T.contiguous().numpy()  # faster than NumPy's transposition
 
     def whole(self, cells: np.ndarray) -> np.ndarray:
+        """The total of one replicate. Counts may stay narrow, since `Totals` widens them as it copies them."""
         if self._used is None:
-            return cells.astype(np.int64).reshape(self._shape)
+            return (cells if len(self._shape) == 2 and cells.dtype == np.int16 else cells.astype(np.int64)).reshape(
+                self._shape
+            )
         total = np.zeros(self._shape, np.int64)
         total.reshape(-1)[self._used] = cells
         return total

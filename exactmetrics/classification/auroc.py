@@ -18,12 +18,16 @@ class _AUROC(Area):
     def finish(self, data: Data) -> np.ndarray:
         return self._summarised(data, self._area, ("positives", "negatives"), absent=0.0)
 
+    @property
+    def _counts_pairs(self) -> bool:
+        return self.thresholds is None and self.max_fpr in (None, 1)
+
     def _closed_form(self) -> str | None:
-        return "delong" if self.task == "binary" and self.thresholds is None and self.max_fpr in (None, 1) else None
+        return "delong" if self.task == "binary" and self._counts_pairs else None
 
     def _entry_values(self, counts: ThresholdCounts) -> tuple[np.ndarray, ...] | None:
         """DeLong's placement values: the share of the other class that a sample is rightly ordered against."""
-        if self.max_fpr not in (None, 1) or counts.tied is None:
+        if not self._counts_pairs or counts.tied is None:
             return None
         of_positives = divide(counts.negatives - counts.fp + counts.tied / 2, counts.negatives, np.nan)
         of_tied = divide(counts.tp - counts.gained() / 2, counts.positives, np.nan)

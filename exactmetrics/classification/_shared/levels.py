@@ -40,7 +40,7 @@ def padded(rows: Chunk, task: Task) -> dict[str, Any]:
 
 
 def counted(
-    kept: ClassScores | LabelScores, target: Tensor, pooled: bool, every_score: bool
+    kept: ClassScores | LabelScores, target: Tensor, pooled: bool, every_score: bool, joins_runs: bool
 ) -> tuple[Count, list[np.ndarray]]:
     """The cell of every score, and the thresholds of each class.
 
@@ -49,6 +49,7 @@ def counted(
         target: that chunk's targets.
         pooled: whether all classes count as one.
         every_score: whether the negatives' scores are thresholds too.
+        joins_runs: whether positives with no negative between them may share a threshold.
     """
     width = kept.columns if pooled else max(1, _BLOCK // max(kept.rows, 1))
     cells = np.empty((kept.columns, kept.rows), np.int32 if 3 * (kept.rows + 1) * kept.columns < 2**31 else np.int64)
@@ -60,6 +61,8 @@ def counted(
             at = np.unique(scores[side >= 0 if every_score else side == 1])
             below = at.searchsorted(scores)
             tied = at.take(below, mode="clip") == scores if len(at) else np.zeros(len(scores), bool)
+            if joins_runs:
+                at, below = _runs_joined(at, below, tied, side == 0)
             into[:] = np.where(side < 0, -1, size + below + len(at) * np.where(side == 1, 0, 2 - tied))
             thresholds.append(at)
             size += 3 * len(at) + 1
@@ -69,6 +72,13 @@ def counted(
         by_entry = np.full((target.numel(), kept.columns), size, cells.dtype)
         by_entry[host(target).ravel() >= 0] = cells.T
     return Count(torch.from_numpy(np.ascontiguousarray(by_entry)).view(len(target), -1), size), thresholds
+
+
+def _runs_joined(at: np.ndarray, below: np.ndarray, tied: np.ndarray, negative: np.ndarray) -> tuple[Any, Any]:
+    """Only the thresholds that begin a run of positives, and each score's place among those."""
+    begins = np.zeros(len(at) + 1, bool)
+    begins[[0, -1]] = begins[below[negative]] = begins[below[negative & tied] + 1] = True
+    return at[begins[:-1]], (begins.cumsum() - 1)[below]
 
 
 def threshold_counts(cells: np.ndarray, thresholds: list[np.ndarray], every_score: bool) -> list[ThresholdCounts]:

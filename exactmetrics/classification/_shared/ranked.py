@@ -49,6 +49,11 @@ class Ranked(ClassificationMetric):
             )
 
     @property
+    def _counts_pairs(self) -> bool:
+        """Whether the value depends only on how many negatives each positive beats, and ties with."""
+        return False
+
+    @property
     def _grid_size(self) -> int:
         return len(self.thresholds) if isinstance(self.thresholds, tuple) else self.thresholds or 0
 
@@ -113,8 +118,10 @@ class Ranked(ClassificationMetric):
         kept, facts = self._kept_scores(job, [rows], lambda *counts: counts)
         terms: dict[str, Any] = dict(rows)
         for kind in sorted({metric._counts_at for metric in job.metrics}):
+            # With real weights, fewer thresholds would change the last bits.
+            joins = job._whole_weights and all(each._counts_pairs for each in job.metrics if each._counts_at == kind)
             pooled = self.average == "micro"
-            terms[kind], facts[kind] = levels.counted(kept, rows["target"], pooled, kind == "every score")
+            terms[kind], facts[kind] = levels.counted(kept, rows["target"], pooled, kind == "every score", joins)
             terms[f"{kind} cells"] = terms[kind].elements
         return Units(terms, facts=facts)
 
