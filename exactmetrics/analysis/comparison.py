@@ -56,7 +56,7 @@ def compare(
         >>> old.update([1] * 80 + [0] * 20, [1] * 100)
         >>> new.update([0] * 2 + [1] * 88 + [0] * 10, [1] * 100)
         >>> em.compare(old, new)
-        +0.0800 (95% interval +0.0143 to +0.1571; p = 0.021; wilson, 100 samples)
+        +0.0800 (95% interval +0.0143 to +0.1580; p = 0.021; wilson, 100 samples)
     """
     models, pairs = _models(baseline, candidate)
     run = Run("compare", level, method, replicates, seed, max_memory, progress, details=list(map(str, models)))

@@ -285,7 +285,7 @@ class DerivedUnits(Population):
             pairs = (
                 np.arange(count)
                 if members is None
-                else np.unique(np.asarray(members[0], np.int64) * count + members[1])
+                else np.unique(np.asarray(members[0], np.int64) * count + np.asarray(members[1]))
             )
             self._shared["sizes"] = np.bincount(pairs % max(count, 1), minlength=count)
         weights = host(self.units.terms[WEIGHT]) if WEIGHT in self.units.terms else 1

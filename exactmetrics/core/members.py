@@ -26,7 +26,7 @@ def of_units(values: np.ndarray, units: Units, job: Job, keyword: str) -> np.nda
             return values
         raise InputError(
             f"{metric} cannot take `{keyword}`: its derive() makes units of its own, and does not say which rows "
-            "belong to which. Return Units(..., members=(rows, units))."
+            "belong to which. Return them from derive_per_unit() too, with members=(rows, units)."
         )
     rows, places = (np.asarray(each) for each in units.members)
     given = values[rows]

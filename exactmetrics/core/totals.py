@@ -83,12 +83,13 @@ def _exact_sum(totals: dict[int, np.ndarray]) -> np.ndarray:
     if list(totals) == [0]:
         return totals[0]
 
-    def joined(*parts: Any) -> Any:
+    def joined(parts: tuple[Any, ...]) -> Any:
         if not_finite := [part for part in parts if isinstance(part, float)]:
             return sum(not_finite)
-        return sum(part * _unit(place) for place, part in zip(totals, parts, strict=True))
+        return sum(part * _unit(place) for place, part in zip(totals, parts, strict=True) if part) or Fraction(0)
 
-    return np.vectorize(joined, otypes=[object])(*totals.values())
+    cells = zip(*(total.flat for total in totals.values()), strict=True)
+    return np.fromiter(map(joined, cells), object).reshape(totals[0].shape)
 
 
 @functools.cache
