@@ -12,6 +12,7 @@ nav:
   - Evaluating:
       - which-rows-count.md
       - inputs.md
+      - statistics.md
       - lightning.md
       - frameworks.md
       - from-torchmetrics.md

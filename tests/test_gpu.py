@@ -5,9 +5,11 @@ import torch
 import torch.distributed as dist
 
 import exactmetrics as em
+from exactmetrics._nested import leaves
 from exactmetrics.core.state import config
 from exactmetrics.distributed import transport
 from tests.catalogue.table import TABLE
+from tests.catalogue.test_statistics import by_unit, has_no_interval, random_weights, takes_real_weights
 from tests.helpers import alone, assert_close, bits, feed
 from tests.kernels.test_versions import CASES, check_versions_agree
 
@@ -93,6 +95,27 @@ def test_the_gpu_agrees_with_the_cpu_and_with_itself(row):
     assert_close(expected, alone(row.make(), row.inputs()))  # exp and log may differ in their last bits
     for way in WAYS[1:]:
         assert bits(feed(row.make().cuda(), inputs, way=way).compute()) == bits(expected)
+
+
+@needs_gpu
+@pytest.mark.parametrize("row", [row for row in TABLE if row.cls is not em.Collect], ids=str)
+@pytest.mark.filterwarnings("ignore:.*(hold no|undefined in|clusters)")
+def test_statistics_on_the_gpu_agree_with_the_cpu(row):
+    def evaluate(device):
+        inputs = row.inputs()
+        keys = by_unit(inputs, torch.arange(99))
+        weights = random_weights(inputs, whole=not takes_real_weights(row)).float()
+        metric, annotations = row.make().to(device), on(device, {"sample_weight": weights, "cluster": keys})
+        metric.update(**on(device, inputs), **annotations, slices={"odd": (keys % 2).to(device)})
+        found = [metric.compute(), em.by_slice(metric)]
+        if not has_no_interval(row):
+            found += [
+                each.low
+                for _, each in leaves([em.interval(metric, replicates=3), em.compare(metric, metric, replicates=3)])
+            ]
+        return found
+
+    assert_close(evaluate("cuda"), evaluate("cpu"))
 
 
 @needs_gpu

@@ -16,7 +16,7 @@ from .intervals import Spread, Summary, population_or_none, spread_of
 from .options import Method, Run
 from .pairing import check_paired, check_same_arguments
 from .results import Comparison, Comparisons
-from .subjects import Subject, evaluated, merged, subjects
+from .subjects import Subject, evaluated, merged, subjects, without_affixes
 from .values import Field, Layout
 
 MOST_MODELS = 100
@@ -62,6 +62,8 @@ def compare(
     run = Run("compare", level, method, replicates, seed, max_memory, progress, details=list(map(str, models)))
     found = {name: subjects(model, "compare") for name, model in models.items()}
     several = _is_dict_of_models(baseline) or _is_dict_of_models(candidate)
+    if len({frozenset(each) for each in found.values() if isinstance(each, dict)}) > 1:  # the prefixes name the models
+        found = {name: without_affixes(each) for name, each in found.items()}
     first = next(iter(found.values()))
     members: dict[Any, Any] = {
         name: {"": each} if isinstance(each, Subject) else {one.base_name: one for one in each.values()}
@@ -79,8 +81,6 @@ def compare(
 
     if isinstance(first, Subject):
         return analyse("")
-    if len({frozenset(each) for each in found.values()}) > 1:
-        first = {each.base_name: each._replace(rename=str) for each in first.values()}  # the prefixes name the models
     return merged(first, {name: analyse(each.base_name) for name, each in first.items()})
 
 

@@ -52,6 +52,13 @@ def _subject(holder: Any, caller: str) -> Subject:
     return Subject(metric, str(metric.name or getattr(metric, "measure", type(metric).__name__)), present)
 
 
+def without_affixes(found: Subject | dict[str, Subject]) -> Subject | dict[str, Subject]:
+    """A collection's members under their own keys, without its prefix and postfix."""
+    if isinstance(found, Subject):
+        return found
+    return {each.base_name: each._replace(name=each.base_name, rename=str) for each in found.values()}
+
+
 def for_each(found: Subject | dict[str, Subject], analyse: Callable[[Subject], Any]) -> Any:
     """The result for one subject, or a flat dict of those of a collection's members."""
     return analyse(found) if isinstance(found, Subject) else merged(found, {k: analyse(v) for k, v in found.items()})

@@ -1,6 +1,6 @@
 import pytest
 
-from exactmetrics.retrieval._engine import memory
+from exactmetrics.core import memory
 
 
 @pytest.fixture

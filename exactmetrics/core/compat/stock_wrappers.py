@@ -14,7 +14,7 @@ from ...errors import InputError, warn
 
 # Why each cannot hold an exact metric, and what to use instead.
 _UNSERVED = {
-    wrappers.BootStrapper: ("it resamples rows and their ids", "em.Exact(BootStrapper(stock_metric))"),
+    wrappers.BootStrapper: ("it resamples rows and their ids", "em.interval(metric), with keep_samples=True,"),
     wrappers.MultioutputWrapper: (
         "it slices and filters every argument, ids too",
         "em.Exact(MultioutputWrapper(stock_metric))",
