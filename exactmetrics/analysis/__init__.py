@@ -3,6 +3,7 @@
 | File | Job |
 |---|---|
 | `intervals`, `comparison`, `slices`, `samples` | the four public functions |
+| `statistic` | one of their numbers as a metric, for Lightning to log |
 | `results`, `tables`, `forest` | what they return, and how that prints and plots |
 | `subjects`, `values` | the metrics within a collection, and the numbers within a metric's value |
 | `population`, `labels` | the units of an evaluation, their ids, clusters and slices, and subsets of them |
@@ -15,5 +16,16 @@ from .intervals import interval
 from .results import Comparison, Comparisons, Estimate, Slices
 from .samples import per_sample
 from .slices import by_slice
+from .statistic import Statistic
 
-__all__ = ["Comparison", "Comparisons", "Estimate", "Slices", "by_slice", "compare", "interval", "per_sample"]
+__all__ = [
+    "Comparison",
+    "Comparisons",
+    "Estimate",
+    "Slices",
+    "Statistic",
+    "by_slice",
+    "compare",
+    "interval",
+    "per_sample",
+]

@@ -2,6 +2,9 @@
 
 Lightning computes what a rank has logged, in the order in which that rank first logged it. With conditional logging
 these lists differ between ranks. So the ranks exchange them first, and each logs whatever only the others did.
+
+They also compare the tensors that an `on_*_epoch_end` logged. One that is the same everywhere, as a result of
+`compute`, `by_slice` or `interval` is, needs no sync. Lightning would advise one, and its mean of equal numbers rounds.
 """
 
 import copy
@@ -9,6 +12,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torchmetrics import Metric
 
 from ..core import ExactMetric
@@ -66,7 +70,15 @@ class Agreement:
             settled, logged = self._round(True, compute, after_hooks)
             if settled:
                 return logged
+        for entry in self._hook_tensors() if compute else ():
+            internals.compute_alone(entry)
         return False
+
+    def compute_remaining(self) -> None:
+        """After `settle`, computes the exact metrics that involve no other rank."""
+        for entry in internals.uncomputed(self._trainer):
+            if _exact_parts(entry) and not _members(entry):
+                internals.compute(self._trainer, entry)
 
     def before_early_read(self) -> list[Entry]:
         """For a rank that reads the values before `settle`, perhaps alone, as a progress bar does.
@@ -82,6 +94,9 @@ class Agreement:
         entries = internals.uncomputed(self._trainer)
         return [entry for entry in entries if (_members(entry) if _exact_parts(entry) else entry.is_collective)]
 
+    def _hook_tensors(self) -> list[Entry]:
+        return [entry for entry in internals.uncomputed(self._trainer) if entry.hook_value is not None]
+
     def _round(self, ready: bool, compute: bool, after_hooks: bool) -> tuple[bool, bool]:
         """One exchange. Returns whether all ranks were `ready`, and whether any had an entry."""
         own = {entry.key: entry for entry in self._collective_entries()}
@@ -91,9 +106,14 @@ class Agreement:
             [key, _members(entry), bool(_exact_parts(entry)), paths.get(id(entry.metric)), entry.options]
             for key, entry in own.items()
         ]
-        answers = self.gather([ready, described], _LONGEST_HOOK if after_hooks and not own else None)
-        settled = all(each for each, _ in answers)
-        entries = _by_entry([each for _, each in answers])
+        tensors = self._hook_tensors()
+        values = {entry.key: entry.hook_value for entry in tensors}
+        answers = self.gather([ready, described, values], _LONGEST_HOOK if after_hooks and not own else None)
+        for entry in tensors if compute else ():
+            if all(theirs.get(entry.key) == values[entry.key] for _, _, theirs in answers):
+                internals.compute_alone(entry)
+        settled = all(each for each, _, _ in answers)
+        entries = _by_entry([each for _, each, _ in answers])
         due = [each for each in entries if _is_unanimous(each) or (settled and _first(each).exact)]
         for holders in due:
             _check_one_metric(holders)
@@ -117,7 +137,8 @@ class Agreement:
         wanted = {path for paths in self.gather(lacking) for path in paths}
         if not wanted:
             return {}
-        sent = self.gather({path: _empty_copy(metrics[path]) for path in wanted if senders[path] == self._rank})
+        to_send = [path for path in wanted if senders[path] == self._rank]
+        sent = self.gather({path: _empty_copy(metrics[path], metrics) for path in to_send})
         copies = {path: packed for each in sent for path, packed in each.items()}
         for path, packed in copies.items():
             if isinstance(packed, str):
@@ -125,7 +146,8 @@ class Agreement:
                     f"Rank {senders[path]} logged the metric {path!r}, which other ranks have not made, and it cannot "
                     f"be copied to them ({packed}). Make it on every rank, in __init__ or setup."
                 )
-        stand_ins = {str(path): pickle.loads(copies[path]).to(self._trainer.strategy.root_device) for path in lacking}
+        device = self._trainer.strategy.root_device
+        stand_ins = {str(path): _unpacked(copies[path], metrics, device) for path in lacking}
         for metric in stand_ins.values():
             self._adopt(metric)
         return stand_ins
@@ -182,11 +204,24 @@ def _check_one_metric(holders: Holders) -> None:
         )
 
 
-def _empty_copy(metric: Metric) -> bytes | str:
-    """The pickle of a metric without its rows, or else the error, which all ranks must hear of."""
+def _empty_copy(metric: Metric, metrics: dict[str, Metric]) -> bytes | str:
+    """The pickle of a metric without its rows and of the paths of those within it; or else the error, for all ranks."""
+    paths = {id(each): path for path, each in metrics.items()}
+    within = {name: paths[id(each)] for name, each in metric.named_modules(None, "", False) if id(each) in paths}
     try:
         empty = copy.deepcopy(metric)
         empty.reset()
-        return pickle.dumps(empty.to("cpu"))
+        return pickle.dumps((empty.to("cpu"), within))
     except Exception as error:
         return f"{type(error).__name__}: {error}"
+
+
+def _unpacked(packed: bytes, metrics: dict[str, Metric], device: torch.device) -> Metric:
+    """The stand-in. Where it is a view of a metric that this rank has too, it reads this rank's rows."""
+    stand_in, within = pickle.loads(packed)
+    stand_in.to(device)
+    for name, path in reversed(within.items()):  # the innermost first, while all are still copies
+        if path in metrics:
+            holder, _, attribute = name.rpartition(".")
+            setattr(stand_in.get_submodule(holder), attribute, metrics[path])
+    return stand_in

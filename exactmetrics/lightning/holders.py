@@ -24,14 +24,28 @@ def find_metrics(module: Module, callbacks: Iterable[Any]) -> dict[str, Metric]:
         roots.extend([(name, callback)] if isinstance(callback, Module) else _in_attributes(name, callback))
     found: dict[str, Metric] = {}
     seen: set[Module] = set()
-    while roots:
-        prefix, root = roots.popleft()
-        for path, each in root.named_modules(seen, prefix):
+    wrapped: deque[tuple[str, Module]] = deque()  # these come last, since ranks may have made different wrappers
+    while roots or wrapped:
+        for path, each in _within(*(roots or wrapped).popleft(), seen):
             if isinstance(each, Metric):
                 found[path] = each
+                wrapped.extend(_children(path, each))
             elif not type(each).__module__.startswith("torch.nn."):
                 roots.extend(_in_attributes(path, each))
     return found
+
+
+def _within(path: str, module: Module, seen: set[Module]) -> Iterator[tuple[str, Module]]:
+    """As `named_modules`, but it does not look into a metric."""
+    if module not in seen:
+        seen.add(module)
+        yield path, module
+        for child in () if isinstance(module, Metric) else _children(path, module):
+            yield from _within(*child, seen)
+
+
+def _children(path: str, module: Module) -> list[tuple[str, Module]]:
+    return [(f"{path}.{name}" if path else name, child) for name, child in module.named_children()]
 
 
 def _in_attributes(path: str, holder: Any) -> Iterator[tuple[str, Module]]:

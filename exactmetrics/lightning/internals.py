@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
+from torch.nn import Module
 from torchmetrics import Metric
 
 
@@ -41,6 +42,17 @@ class Entry(NamedTuple):
         """Whether working out the epoch's value may call on other ranks."""
         sync = self.result.meta.sync
         return (sync.should and not sync.rank_zero_only) if self.metric is None else self.metric.sync_on_compute
+
+    @property
+    def hook_value(self) -> str | None:
+        """For a tensor that an `on_*_epoch_end` logged, a text that is equal on ranks which would compute equal values.
+
+        It is None for any other entry, and for one whose value a sync would change even then, such as a sum.
+        """
+        result, meta = self.result, self.result.meta
+        if not (self.is_averaged and meta.fx.endswith("_epoch_end")):
+            return None
+        return repr([result.value.tolist(), result.value.dtype, int(result.cumulated_batch_size), self.is_collective])
 
     @property
     def options(self) -> dict[str, Any]:
@@ -235,7 +247,22 @@ def is_in_training_step(trainer: Any) -> bool:
 
 def forget_metric_attributes(trainer: Any) -> None:
     """`self.log` lists the module's metrics once, and refuses one that was made later."""
-    trainer.lightning_module._metric_attributes = None
+    trainer.lightning_module._metric_attributes = _MetricAttributes(trainer.lightning_module)
+
+
+class _MetricAttributes(dict[int, str]):
+    """The path of each of a module's metrics, by its `id`. It lists them again when it is asked for a new one."""
+
+    def __init__(self, module: Module) -> None:
+        self._module = weakref.ref(module)
+
+    def get(self, key: int, default: Any = None) -> Any:
+        if key not in self and (module := self._module()) is not None:
+            self.update((id(each), path) for path, each in module.named_modules() if isinstance(each, Metric))
+        return super().get(key, default)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of the module has other ids, and Lightning lists them itself
 
 
 # What the running loop has logged.
@@ -250,6 +277,16 @@ def uncomputed(trainer: Any) -> list[Entry]:
 def compute(trainer: Any, entry: Entry) -> None:
     """Works out an entry's epoch value. Lightning keeps it until the next `self.log` of that name."""
     trainer._results._get_cache(entry.result, False)
+
+
+def compute_alone(entry: Entry) -> None:
+    """As `compute`, for a tensor that is the same on all ranks: with no sync, and no advice to ask for one."""
+    sync = entry.result.meta.sync
+    should, sync.should = sync.should, False
+    try:
+        entry.result.compute()
+    finally:
+        sync.should = should
 
 
 def log_like(trainer: Any, key: str, options: dict[str, Any], metric: Metric) -> Entry:

@@ -97,10 +97,12 @@ class Tracking:
         if evaluation.stepwise:
             self._close_cursor(evaluation)
         entries, sanity_checking = internals.uncomputed(self._trainer), self._trainer.sanity_checking
-        # In a sanity check Lightning computes nothing for a single loader, but it resets what was logged for it.
-        logged = (not sanity_checking or len(evaluation.loaders) > 1) and self._agreement.settle(
-            compute=not sanity_checking
-        )
+        # In a sanity check Lightning resets what was logged for several loaders without computing it. For a single
+        # loader it computes only after the hooks, which may have reset the metric, so do it now, as in a real epoch.
+        early = sanity_checking and len(evaluation.loaders) == 1
+        logged = self._agreement.settle(compute=early or not sanity_checking)
+        if early:
+            self._agreement.compute_remaining()
         updated = {member for metric in self._updated for member in metric._compute_group.members()}
         self._shared.end_loader(number, evaluation.cursors[-1].origin, entries, updated)
         return logged

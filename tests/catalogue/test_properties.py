@@ -19,7 +19,7 @@ every_row = pytest.mark.parametrize("row", TABLE, ids=str)
 PUBLIC = [
     item
     for item in (getattr(em, name) for name in em.__all__)
-    if isinstance(item, type) and issubclass(item, torch.nn.Module) and item is not em.ExactMetric
+    if isinstance(item, type) and issubclass(item, torch.nn.Module) and item not in (em.ExactMetric, em.Statistic)
 ]
 
 

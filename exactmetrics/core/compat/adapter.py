@@ -36,6 +36,7 @@ _TRANSIENT = (
     "_waiting_rows",
     "_compute_group",
     "_last_derived",
+    "_analyses",
     "_tracked_path",
 )
 
@@ -67,6 +68,7 @@ class TorchMetricsAdapter(Metric):
     _waiting_rows: Any  # see `rows.managed`
     _compute_group: ComputeGroup
     _last_derived: Derived | None = None
+    _analyses: tuple[State, dict[str, Any]] | None = None  # the results for one state that `Statistic`s share
     _handle_name: str | None = None
     _computed_at = -1  # the update count at the last compute, while no other change has come since
 
@@ -104,6 +106,7 @@ class TorchMetricsAdapter(Metric):
     def _forget(self) -> None:
         with self._exact_lock:
             self._set(_state=_EMPTY, _last_derived=None, _update_count=0, _computed_at=-1, _forward_cache=None)
+            self._set(_analyses=None)
 
     def _share_state_of(self, other: "TorchMetricsAdapter", state: State) -> None:
         if self._state is not state:
