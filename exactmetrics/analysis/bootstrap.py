@@ -67,7 +67,9 @@ def _reused(
 ) -> Iterator[Iterator[Result]]:
     """Collective. This rank's share of the results, a few replicates at a time."""
     job, metric = population.job, population.metric
-    base, unit_keys = Data(job, units), population.per_unit(keys) if units.terms else keys[:0]
+    unit_keys = population.per_unit(keys) if units.terms else keys[:0]
+    base = Data(job, units)
+    base._clusters = None if population.clusters is None else unit_keys
     matrices = _matrices(population, units, keys, unit_keys)
     each = sum(matrix.bytes_per_replicate for matrix in matrices) + len(unit_keys)
     step = min(draws.BLOCK, 1 << max(0, (run.memory // 2 // max(each, 1)).bit_length() - 1))
@@ -158,8 +160,8 @@ def _replays(job: Job, streams: list[StreamState], keys: np.ndarray, layout: Lay
         yield _numbered(number, layout.row(value if said <= usual else None))
 
 
-def percentile_bounds(values: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each column, the bounds and the standard deviation of its values that are not NaN."""
+def percentiles(values: np.ndarray, level: float) -> tuple[np.ndarray, ...]:
+    """For each column, the lower bound, median, upper bound and standard deviation of its values that are not NaN."""
     ordered, counts = np.sort(values, 0), np.count_nonzero(~np.isnan(values), 0)  # NaN sorts last
 
     def quantile(share: float) -> np.ndarray:
@@ -168,8 +170,9 @@ def percentile_bounds(values: np.ndarray, level: float) -> tuple[np.ndarray, np.
         return np.where(below == above, below, below + (above - below) * (position % 1))
 
     with np.errstate(all="ignore"):
-        deviations = ordered - quantile(0.5)  # so that equal values give exactly 0
+        median = quantile(0.5)
+        deviations = ordered - median  # so that equal values give exactly 0
         deviations -= np.nansum(deviations, 0) / counts
         stderr = np.sqrt(np.nansum(deviations**2, 0) / (counts - 1))
         defined = (counts > 1) & ~np.isinf(ordered).any(0)
-        return quantile((1 - level) / 2), quantile((1 + level) / 2), np.where(defined, stderr, np.nan)
+        return quantile((1 - level) / 2), median, quantile((1 + level) / 2), np.where(defined, stderr, np.nan)

@@ -13,7 +13,7 @@ from ..core.state.totalling import stored_term
 from ..distributed import ALONE, Peers
 from ..errors import InputError
 from . import labels
-from .options import Run
+from .options import BOOTSTRAPS, Run
 from .population import DerivedUnits, Population, trusts
 from .unit_values import has_one_element_each, known_values, own_values
 from .values import Layout
@@ -30,6 +30,7 @@ class Bounds(NamedTuple):
     high: float
     stderr: float
     p_value: float = math.nan
+    trials: int = 0  # Wilson: how many samples the proportion is of
 
 
 class Outcomes(NamedTuple):
@@ -42,7 +43,7 @@ class Outcomes(NamedTuple):
 
 def outcomes_of(population: Population, layout: Layout, run: Run) -> Outcomes | None:
     """Collective. None if the bootstrap is to be used."""
-    if run.method == "bootstrap":
+    if run.method in BOOTSTRAPS:
         return None
     metric = population.metric
     method = metric._closed_form() if trusts(metric, "_closed_form") else None
@@ -86,17 +87,36 @@ def _outcomes(population: Population, method: str, layout: Layout) -> Outcomes |
 
 def single(outcomes: Outcomes, value: float, level: float) -> Bounds:
     """Collective."""
-    records, z = outcomes.records, _z(level)
+    records = outcomes.records
     if outcomes.method == "delong":
-        stderr = _delong_stderr(records["value"], records["positive"])
-        return Bounds(np.clip(value - z * stderr, 0, 1), np.clip(value + z * stderr, 0, 1), stderr)
+        return normal(value, _delong_stderr(records["value"], records["positive"]), level)
     hits, n = outcomes.peers.reduce(np.array([np.count_nonzero(records["value"]), len(records)])).tolist()
-    if not n:
+    return wilson(hits / n, n, level)._replace(trials=n) if n else Bounds(math.nan, math.nan, math.nan)
+
+
+def wilson(share: float, n: float, level: float) -> Bounds:
+    z, variance = _z(level), share * (1 - share) / n
+    centre, half = share + z * z / (2 * n), z * math.sqrt(variance + (z / (2 * n)) ** 2)
+    low, high = ((centre + sign * half) / (1 + z * z / n) for sign in (-1, 1))
+    return Bounds(low if share else 0.0, high if share < 1 else 1.0, math.sqrt(variance))
+
+
+def normal(value: float, stderr: float, level: float, lowest: float = 0.0) -> Bounds:
+    """For an area, or with `lowest` at -1 for a difference of two."""
+    low, high = np.clip([value - _z(level) * stderr, value + _z(level) * stderr], lowest, 1)
+    return Bounds(low, high, stderr)
+
+
+def mean_of(method: str, mean: float, parts: list[Bounds], level: float) -> Bounds:
+    """For the plain mean of independent values.
+
+    Proportions count as one of an equivalent size. Their own variances would be 0 in every slice without an error.
+    """
+    if not parts:
         return Bounds(math.nan, math.nan, math.nan)
-    centre, half = (hits + z * z / 2) / (n + z * z), z * math.sqrt(hits * (n - hits) / n + z * z / 4) / (n + z * z)
-    return Bounds(
-        centre - half if hits else 0.0, centre + half if hits < n else 1.0, math.sqrt(hits * (n - hits) / n**3)
-    )
+    if method == "wilson":
+        return wilson(mean, len(parts) ** 2 / math.fsum(1 / each.trials for each in parts), level)
+    return normal(mean, math.hypot(*(each.stderr for each in parts)) / len(parts), level)
 
 
 def have_same_units(first: Outcomes, second: Outcomes) -> bool:
@@ -115,8 +135,7 @@ def paired(baseline: Outcomes, candidate: Outcomes, difference: float, level: fl
     if baseline.method == "delong":
         stderr = _delong_stderr(gains, a["positive"])
         p_value = 1.0 if len(gains) and not gains.any() else _two_sided(difference, stderr)
-        low, high = np.clip([difference - z * stderr, difference + z * stderr], -1, 1)
-        return Bounds(low, high, stderr, p_value)
+        return normal(difference, stderr, level, lowest=-1)._replace(p_value=p_value)
     wins, losses, n = peers.reduce(np.array([(gains > 0).sum(), (gains < 0).sum(), len(gains)])).tolist()
     if not n:
         return Bounds(math.nan, math.nan, math.nan)

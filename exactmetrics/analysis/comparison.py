@@ -1,6 +1,7 @@
 """`compare`: whether one model is better than another, on the same samples."""
 
 import itertools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,11 +13,11 @@ from .._nested import leaves
 from ..core.compat.eager import without_compile_or_autocast
 from ..errors import InputError
 from . import closed_forms
-from .intervals import Spread, Summary, population_or_none, spread_of
 from .options import Method, Run
 from .pairing import check_paired, check_same_arguments
 from .results import Comparison, Comparisons
-from .subjects import Subject, evaluated, merged, subjects, without_affixes
+from .spread import Spread, Summary, spread_of
+from .subjects import Subject, evaluated, merged, population_or_none, subjects, without_affixes
 from .values import Field, Layout
 
 MOST_MODELS = 100
@@ -121,7 +122,7 @@ def _compared(models: dict[Any, Subject], pairs: Pairs, several: bool, run: Run)
         for (name, each), evaluation in zip(models.items(), evaluations, strict=True):
             populations[name] = population_or_none(each, evaluation, run)
             values[name] = each.metric._value_of(evaluation.data)
-        check_paired(populations, values)
+        check_paired(populations, values, run)
         run.expect(run.replicates * len(models))
         spreads = {name: spread_of(populations[name], values[name], run) for name in models}
         if not _share_a_formula(list(spreads.values()), populations, run):
@@ -130,8 +131,16 @@ def _compared(models: dict[Any, Subject], pairs: Pairs, several: bool, run: Run)
                 spreads[name] = spread_of(populations[name], values[name], run, closed_form=False)
         tests = {key: _tested(spreads[a], spreads[b], run) for key, (a, b) in pairs.items()}
         singles = {name: spread.summary(run) for name, spread in spreads.items()} if several else {}
-        for doubt in max((summary.doubts(run) for summary, _ in tests.values()), key=len):
+        summaries = [*(summary for summary, _ in tests.values()), *singles.values()]
+        for doubt in max((summary.doubts(run) for summary in summaries), key=len):
             run.warn(doubt)
+        needed = math.ceil(2 * len(pairs) / (1 - run.level))
+        if len(pairs) > 1 and summaries[0].bounds is None and run.replicates < needed:
+            run.warn(
+                f"with {run.replicates:,} replicates, Holm's correction for {len(pairs)} pairs leaves no p-value below "
+                f"{1 - run.level:.2g}, however large a difference is. Pass replicates={5 * needed}, or compare each "
+                "model with one baseline."
+            )
     adjusted = dict(zip(tests, holm(np.stack([p_values for _, p_values in tests.values()])), strict=True))
     estimates = {name: dict(leaves(each.estimates(models[name], values[name], run))) for name, each in singles.items()}
 
@@ -174,11 +183,11 @@ def _tested(baseline: Spread, candidate: Spread, run: Run) -> tuple[Summary, np.
     if baseline.outcomes is not None and candidate.outcomes is not None:
         difference = candidate.value[0] - baseline.value[0]
         bounds = closed_forms.paired(baseline.outcomes, candidate.outcomes, difference, run.level)
-        return baseline.summary_of(bounds), np.array([bounds.p_value])
+        return Summary.from_formula(bounds, baseline.outcomes.method, baseline.basis), np.array([bounds.p_value])
     assert baseline.replicates is not None and candidate.replicates is not None
     with np.errstate(invalid="ignore"):
         differences = candidate.replicates - baseline.replicates
-        summary = baseline._replace(value=candidate.value - baseline.value).summary_from(differences, run)
+        summary = Summary.from_replicates(differences, candidate.value - baseline.value, baseline.basis, run)
     # Twice the smaller tail. The observed data counts as one more replicate, so p is never 0.
     tail, count = np.minimum((differences <= 0).sum(0), (differences >= 0).sum(0)), (~np.isnan(differences)).sum(0)
     return summary, np.where(np.isnan(summary.low), np.nan, np.minimum(2 * (tail + 1) / (count + 1), 1))

@@ -27,8 +27,8 @@ def per_row(job: Job, read: Callable[[Chunk], np.ndarray], dtype: Any = np.int64
 def hashed(ids: Column) -> np.ndarray:
     """An int64 key for each id, which depends on that id alone. Stored intervals depend on it: see `draws`."""
     if isinstance(ids, list) and ids and not isinstance(ids[0], (int, Tensor)):
-        distinct, places = numbered(ids)
-        return hashed(digest(distinct))[places]
+        place = {each: number for number, each in enumerate(dict.fromkeys(ids))}
+        return hashed(digest(list(place)))[np.fromiter(map(place.__getitem__, ids), np.int64, len(ids))]
     ids = comparable([*map(int, ids)]) if isinstance(ids, list) and ids else torch.as_tensor(ids)
     return mix(host(ids)).view(np.int64)
 

@@ -4,7 +4,7 @@ import numbers
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -15,8 +15,9 @@ from ..core.options import one_of, whole_number
 from ..distributed import Peers
 from ..errors import InputError
 
-Method = Literal["auto", "bootstrap", "delong", "wilson"]
+Method = Literal["auto", "bootstrap", "basic", "delong", "wilson"]
 
+BOOTSTRAPS = ("bootstrap", "basic")
 MOST_REPLICATES = 1_000_000
 _LONG = 5.0  # seconds before the bar appears
 _ROUND = 1.0  # seconds of work between two meetings of the ranks
@@ -40,7 +41,7 @@ class Run:
         if isinstance(level, bool) or not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
             raise InputError(f"`level` must lie between 0 and 1, such as 0.95 for a 95% interval, got {level!r}.")
         self.level: float = float(level)
-        self.method: Method = one_of(method, ("auto", "bootstrap", "delong", "wilson"), "method")
+        self.method: Method = one_of(method, get_args(Method), "method")
         self.replicates: int = whole_number(replicates, "replicates")
         self.seed: int = whole_number(seed, "seed", 0)
         if self.replicates > MOST_REPLICATES or self.seed >= 2**64:
@@ -59,6 +60,10 @@ class Run:
         self.arguments: str = ", ".join([*map(repr, details), *(f"{name}={value}" for name, value in options.items())])
         self._warnings: dict[str, type[Warning]] = {}
         self._bar: Any = None
+
+    @property
+    def bootstrap_method(self) -> str:
+        return "basic" if self.method == "basic" else "bootstrap"
 
     @contextmanager
     def working(self, peers: Peers) -> Iterator[None]:

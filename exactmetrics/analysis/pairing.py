@@ -10,18 +10,18 @@ import numpy as np
 from ..core.identity.hashing import MODULUS, mix
 from ..core.state import columns
 from ..core.state.columns import DIGEST, Chunk
-from ..errors import InputError
+from ..errors import InexactWarning, InputError
 from ..kernels.arrays import host
 from . import labels
-from .population import DerivedUnits, Population
+from .options import Run
+from .population import DerivedUnits, Population, in_id_order
 from .subjects import Subject
 from .values import Layout
 
-_SAME_ORDER = "Without ids, rows are numbered as they arrive: feed both in one order, or use em.track or index=."
+_SAME_ORDER = "Without ids, rows are numbered as they arrive: feed both in one order, or pass index=."
 _ADVICE = {
-    "sample ids": "Evaluate both on the same samples, under the same ids.",
-    "targets": f"Evaluate both on the same data. {_SAME_ORDER}",
-    "units": "Evaluate both on the same queries or problems, under the same ids.",
+    "sample ids": "Evaluate both on the same samples, queries or problems, under the same ids.",
+    "targets": "Evaluate both on the same data.",
     "weights": "Pass the same sample_weight= to both.",
     "clusters": "Pass the same cluster= to both.",
 }
@@ -42,7 +42,7 @@ def check_same_arguments(models: dict[Any, Subject]) -> None:
                 )
 
 
-def check_paired(populations: dict[Any, Population | None], values: dict[Any, Any]) -> None:
+def check_paired(populations: dict[Any, Population | None], values: dict[Any, Any], run: Run) -> None:
     """Collective."""
     present = {name: each for name, each in populations.items() if each is not None}
     if not present:
@@ -56,14 +56,21 @@ def check_paired(populations: dict[Any, Population | None], values: dict[Any, An
     # Rows without ids on several ranks can still be paired by their clusters.
     by_id = not any(each.lacks_ids for each in present.values())
     (first, expected), *others = ((name, _checksums(each, digested, by_id)) for name, each in present.items())
+    if not expected["targets"] and any(each.lost_ids and each.clusters is None for each in present.values()):
+        run.warn(
+            "these tracked rows have neither ids nor targets, so they are paired in the order in which they came. That "
+            "is wrong if a loader shuffles. Update with whole batches, or pass owner= or index=.",
+            InexactWarning,
+        )
     for name, checksums in others:
         for what, checksum in checksums.items():
             if checksum != expected[what]:
                 sizes = present[first].size, present[name].size
                 counts = f" ({sizes[0]:,} and {sizes[1]:,} of them)" if sizes[0] != sizes[1] else ""
+                order = f" {_SAME_ORDER}" * (present[first].is_numbered or present[name].is_numbered)
                 raise InputError(
                     f"compare() pairs the samples of {first} and {name}, but their {what} differ{counts}. "
-                    + _ADVICE[what]
+                    f"{_ADVICE[what]}{order}"
                 )
         if not Layout(values[first]).fits(values[name]) and present[name].metric._why_no_interval() is None:
             raise InputError(
@@ -72,26 +79,26 @@ def check_paired(populations: dict[Any, Population | None], values: dict[Any, An
 
 
 def _checksums(population: Population, digested: bool, by_id: bool) -> dict[str, int | None]:
-    job, metric, rows = population.job, population.metric, population.rows
-    keys, subrows = rows.keys, labels.subrows(job)
-    if isinstance(population, DerivedUnits):
-        keys = np.concatenate([np.zeros(0, np.int64), *map(labels.hashed, labels.ids(job))])
-    if not by_id:
-        keys = np.zeros_like(keys)
+    """Collective. That of the targets is 0 if there are none."""
+    job, rows, peers = population.job, population.rows, population.peers
 
     def targets(chunk: Chunk) -> np.ndarray:
-        digests = chunk[DIGEST] if digested else metric._kept_target(chunk)
+        digests = chunk[DIGEST] if digested else population.metric._kept_target(chunk)
         return np.zeros(columns.length(chunk), np.int64) if digests is None else host(digests)
 
-    def checksum(keys: np.ndarray, values: Any, peers: Any) -> int:
-        return sum(peers.gather(int(mix(keys.view(np.uint64) + mix(np.asarray(values))).sum()))) % MODULUS
+    def checksum(keys: np.ndarray, values: np.ndarray) -> int:
+        keys = (keys * by_id).view(np.uint64)
+        return sum(peers.gather(int((mix(keys + mix(values)) - mix(keys + mix(0 * values))).sum()))) % MODULUS
 
     of_targets = labels.per_row(job, targets)
-    unit_keys = rows.keys if by_id else np.zeros_like(rows.keys)
+    if isinstance(population, DerivedUnits):  # the rows of a query may come in any order, and under any ids
+        row_keys = population.row_keys(np.concatenate([np.zeros(0, np.int64), *map(labels.hashed, labels.ids(job))]))
+        of_targets = in_id_order(job, of_targets)
+    else:
+        row_keys = rows.keys + labels.subrows(job)
     return {
-        "sample ids": checksum(keys, subrows, job.peers),
-        "targets": checksum(keys + subrows, of_targets, job.peers),
-        "units": checksum(unit_keys, [0], population.peers),
-        "weights": checksum(unit_keys, population.weights().view(np.int64), population.peers),
-        "clusters": None if population.clusters is None else checksum(unit_keys, population.clusters, population.peers),
+        "sample ids": checksum(rows.keys, rows.first.astype(np.int64)),
+        "targets": checksum(row_keys, of_targets),
+        "weights": checksum(rows.keys, population.weights().view(np.int64) * rows.first),
+        "clusters": None if population.clusters is None else checksum(rows.keys, population.clusters * rows.first),
     }

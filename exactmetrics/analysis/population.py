@@ -20,6 +20,7 @@ from ..core.state.columns import WEIGHT, Chunk, Column
 from ..core.state.reduction import reduced
 from ..core.state.streams import StreamState
 from ..core.state.totalling import Term, has_term
+from ..core.units import NUMBERED
 from ..distributed import ALONE, Peers
 from ..errors import InexactWarning, InputError
 from ..kernels.arrays import host
@@ -59,17 +60,18 @@ class Population:
     Attributes:
         job: the rows, each once.
         peers: the ranks that hold the other `rows`.
-        lacks_ids: whether rows without ids lie on several ranks, so that their numbers depend on the split.
+        is_numbered: whether the ids are only the numbers of the samples as they arrived.
     """
 
     job: Job
     rows: Rows
     peers: Peers
+    _whole_size: int  # that of the population which this is a subset of
 
     def __init__(self, metric: ExactMetric, evaluation: Evaluation) -> None:
         assert evaluation.data is not None
         self.metric, self._evaluation, self._whole = metric, evaluation, evaluation.data._job.with_weights()
-        self.lacks_ids = evaluation.arbitrary_order
+        self.is_numbered = not self._whole.has_ids
         self._shared: dict[str, Any] = {}  # with the subsets
 
     @_once
@@ -134,6 +136,25 @@ class Population:
             raise InputError(
                 f"{lacking:,} of the {self.size:,} samples of {self.metric._known_as()} came without {keyword}. "
                 f"Pass it in every update. {advice}"
+            )
+
+    @property
+    def lacks_ids(self) -> bool:
+        """Whether rows without ids lie on several ranks, so that their numbers depend on the split."""
+        return self.is_numbered and self._evaluation.arbitrary_order
+
+    @property
+    def lost_ids(self) -> bool:
+        """Whether the samples have ids in a tracked dataset, which their rows do not tell."""
+        return self.is_numbered and self._whole._ledger.mode == "tracked"
+
+    def check_independent(self, run: Run) -> None:
+        """Warns of rows that are known to be parts of samples, such as flattened pixels, but not of which."""
+        rows, samples = self._whole_size, self._evaluation.tracked_samples
+        if self.lost_ids and rows > samples and self.clusters is None:
+            run.warn(
+                f"the tracked batches held {samples:,} samples, but {rows:,} rows came, and each counts as "
+                "independent. That makes intervals too narrow. Pass owner=, or cluster= with each row's sample."
             )
 
     def require_ids(self, run: Run, or_else: str = "") -> None:
@@ -212,7 +233,7 @@ class Samples(Population):
         self.rows = Rows(keys, labels.subrows(self.job) == 0, np.arange(len(keys)))
         if job.weighted:
             vars(self).update(vars(self.subset(np.flatnonzero(self.weights()))))
-        vars(self)["data"] = data
+        vars(self)["data"], self._whole_size = data, self.size
 
     @_once
     def data(self) -> Data:
@@ -243,7 +264,7 @@ class Samples(Population):
         return values[self.rows.origins]
 
     def per_unit(self, values: np.ndarray) -> np.ndarray:
-        return _in_id_order(self.job, values)
+        return in_id_order(self.job, values)
 
     def ids(self) -> Column:
         whole = columns.join([columns.moved(each, "cpu") for each in self._ids] or [torch.zeros(0, dtype=torch.int64)])
@@ -261,7 +282,8 @@ class DerivedUnits(Population):
         self.rows = Rows(labels.hashed(self._ids), np.ones(count, bool), np.arange(count))
         if WEIGHT in units.terms:
             self.rows = self.rows.take(np.flatnonzero(host(units.terms[WEIGHT])))
-        vars(self)["data"] = evaluation.data
+        vars(self)["data"], self._whole_size = evaluation.data, self.size
+        self.is_numbered = units.facts.get(NUMBERED, units.ids is None and self.is_numbered)
 
     @_once
     def units(self) -> Units:
@@ -302,8 +324,16 @@ class DerivedUnits(Population):
         part._all_units = self._all_units._replace(terms=columns.without_weights(dict(self._all_units.terms)))
         return part
 
+    def row_keys(self, own_keys: np.ndarray) -> np.ndarray:
+        """For all rows of the job, in id order, the key of their unit; or else their own, from this rank's."""
+        keys = in_id_order(self._whole, own_keys)
+        if self._all_units.members is not None:
+            rows, units = map(np.asarray, self._all_units.members)
+            keys[rows] = labels.hashed(self._ids)[units]
+        return keys
+
     def per_row(self, values: np.ndarray, keyword: str) -> np.ndarray:
-        return of_units(_in_id_order(self._whole, values), self._all_units, self._whole, keyword)[self.rows.origins]
+        return of_units(in_id_order(self._whole, values), self._all_units, self._whole, keyword)[self.rows.origins]
 
     def per_unit(self, values: np.ndarray) -> np.ndarray:
         return values
@@ -348,6 +378,7 @@ def _is_kept(stream: StreamState, job: Job) -> bool:
     return sum(map(columns.length, chunks)) == stream.rows
 
 
-def _in_id_order(job: Job, values: np.ndarray) -> np.ndarray:
+def in_id_order(job: Job, values: np.ndarray) -> np.ndarray:
+    """Collective. From a value for each row that this rank owns, one for each row of `job.ordered`."""
     own: Chunk = {"values": torch.from_numpy(values)} if len(values) else {}
     return host(job._in_id_order(own, ["values"])["values"])

@@ -64,7 +64,7 @@ class Estimate(_Interval):
         low: the lower bound.
         high: the upper bound.
         stderr: the standard error.
-        method: `"bootstrap"`, `"delong"` or `"wilson"`.
+        method: `"bootstrap"`, `"basic"`, `"delong"` or `"wilson"`.
         samples: how many samples, queries or problems counted.
         clusters: how many clusters those lie in; None without `cluster=`.
         level: as it was asked for.
@@ -281,6 +281,8 @@ class Slices(dict[Any, Any]):
             for line, samples in self._lines()
         ]
         notes = [f"worst: {label(self.worst_key)}"] if self._has_worst() else []
+        if undefined := [label(key) for key, score in (self._scores or {}).items() if math.isnan(score)]:
+            notes.append(f"undefined, so left out: {', '.join(undefined[:10])}{' and more' * (len(undefined) > 10)}")
         notes += [estimate.method] if estimate else []
         return tables.table(header, rows) + (f"\n({'; '.join(notes)})" if notes else "")
 

@@ -10,17 +10,21 @@ from ..core.compat.eager import without_compile_or_autocast
 from ..core.metric import CURVE
 from ..core.state import columns
 from ..core.state.columns import CLUSTER, SLICE, STREAM, Column
-from ..errors import InputError
+from ..errors import InexactWarning, InputError
 from . import labels
-from .intervals import population_or_none
 from .options import Run
 from .population import DerivedUnits, Population
-from .subjects import Subject, evaluated, merged, subjects
+from .subjects import Subject, evaluated, merged, population_or_none, subjects
 from .unit_values import known_values, own_values
 from .values import Layout
 
 Table = dict[str, Any]
 
+_STREAM_COLUMNS: dict[Any, tuple[str, ...]] = {
+    "anonymous": (),
+    "indexed": ("part",),
+    "tracked": ("pass", "part", "view"),
+}
 _MOST_NUMBERS = 2**28  # in the table's values
 
 
@@ -28,9 +32,10 @@ _MOST_NUMBERS = 2**28  # in the table's values
 def per_sample(metric: Any, *, progress: bool = True) -> Table:
     """The metric's value on each sample alone, in id order, as a dict of columns for `pandas.DataFrame`. Collective.
 
-    The columns are `"index"`, `"value"`, one for each name in `slices=`, and `"cluster"`, `"sample_weight"` and
-    `"part"` where those were given. A collection, or a metric that returns a dict, has a column for each of its keys in
-    place of `"value"`. A value that is undefined is NaN, and samples of weight 0 are left out.
+    The columns are `"index"`, `"value"`, one for each name in `slices=`, and `"cluster"` and `"sample_weight"` where
+    those were given. `"pass"`, `"part"` and `"view"` tell apart rows with one id. A collection, or a metric that
+    returns a dict, has a column for each of its keys in place of `"value"`. A value that is undefined is NaN, and
+    samples of weight 0 are left out.
 
     Retrieval has a row for each query. In a binary AUROC, a sample's value is the share of the other class that it is
     rightly ordered against; in a binary average precision, a positive's is the precision at its score.
@@ -76,6 +81,12 @@ def _table(subject: Subject, run: Run) -> tuple[Table, Any]:
             nobody = {"index": torch.zeros(0, dtype=torch.int64, device="cpu")}
             return nobody, _columns(subject.present(value), np.zeros((0, Layout(value).size)))
         population.require_ids(run)
+        if population.lost_ids:
+            run.warn(
+                'the tracked rows did not line up with their batches, so "index" only numbers them as they came. For '
+                "the samples' own ids, pass owner= or index=.",
+                InexactWarning,
+            )
         if subject.metric.lists_samples():
             raise InputError(f"{subject.metric._known_as()} has a value for each sample already: call compute().")
         first = population.per_unit(population.rows.first)
@@ -92,10 +103,10 @@ def _about(population: Population) -> Table:
     else:
         own = {"index": population.ids(), "stream": job.local(STREAM)[STREAM]} if job.chunks() else {}
         table = job._in_id_order(own, ["index", "stream"])
-        keys, streams = list(job._ledger.streams), table.pop("stream")
-        parts = [key[len(key) // 2] if key else None for key in keys]  # the part is in the middle of a stream's key
-        if len(set(parts)) > 1:
-            table["part"] = columns.take(parts, columns.codes(streams))
+        keys, streams = list(job._ledger.streams), columns.codes(table.pop("stream"))
+        for place, name in enumerate(_STREAM_COLUMNS[job._ledger.mode]):
+            if len(set(values := [key[place] for key in keys])) > 1 and job.has_ids:
+                table[name] = columns.take(values, streams)
     if isinstance(table["index"], list):
         table["index"] = [each.item() if isinstance(each, Tensor) else each for each in table["index"]]
     named = [(name, SLICE + name, f"slices[{name!r}]") for name in population.slice_names()]

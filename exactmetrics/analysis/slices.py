@@ -10,11 +10,12 @@ from ..core.options import one_of, suggestion
 from ..core.state.columns import SLICE
 from ..errors import InputError
 from . import labels
-from .intervals import Spread, Summary, counted, population_or_none, spread_of
+from .closed_forms import mean_of
 from .options import Method, Run
 from .population import Population
 from .results import Slices
-from .subjects import Subject, evaluated, for_each, subjects
+from .spread import Basis, Spread, Summary, counted, spread_of
+from .subjects import Subject, evaluated, for_each, population_or_none, subjects
 from .values import UNDEFINED_ERRORS, Layout
 
 MOST_SLICES = 100_000
@@ -150,7 +151,7 @@ def _sliced(
         doubts.add(key, data._warnings, found[key].summary, run)
         run.advance(1)
     doubts.report(run)
-    return found, macro.over(population, run)
+    return found, macro.over(population, run, interval)
 
 
 class _Doubts:
@@ -179,8 +180,8 @@ class _Macro:
 
     def __init__(self, size: int) -> None:
         self._sum, self._count, self._fits = np.zeros(size), np.zeros(size, int), True
-        self._replicates: Any = None
-        self._squares, self._methods = np.zeros((3, size)), set[str]()
+        self._replicates: np.ndarray | None = None  # the sum of the slices'
+        self._summaries: list[Summary] = []
         self.row: np.ndarray | None = None
         self.summary: Summary | None = None
 
@@ -193,30 +194,28 @@ class _Macro:
             self._sum, self._count = self._sum + np.where(defined, row, 0), self._count + defined
             if spread is None or summary is None:
                 return
-            self._methods.add(summary.method)
-            if spread.replicates is None:
-                self._squares += np.where(defined, [row - summary.low, summary.high - row, summary.stderr], 0) ** 2
-            else:
-                # Where a small slice was not drawn, its own value stands in, or most replicates would be lost.
-                drawn = np.where(defined, np.where(np.isnan(spread.replicates), row, spread.replicates), 0)
+            self._summaries += [summary] * bool(defined.any())
+            if spread.replicates is not None:
+                # Where a small slice was not drawn, its own value stands in, or most replicates would be lost. A slice
+                # without an interval leaves the mean without one.
+                drawn = np.where(np.isnan(spread.replicates), row, spread.replicates)
+                drawn = np.where(defined, np.where(np.isnan(summary.low), np.nan, drawn), 0)
                 self._replicates = drawn if self._replicates is None else self._replicates + drawn
 
-    def over(self, population: Population, run: Run) -> "_Macro":
+    def over(self, population: Population, run: Run, interval: bool) -> "_Macro":
         """Collective. Finishes the sums."""
         if not self._fits:
             return self
         with np.errstate(all="ignore"):
             self.row = row = self._sum / self._count
-            if self._methods:
-                spread = Spread(row, None, None, counted(population), population.cluster_count, True)
-                if self._replicates is not None:
-                    self.summary = spread.summary_from(self._replicates / self._count, run)
-                else:  # the slices are independent, so the squares of their half-widths add up
-                    below, above, stderr = np.sqrt(self._squares) / self._count
-                    undefined, method = np.zeros(len(row), int), min(self._methods)
-                    self.summary = Summary(
-                        row - below, row + above, stderr, undefined, method, spread.samples, None, True
-                    )
+            if interval and self._replicates is not None:
+                self.summary = Summary.from_replicates(self._replicates / self._count, row, Basis.of(population), run)
+            elif interval:
+                method = self._summaries[0].method if self._summaries else run.method
+                parts = [summary.bounds for summary in self._summaries if summary.bounds is not None]
+                self.summary = Summary.from_formula(
+                    mean_of(method, row[0], parts, run.level), method, Basis.of(population)
+                )
         return self
 
 

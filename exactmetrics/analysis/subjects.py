@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from torch.nn import ModuleDict
+from torch.nn import Module, ModuleDict
 from torchmetrics import Metric, MetricCollection
 
 from ..core import ExactMetric
@@ -12,7 +12,9 @@ from ..core.compat.stock_wrappers import collection_members, unwrapped
 from ..core.evaluation import Evaluation, evaluate
 from ..core.identity.marks import Mark
 from ..errors import InputError, warn
+from ..wrappers import Exact
 from .options import Run
+from .population import Population, population_of
 
 
 class Subject(NamedTuple):
@@ -44,10 +46,22 @@ def subjects(holder: Any, caller: str) -> Subject | dict[str, Subject]:
 def _subject(holder: Any, caller: str) -> Subject:
     metric, present = unwrapped(holder)
     if not isinstance(metric, ExactMetric):
-        fix = "Use the class from exactmetrics, or wrap this one in em.Exact." if isinstance(metric, Metric) else ""
+        fix = "Pass the metric itself, not its value; restore a snapshot into a metric first."
+        if isinstance(metric, Module):
+            holds_one = any(isinstance(each, ExactMetric) for each in metric.modules())
+            fix = (
+                "Pass one that it holds."
+                if holds_one
+                else "Use the class from exactmetrics, or wrap this one in em.Exact."
+            )
         raise InputError(
-            f"{caller}() takes an exact metric or a collection of them, got a {type(metric).__name__}. "
-            + (fix or "Pass the metric itself, not its value; restore a snapshot into a metric first.")
+            f"{caller}() takes an exact metric or a collection of them, got a {type(metric).__name__}. {fix}"
+        )
+    inner = [name for name, each in metric.named_modules() if name and isinstance(each, Metric)]
+    if inner and type(metric).compute is not ExactMetric.compute and not isinstance(metric, Exact):
+        raise InputError(
+            f"{type(metric).__name__} has its own compute() and holds the metrics {inner}, which {caller}() cannot "
+            "slice or resample along with it. Contribute all terms from one metric, and combine them in finish()."
         )
     return Subject(metric, str(metric.name or getattr(metric, "measure", type(metric).__name__)), present)
 
@@ -98,3 +112,8 @@ def evaluated(run: Run, *subjects: Subject) -> Iterator[list[Evaluation]]:
         metric._conclude(state, evaluation)
     for message, category in run.take_warnings():
         warn(f"{metrics[0]._known_as()}: {message}", category)
+
+
+def population_or_none(subject: Subject, evaluation: Evaluation, run: Run) -> Population | None:
+    """Collective. None if no sample has arrived."""
+    return None if evaluation.data is None else population_of(subject.metric, evaluation, run.caller)

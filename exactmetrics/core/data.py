@@ -44,6 +44,7 @@ class Data(Totals):
         self._warnings: dict[str, type[Warning]] = {}
         self._strict = False  # whether an undefined value is NaN, whatever the metric's rule
         self._counts: Callable[[], np.ndarray] | None = None  # in a replicate, how often each unit was drawn
+        self._clusters: np.ndarray | None = None  # in a replicate, each unit's cluster, if `cluster=` was given
         self._has_all_rows = True
 
     def __contains__(self, name: str) -> bool:
@@ -86,6 +87,18 @@ class Data(Totals):
     def undefined(self, value: float) -> float:
         """`value`, for a metric whose rule gives an undefined case a number, such as 0; but NaN in a replicate."""
         return math.nan if self._strict else value
+
+    def _copies_of_groups(self, name: str) -> dict[int, int] | None:
+        """In a replicate that draws whole groups, how often each was drawn. The named column has each unit's group.
+
+        A mean of the groups' means needs this: within one group, repeating all units changes nothing.
+        """
+        if self._counts is None or self._clusters is None:
+            return None
+        groups, firsts, places = np.unique(self._units.terms[name], return_index=True, return_inverse=True)
+        if (self._clusters != self._clusters[firsts][places]).any():
+            return None
+        return dict(zip(groups.tolist(), self._counts()[firsts].tolist(), strict=True))
 
     def _strictly(self) -> "Data":
         """The same data, on which an undefined value is NaN and warnings go nowhere."""

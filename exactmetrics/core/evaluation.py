@@ -49,6 +49,7 @@ class Evaluation(NamedTuple):
     doubts: list[str]  # reasons why the value may not be that of one process
     marks: frozenset[str] = frozenset()
     arbitrary_order: bool = False  # whether several ranks hold rows that no id puts in order
+    tracked_samples: int = 0  # how many samples the tracked batches held
 
 
 def evaluate(metric: Any, state: State, peers: Peers) -> Evaluation:
@@ -82,7 +83,8 @@ def evaluate(metric: Any, state: State, peers: Peers) -> Evaluation:
         for each in served:
             each._note_derived(Derived(state, setting, ledger, units))
     coverage = coverage._replace(skipped=units.skipped)
-    return Evaluation(Data(job, units), coverage, outcome.warnings + doubts, outcome.marks, arbitrary_order)
+    about = outcome.marks, arbitrary_order, outcome.summary.covered
+    return Evaluation(Data(job, units), coverage, outcome.warnings + doubts, *about)
 
 
 def request(metric: Any, peers: Peers, *claims: Any) -> Request:

@@ -47,6 +47,7 @@ _STOCK_OPTIONS = (
 # Why a metric has no interval.
 CURVE = "it is a curve. Ask for an area or an operating point, such as AUROC or RecallAtFixedPrecision"
 EXTREME = "it is a maximum or a minimum, and no resample can exceed the extreme of the samples at hand"
+_NEAR_MISSES = {"sample_weights": "sample_weight", "slice": "slices", "clusters": "cluster"}
 _ACCUMULATING = ("update", "contribute", "accumulate")
 
 
@@ -240,6 +241,18 @@ class ExactMetric(TorchMetricsAdapter):
         """Whether an update with these row keywords, none of which is None, keeps what each sample adds."""
         return self._keep_samples or "index" in rows or "slices" in rows or "cluster" in rows
 
+    def _filter_kwargs(self, **kwargs: Any) -> dict[str, Any]:
+        """A `MetricCollection` passes on only the keywords that `update` names, and says nothing of the others."""
+        taken = super()._filter_kwargs(**kwargs)
+        for wrong, right in _NEAR_MISSES.items() if len(taken) < len(kwargs) else ():
+            if wrong in kwargs and wrong not in taken and right not in kwargs:
+                warn(
+                    f"{type(self).__name__}.update has no argument `{wrong}`, so it is dropped. "
+                    f"Did you mean `{right}`?",
+                    UserWarning,
+                )
+        return taken
+
     def _batch_of_one(self, preds: Any, target: Any) -> tuple[Tensor, Tensor] | None:
         """Inputs that are not a batch, with a first axis added if the metric can read them as a single sample."""
         return None
@@ -283,6 +296,7 @@ class ExactMetric(TorchMetricsAdapter):
             keeps = self._keeps_samples(said)
             batch = Batch(contributions, preds, target, self.ignore_index, said, facts or {}, given, keeps)
             if said and not said.keys().isdisjoint(ANNOTATIONS):
+                self._unclaimed.difference_update(said)
                 batch.annotate(said, self._tracked_samples() if "owner" in said and "index" not in said else None)
             state = appended(self._state, batch, self._cursor, self.compute_on_cpu, self.lists_samples(), id(self))
             if self._captured is not None:

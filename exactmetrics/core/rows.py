@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from ..distributed.meshes import any_dtensor, tracked_rows
-from ..errors import InputError
+from ..errors import InputError, warn
 from .compat.eager import without_compile_or_autocast
 from .inputs import RaggedInput, as_ids, as_owner, has_rows
 from .options import no_argument
@@ -63,7 +63,8 @@ def given_row_keywords(waiting: Mapping[str, Any] | None, passed: Mapping[str, A
 def managed(update: Callable[..., None]) -> Callable[..., None]:
     """Wraps a class's `update`: one thread at a time, all of a batch or none of it, and with every row keyword.
 
-    A row keyword that `update` cannot take waits in the metric until `accumulate` picks it up.
+    A row keyword that `update` cannot take waits in the metric until `accumulate` picks it up. One that goes into
+    an `update`'s **kwargs is *unclaimed* until it reaches `accumulate`, or an `update` that has its own use for it.
     """
     own = inspect.signature(update)
     signature = with_row_keywords(own)
@@ -73,6 +74,7 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
     known = None if takes_any else frozenset(signature.parameters)
     # These may also be passed by position, so a waiting value must not be added to the call.
     positional = [name for name, each in own.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
+    claims = _own_uses(update, own)
 
     def call(metric: Any, /, *args: Any, **keywords: Any) -> None:
         attributes = metric.__dict__
@@ -89,6 +91,10 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
                 for name, value in outer.items() if outer else ():
                     if keywords.get(name) is None and name not in positional:
                         keywords[name] = value
+                if takes_any and outer is None:
+                    attributes["_unclaimed"] = {name for name in ANNOTATIONS if keywords.get(name) is not None}
+                if claims:
+                    attributes["_unclaimed"] -= claims
                 if withheld:
                     waiting = {name: keywords.pop(name) for name in withheld if name in keywords}
             if metric._cursor is not None and outer is None and any_dtensor(*args, *keywords.values()):
@@ -102,6 +108,8 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
                         raise
                     attributes["_state"] = before
                     _update_by_entry(metric, call, args, {**keywords, **waiting}, ragged.entries)
+                if takes_any and keywords and outer is None and attributes["_state"] is not before:
+                    _warn_of_unclaimed(metric)
             except BaseException:
                 attributes["_state"] = before
                 raise
@@ -117,6 +125,23 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
 
 
 _NONE: Mapping[str, Any] = {}
+
+
+def _own_uses(update: Callable[..., None], signature: inspect.Signature) -> set[str]:
+    """Which of `ANNOTATIONS` an `update` names, as a parameter or as a key. `Collect` and `Exact` see to all three."""
+    function = inspect.unwrap(update)
+    if function.__module__.startswith("exactmetrics.wrappers"):
+        return set(ANNOTATIONS)
+    constants = getattr(getattr(function, "__code__", None), "co_consts", ())
+    return {name for name in ANNOTATIONS if name in signature.parameters or name in constants}
+
+
+def _warn_of_unclaimed(metric: Any) -> None:
+    for name in sorted(metric._unclaimed):
+        warn(
+            f"{type(metric).__name__}.update took `{name}` into its **kwargs, and did not pass it on, so it has no "
+            "effect. Pass **kwargs to accumulate() or super().update(), or leave them out of the signature."
+        )
 
 
 def _tracked_dtensors(metric: Any, args: tuple[Any, ...], keywords: dict[str, Any], waiting: Mapping[str, Any]) -> Any:

@@ -18,6 +18,8 @@ from .state.columns import ID, KEYS, POSITION, STREAM, SUBROW, WEIGHT, Chunk, Co
 from .state.streams import StreamState
 from .totals import Totals, total_weight
 
+NUMBERED = "ids are row numbers"  # a fact of units that had no ids to take
+
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 

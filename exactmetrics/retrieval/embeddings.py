@@ -17,7 +17,7 @@ from ..core.inputs import as_sample_ids, same_rows
 from ..core.memory import as_bytes
 from ..core.options import one_of, positive_number
 from ..core.state.columns import ROLE, Chunk, Column
-from ..core.units import UnitValues
+from ..core.units import NUMBERED, UnitValues
 from ..errors import InexactWarning, InputError, warn
 from ..kernels.arrays import host
 from ..search import BACKENDS, DISTANCES, check_backend
@@ -243,6 +243,7 @@ class EmbeddingMetric(ExactMetric):
         skipped = int(np.isnan(next(iter(values.values()))).sum())
         labels = {} if relevance.labels is None else {LABEL: relevance.labels[0]}
         members = table.query_rows, range(len(table.queries))
+        facts[NUMBERED] = table.ids is None
         return Units({**values, **labels}, table.query_ids(), facts, skipped, members)
 
     def _scored(self, job: Job, values: np.ndarray, empty: np.ndarray, table: Table, worst: Any) -> np.ndarray:
@@ -287,6 +288,8 @@ class EmbeddingMetric(ExactMetric):
             groups = np.split(counted[order], np.flatnonzero(np.diff(labels[order])) + 1)
         summary = averages.median if median else averages.mean if self.average == "query" else averages.quick_mean
         means = [summary(values[group], None if weights is None else host(weights)[group]) for group in groups]
+        if self.average == "label" and (copies := data._copies_of_groups(LABEL)) is not None:
+            means = np.repeat(means, [copies[label] for label in np.unique(labels).tolist()]).tolist()
         return math.fsum(means) / len(means)
 
 

@@ -17,6 +17,7 @@ from ..core.inputs import as_ids, as_tensor, refuse, same_rows
 from ..core.options import whole_number
 from ..core.state import columns
 from ..core.state.columns import ID, SUBROW, WEIGHT, Column
+from ..core.units import NUMBERED
 from ..errors import InputError
 from ..kernels.arrays import host
 
@@ -119,7 +120,7 @@ class PassAtK(ExactMetric):
         for k in self._ks:
             values = torch.from_numpy(np.array([_estimate(n, c, k) for n, c in pairs.tolist()])[place.ravel()])
             terms[f"pass@{k}"] = Sum(values, where=~values.isnan())  # a batch may hold too few of a problem's rows
-        return Units(terms, names, members=(range(len(unit)), unit))
+        return Units(terms, names, {NUMBERED: not (named or job.has_ids)}, members=(range(len(unit)), unit))
 
     def derive_per_unit(self, job: Job) -> Units:
         return self.derive(job)

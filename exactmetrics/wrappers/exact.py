@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 from torchmetrics import MaxMetric, Metric, MetricCollection, MinMetric
+from torchmetrics.retrieval.base import RetrievalMetric
 
 from .._nested import leaves
 from ..core import Data, ExactMetric, Job, Units
@@ -130,6 +131,8 @@ class Exact(ExactMetric):
     def _why_no_interval(self) -> str | None:
         if any(isinstance(each, (MaxMetric, MinMetric)) for each in metrics_in(self.metric)):
             return EXTREME
+        if any(isinstance(each, RetrievalMetric) for each in metrics_in(self.metric)):
+            return "copies of a query's rows would merge into one query. Use the retrieval class of exactmetrics"
         return None
 
     def _kept_target(self, chunk: Chunk) -> Tensor | None:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import scipy.optimize
 import scipy.stats
+import torch
 import torchmetrics
 
 import exactmetrics as em
@@ -167,3 +168,22 @@ def test_collections_are_compared_member_by_member(prefixes):
     alone = {prefix + name: em.compare(old[name], new[name], replicates=10) for name in ("auroc", "f1")}
     assert found == {key: dataclasses.replace(each, name=key) for key, each in alone.items()}
     assert found[prefix + "f1"].p_value.shape == (5,)
+
+
+def test_too_few_replicates_for_holms_correction_warn():
+    models = {n: fed(em.MeanMetric(keep_samples=True), torch.arange(40) + n) for n in range(3)}
+    with pytest.warns(UserWarning, match=r"no p-value below 0.05.*replicates=600"):
+        em.compare(models, replicates=100)
+    assert all(each.p_value < 0.05 for each in em.compare(models, replicates=600).values())
+
+
+def test_tracked_rows_that_nothing_pairs_warn():
+    def evaluate():
+        metric = em.MeanMetric(keep_samples=True)
+        for batch in em.track(torch.utils.data.DataLoader(range(40), 8, shuffle=True), metric, trim=True):
+            for loss in batch:
+                metric.update(loss)
+        return metric
+
+    with pytest.warns(em.InexactWarning, match="neither ids nor targets"):
+        em.compare(evaluate(), evaluate(), replicates=5)

@@ -189,6 +189,36 @@ def test_an_average_of_areas_takes_no_zero_from_a_class_that_was_not_drawn():
     assert (found.low, found.undefined) == (1, 0)
 
 
+def test_a_shift_by_resampling_warns_and_the_basic_method_corrects_it():
+    target = torch.arange(1500) % 300
+    preds = torch.where(torch.arange(1500) % 7 < 5, target, torch.arange(1500) * 11 % 300)
+    metric = fed(em.MulticlassF1Score(300, keep_samples=True), preds, target)
+    with pytest.warns(UserWarning, match=r'resampling shifts the value .* method="basic"'):
+        shifted = em.interval(metric, replicates=200)
+    basic = em.interval(metric, method="basic", replicates=200)
+    assert_close(bounds(basic), (2 * shifted.value - shifted.high, 2 * shifted.value - shifted.low))
+    assert (basic.method, basic.replicates) == ("basic", 200)
+
+
+def test_flattened_samples_are_not_taken_for_independent_in_silence():
+    preds, target = (each.view(40, 10) for each in scored())
+
+    def evaluate(**keywords):
+        metric = em.BinaryAccuracy(keep_samples=True)
+        for rows in em.track(DataLoader(range(40), 8), metric):
+            given = {"owner": torch.arange(80) // 10, "cluster": rows.repeat_interleave(10)}
+            metric.update(preds[rows].ravel(), target[rows].ravel(), **{name: given[name] for name in keywords})
+        return metric
+
+    with pytest.warns(UserWarning, match="held 40 samples, but 400 rows came"):
+        em.interval(evaluate())
+    with pytest.warns(em.InexactWarning, match="only numbers them as they came"):
+        em.per_sample(evaluate())
+    expected = bounds(em.interval(fed(em.BinaryAccuracy(keep_samples=True), preds, target), replicates=30))
+    for keyword in "owner", "cluster":
+        assert bounds(em.interval(evaluate(**{keyword: True}), replicates=30)) == expected
+
+
 def test_few_clusters_warn_and_one_has_no_bounds():
     with pytest.warns(UserWarning, match="only 8 clusters"):
         em.interval(fed(em.BinaryAccuracy(), *scored(), cluster=torch.arange(400) % 8), replicates=20)
@@ -325,6 +355,10 @@ def test_what_is_no_exact_metric_or_too_large_is_refused():
         em.interval(fed(em.MulticlassConfusionMatrix(1000), [0], [0], index=[0]))
     with pytest.raises(em.InputError, match="shape of its value changes"):
         em.interval(fed(em.Exact(torchmetrics.ROC("binary")), *scored()))
+    with pytest.raises(em.InputError, match="merge into one query"):
+        em.interval(fed(em.Exact(torchmetrics.retrieval.RetrievalMRR()), *scored(), torch.arange(400) // 5))
+    with pytest.raises(em.InputError, match="Pass one that it holds"):
+        em.interval(torchmetrics.MetricTracker(em.BinaryAccuracy()))
     with pytest.raises(em.InputError, match="a maximum"):
         em.interval(fed(em.Exact(torchmetrics.MaxMetric()), torch.ones(3)))
 
@@ -366,6 +400,24 @@ def test_a_subclass_with_its_own_compute_is_resampled_through_it():
         for cls, m in [(Percent, "auto"), (em.BinaryAccuracy, "bootstrap")]
     )
     assert_close((found.value, *bounds(found)), (100 * plain.value, 100 * plain.low, 100 * plain.high))
+
+
+class WithChild(em.BinaryAccuracy):
+    def __init__(self):
+        super().__init__(keep_samples=True)
+        self.recall = em.BinaryRecall()
+
+    def update(self, preds, target):
+        super().update(preds, target)
+        self.recall.update(preds, target)
+
+    def compute(self):
+        return super().compute() * self.recall.compute()
+
+
+def test_a_compute_that_reads_another_metric_is_refused():
+    with pytest.raises(em.InputError, match=r"holds the metrics \['recall'\]"):
+        em.interval(fed(WithChild(), *scored()))
 
 
 class ByPatient(em.ExactMetric):

@@ -147,3 +147,34 @@ def test_too_few_generations_are_refused_and_can_be_added():
     assert fed(metric, False, "b").compute() == 1
     with pytest.raises(em.InputError, match="must be 0 or 1"):
         metric.update([0.7], ["c"])
+
+
+def test_problems_pair_by_their_ids_whatever_the_rows():
+    def evaluate(rank, ranks):
+        models = []
+        for generations in (2, 3):
+            rows = [(problem, row[n]) for problem, row in enumerate(PASSED) for n in range(generations)]
+            models.append(metric := em.PassAtK())
+            for problem, passed in em.track(DataLoader(rows[rank::ranks], 8), metric, presharded=True):
+                metric.update(passed, problem)
+        return em.compare(*models, replicates=20)
+
+    expected = em.compare(*(fed(em.PassAtK(), [row[:n] for row in PASSED]) for n in (2, 3)), replicates=20)
+    assert em.testing.simulate(2, lambda rank: evaluate(rank, 2)) == [expected] * 2
+
+
+def test_a_reranker_may_give_a_querys_rows_in_another_order():
+    preds, target, queries = torch.rand(120), torch.arange(120) % 4 == 0, torch.arange(120) // 4
+    order = torch.arange(120).flip(0)
+    models = (fed(em.RetrievalMRR(), preds[rows], target[rows], queries[rows]) for rows in (slice(None), order))
+    assert em.compare(*models, replicates=5).p_value == 1
+    with pytest.raises(em.InputError, match="targets differ"):
+        em.compare(*(fed(em.RetrievalMRR(), preds, each, queries) for each in (target, ~target)))
+
+
+def test_a_label_that_is_drawn_twice_counts_twice():
+    found = (
+        em.interval(fed(em.RecallAtK(1, average=average), EMBEDDINGS, LABELS, cluster=LABELS), replicates=50)
+        for average in ("query", "label")
+    )
+    assert_close(*((each.low, each.high) for each in found))  # the labels are of one size

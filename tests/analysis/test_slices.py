@@ -9,6 +9,7 @@ import matplotlib
 import numpy as np
 import pandas
 import pytest
+import scipy.stats
 import torch
 import torchmetrics
 from sklearn import metrics
@@ -97,6 +98,7 @@ def test_an_undefined_slice_warns_and_is_neither_averaged_nor_the_worst():
     with pytest.warns(UserWarning, match="in the slice 'b', the targets hold no positives.* holds for 'c'"):
         found = em.by_slice(metric)
     assert (found["b"], found.macro, found.worst_key) == (0, 1, "a")
+    assert str(found).endswith("(worst: a; undefined, so left out: b, c)")
     with pytest.warns(UserWarning, match="in the slice 'b', the value is NaN. R2Score needs"):
         assert em.by_slice(fed(em.R2Score(), [1, 2, 3], [1, 2, 3], slices={"site": list("aab")}))["b"].isnan()
 
@@ -124,6 +126,24 @@ def test_the_macro_mean_keeps_clusters_that_span_slices_together():
     )
     found = em.by_slice(metric, interval=True, replicates=100)
     assert_close(found.macro.stderr, found[0].stderr)
+
+
+def test_the_macro_mean_of_small_slices_is_not_overconfident():
+    right, task = torch.arange(200) > 1, {"task": torch.arange(200) // 5}
+    macro = em.by_slice(fed(em.BinaryAccuracy(), right, torch.ones(200), slices=task), interval=True).macro
+    assert_close((macro.low, macro.high), scipy.stats.binomtest(198, 200).proportion_ci(method="wilson"))
+    with pytest.warns(UserWarning):  # each slice is one cluster
+        found = em.by_slice(fed(em.MeanMetric(), right, slices=task, cluster=task["task"]), interval=True, replicates=9)
+    assert found.macro.low.isnan()
+
+
+def test_two_loaders_and_views_are_told_apart():
+    metric = em.MeanMetric(keep_samples=True)
+    for values in [1.0, 2.0], [3.0, 4.0, 5.0]:
+        for batch in em.track(torch.utils.data.DataLoader(values, 3), metric):
+            metric.update(batch)
+    table = em.per_sample(metric)
+    assert (table["index"].tolist(), table["pass"]) == ([0, 0, 1, 1, 2], [0, 1, 0, 1, 1])
 
 
 def test_a_collection_and_a_dict_give_slices_for_each_key():

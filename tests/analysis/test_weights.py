@@ -292,6 +292,30 @@ def test_arguments_of_these_names_keep_their_meaning():
     )
 
 
+class Forgetful(em.BinaryAccuracy):
+    def update(self, preds, target, **kwargs):
+        super().update(preds, target)
+
+
+class PassingOn(em.BinaryAccuracy):
+    def update(self, preds, target, **kwargs):
+        super().update(preds, target, **kwargs)
+
+
+class ReadingKwargs(em.SumMetric):
+    def update(self, value, **kwargs):
+        super().update(value * kwargs["sample_weight"])
+
+
+def test_weights_that_would_be_dropped_warn():
+    with pytest.warns(em.InexactWarning, match="took `sample_weight` into its"):
+        Forgetful().update([1, 0], [1, 1], sample_weight=[3, 1])
+    assert fed(PassingOn(), [1, 0], [1, 1], sample_weight=[3, 1]).compute() == 0.75
+    assert fed(ReadingKwargs(), torch.ones(2), sample_weight=3).compute() == 6
+    with pytest.warns(UserWarning, match="Did you mean `sample_weight`"):
+        torchmetrics.MetricCollection(em.BinaryAccuracy()).update([1, 0], [1, 1], sample_weights=[3, 1])
+
+
 def test_a_stock_metric_refuses_real_weights_at_once():
     metric = fed(em.Exact(torchmetrics.MeanMetric()), torch.tensor([1.0, 4.0]), sample_weight=[2, 1])
     with pytest.raises(em.InputError, match="only whole numbers"):

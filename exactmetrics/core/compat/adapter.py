@@ -34,6 +34,7 @@ _TRANSIENT = (
     "_handle_name",
     "_exact_lock",
     "_waiting_rows",
+    "_unclaimed",
     "_compute_group",
     "_last_derived",
     "_analyses",
@@ -66,6 +67,7 @@ class TorchMetricsAdapter(Metric):
     _captured: Any = None
     _exact_lock: threading.RLock  # held while the state changes
     _waiting_rows: Any  # see `rows.managed`
+    _unclaimed: set[str]  # likewise
     _compute_group: ComputeGroup
     _last_derived: Derived | None = None
     _analyses: tuple[State, dict[str, Any]] | None = None  # the results for one state that `Statistic`s share
@@ -97,7 +99,7 @@ class TorchMetricsAdapter(Metric):
     def _take_over_calls(self) -> None:
         """Removes the stock wrappers of `update` and `compute`: their cache, their sync and their reference cycle."""
         del self.__dict__["update"], self.__dict__["compute"]
-        self._set(_exact_lock=threading.RLock(), _waiting_rows=None)
+        self._set(_exact_lock=threading.RLock(), _waiting_rows=None, _unclaimed=set())
         ComputeGroup().add(self)
 
     def _remember_step(self, value: Any) -> None:

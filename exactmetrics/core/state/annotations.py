@@ -63,7 +63,8 @@ def as_weights(value: Any) -> Tensor:
     if weights.shape[1:].numel() != 1 and len(weights):
         raise InputError(
             f"`sample_weight` must hold one number for each sample, shape (N,), got shape {tuple(weights.shape)}. To "
-            "weigh tokens or pixels, flatten the inputs and the weights, so that each is a row."
+            "weigh tokens or pixels, flatten the inputs and the weights, so that each is a row; for intervals, also "
+            "pass each row's sample as cluster=."
         )
     weights = weights.cpu().reshape(-1).to(torch.float64, copy=True)
     if not 0 <= (array := weights.numpy()).min(initial=0) <= array.max(initial=0) <= LARGEST_WEIGHT:
