@@ -113,7 +113,7 @@ CASES = {
         labels,
         partial(scikit_learn, "f1_score", average="macro"),
         numpy_macro_f1,
-        0.0018,
+        0.0017,
     ),
 }
 METRICS = {"AUROC": (auroc, scores), "macro F1": (macro_f1, labels)}
