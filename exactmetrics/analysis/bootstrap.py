@@ -15,7 +15,7 @@ import torch
 from ..core import Count, Data, Job, Units
 from ..core.compat.stock_wrappers import stock_warnings_on_every_rank
 from ..core.evaluation import derived_units
-from ..core.metric import EXTREME
+from ..core.hints import EXTREME
 from ..core.repetition import repeats
 from ..core.state import columns
 from ..core.state.columns import WEIGHT
@@ -27,7 +27,8 @@ from ..errors import InputError
 from . import draws
 from .matrix import TotalsMatrix
 from .options import Run
-from .population import DerivedUnits, Population, job_of, selected
+from .population import DerivedUnits, Population
+from .subjobs import job_of, selected
 from .values import UNDEFINED_ERRORS, Layout
 
 _MOST_BYTES = 2**30  # of the replicates' values, unless `max_memory` allows more
@@ -37,8 +38,12 @@ Result = np.ndarray  # of shape (1, 1 + size): a replicate's number, then the ro
 
 def check_resamplable(population: Population, run: Run) -> None:
     metric = population.metric
-    has_extreme = any(spec.kind == "max" for spec in population.data._specs.values())
-    if (reason := EXTREME if has_extreme else metric._why_no_interval()) is not None:
+    reason = metric._why_no_interval()
+    if metric.lists_samples():
+        reason = "it has a value for each sample, not one for the dataset"
+    elif any(spec.kind == "max" for spec in population.data._specs.values()):
+        reason = EXTREME
+    if reason is not None:
         raise InputError(f"{run.caller}() can give no interval for {metric._known_as()}: {reason}.")
 
 

@@ -13,6 +13,7 @@ from .._nested import leaves
 from ..core.compat.eager import without_compile_or_autocast
 from ..errors import InputError
 from . import closed_forms
+from .bootstrap import check_resamplable
 from .options import Method, Run
 from .pairing import check_paired, check_same_arguments
 from .results import Comparison, Comparisons
@@ -121,6 +122,8 @@ def _compared(models: dict[Any, Subject], pairs: Pairs, several: bool, run: Run)
         populations, values = {}, {}
         for (name, each), evaluation in zip(models.items(), evaluations, strict=True):
             populations[name] = population_or_none(each, evaluation, run)
+            if (population := populations[name]) is not None:
+                check_resamplable(population, run)
             values[name] = each.metric._value_of(evaluation.data)
         check_paired(populations, values, run)
         run.expect(run.replicates * len(models))

@@ -11,6 +11,7 @@ from ..core.state.entries import entries
 from ..core.state.totalling import Spec, Term
 from ..distributed import Peers
 from ..errors import InputError
+from ..kernels import floats
 from ..kernels.arrays import host
 from . import draws
 
@@ -141,7 +142,10 @@ def _matrices(specs: Mapping[str, Spec], blocks: Iterable[Mapping[str, Term]], r
     for terms in blocks:
         for name, term in terms.items():
             for found in entries(term):
-                cells, amounts = host(found.cells), host(found.amounts)
+                entry = found.cells, found.amounts
+                if term.weights is not None and term.spec.kind != "count":
+                    entry = floats.carried_entries(*entry, term.spec.shape[-1])
+                cells, amounts = map(host, entry)
                 kept = amounts != 0
                 piece = start + found.rows.start, kept.sum(1), _narrowed(cells[kept]), _narrowed(amounts[kept])
                 pieces.setdefault((name, found.place), []).append(piece)

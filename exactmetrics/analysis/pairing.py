@@ -14,8 +14,9 @@ from ..errors import InexactWarning, InputError
 from ..kernels.arrays import host
 from . import labels
 from .options import Run
-from .population import DerivedUnits, Population, in_id_order
+from .population import DerivedUnits, Population
 from .subjects import Subject
+from .subjobs import in_id_order
 from .values import Layout
 
 _SAME_ORDER = "Without ids, rows are numbered as they arrive: feed both in one order, or pass index=."
@@ -72,7 +73,7 @@ def check_paired(populations: dict[Any, Population | None], values: dict[Any, An
                     f"compare() pairs the samples of {first} and {name}, but their {what} differ{counts}. "
                     f"{_ADVICE[what]}{order}"
                 )
-        if not Layout(values[first]).fits(values[name]) and present[name].metric._why_no_interval() is None:
+        if not Layout(values[first]).fits(values[name]):
             raise InputError(
                 f"The values of {first} and {name} have different shapes or keys, so they have no difference."
             )

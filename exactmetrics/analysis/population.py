@@ -13,19 +13,19 @@ import torch
 
 from ..core import Data, ExactMetric, Job, Units
 from ..core.evaluation import NO_SAMPLE_IDS, Evaluation, derived_units, overrides_unknown_to, reusable_units
+from ..core.hints import NUMBERED
 from ..core.identity.marks import Mark
 from ..core.members import of_units, unit_count
 from ..core.state import columns
-from ..core.state.columns import WEIGHT, Chunk, Column
-from ..core.state.reduction import reduced
+from ..core.state.columns import WEIGHT, Column
 from ..core.state.streams import StreamState
 from ..core.state.totalling import Term, has_term
-from ..core.units import NUMBERED
 from ..distributed import ALONE, Peers
 from ..errors import InexactWarning, InputError
 from ..kernels.arrays import host
 from . import labels
 from .options import Run
+from .subjobs import in_id_order, job_of, selected, with_ledger
 
 T = TypeVar("T")
 
@@ -227,7 +227,7 @@ class Samples(Population):
         decided = type(metric).derive_per_unit is not ExactMetric.derive_per_unit
         streams = [stream.holding(list(columns.pack(stream.chunks))) for stream in job._ledger.owned]
         ledger = job._ledger._replace(owned=streams, facts=data.facts if decided else job.facts)
-        self.job = self._whole = _like(job, ledger, job.peers, metric).with_weights()
+        self.job = self._whole = with_ledger(job, ledger, job.peers, metric).with_weights()
         self.peers, self._ids = job.peers, labels.ids(self.job)
         keys = np.concatenate([np.zeros(0, np.int64), *map(labels.hashed, self._ids)])
         self.rows = Rows(keys, labels.subrows(self.job) == 0, np.arange(len(keys)))
@@ -237,7 +237,7 @@ class Samples(Population):
 
     @_once
     def data(self) -> Data:
-        job = _like(self.job, self.job._ledger, self.job.peers, self.metric)
+        job = with_ledger(self.job, self.job._ledger, self.job.peers, self.metric)
         return Data(job, derived_units(self.metric, job))
 
     @_once
@@ -347,38 +347,6 @@ def trusts(metric: ExactMetric, hook: str) -> bool:
     return not overrides_unknown_to(type(metric), hook, ("contribute", "derive", "finish", "compute"))
 
 
-def selected(streams: list[StreamState], rows: np.ndarray) -> list[StreamState]:
-    """The streams with only the rows of these ascending numbers, which may repeat."""
-    result, start = [], 0
-    for stream in streams:
-        chunks: list[Chunk] = []
-        for chunk in stream.chunks:
-            first, last = rows.searchsorted([start, end := start + columns.length(chunk)])
-            if first < last:
-                chunks.append(columns.take_all(chunk, rows[first:last] - start))
-            start = end
-        result.append(stream.holding(chunks))
-    return result
-
-
-def job_of(model: Job, streams: list[StreamState], peers: Peers, weighted: bool = True) -> Job:
-    """Collective. A job like `model`, of the rows in these streams."""
-    streams = [each._replace(totals={}, rows=sum(map(columns.length, each.chunks))) for each in streams]
-    count = sum(stream.rows for stream in streams)
-    totals, (rows,) = reduced(streams, model._specs, weighted and model.weighted, [count], peers)
-    return _like(model, model._ledger._replace(owned=streams, totals=totals, rows=rows), peers, model.metrics[0])
-
-
-def _like(model: Job, ledger: Any, peers: Peers, metric: ExactMetric) -> Job:
-    return Job(ledger, peers, [metric], partial=model.partial, arbitrary_order=model.arbitrary_order)
-
-
 def _is_kept(stream: StreamState, job: Job) -> bool:
     chunks = [chunk for chunk in stream.chunks if all(has_term(name, chunk) for name in job._specs)]
     return sum(map(columns.length, chunks)) == stream.rows
-
-
-def in_id_order(job: Job, values: np.ndarray) -> np.ndarray:
-    """Collective. From a value for each row that this rank owns, one for each row of `job.ordered`."""
-    own: Chunk = {"values": torch.from_numpy(values)} if len(values) else {}
-    return host(job._in_id_order(own, ["values"])["values"])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..core.compat.eager import without_compile_or_autocast
-from ..core.metric import CURVE
+from ..core.hints import CURVE
 from ..core.state import columns
 from ..core.state.columns import CLUSTER, SLICE, STREAM, Column
 from ..errors import InexactWarning, InputError

@@ -14,7 +14,7 @@ from .subjects import Subject
 from .unit_values import known_values
 from .values import Field, Layout
 
-FEW_CLUSTERS = 20
+FEW_CLUSTERS = 20  # with this many, a 95% interval covers about 90%
 _MANY_UNDEFINED = 0.01  # of the replicates
 _LARGE_SHIFT = 0.5  # in standard errors. The value has that bias itself, so a 95% interval would cover 83%.
 

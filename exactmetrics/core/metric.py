@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
@@ -19,8 +18,8 @@ from .compat.plotting import plot_values
 from .compat.results import delivered
 from .data import Data
 from .evaluation import Derived, Evaluation, derived_units, evaluate, is_derive_hook, overrides_unknown_to, request
+from .hints import AnalysisHints
 from .identity.cursor import Cursor
-from .identity.hashing import digest
 from .identity.reconcile import Coverage, as_given, reconcile
 from .inputs import as_pair
 from .options import no_argument, one_of, positive_number, whole_number
@@ -29,11 +28,11 @@ from .state import config, storage
 from .state.annotations import ANNOTATIONS, blanked
 from .state.append import appended
 from .state.batch import Batch, Given
-from .state.columns import Chunk, Column
+from .state.columns import Column
 from .state.fast_append import continued
 from .state.state import State
 from .terms import Term
-from .units import Job, Units, UnitValues, kept_rows
+from .units import Job, Units, kept_rows
 
 _STOCK_OPTIONS = (
     "compute_on_cpu",
@@ -44,14 +43,11 @@ _STOCK_OPTIONS = (
     "process_group",
     "sync_on_compute",
 )
-# Why a metric has no interval.
-CURVE = "it is a curve. Ask for an area or an operating point, such as AUROC or RecallAtFixedPrecision"
-EXTREME = "it is a maximum or a minimum, and no resample can exceed the extreme of the samples at hand"
 _NEAR_MISSES = {"sample_weights": "sample_weight", "slice": "slices", "clusters": "cluster"}
 _ACCUMULATING = ("update", "contribute", "accumulate")
 
 
-class ExactMetric(TorchMetricsAdapter):
+class ExactMetric(TorchMetricsAdapter, AnalysisHints):
     """A `torchmetrics.Metric` whose result has the same bits however the evaluation was distributed.
 
     A subclass says what each sample contributes, in `contribute`, and turns the whole job's contributions into a value,
@@ -187,29 +183,6 @@ class ExactMetric(TorchMetricsAdapter):
     def derive_key(self) -> tuple[Any, ...] | None:
         """Metrics that share a state and have equal keys share one call of `derive`, which serves all `job.metrics`."""
         return None
-
-    # What built-in metrics tell `analysis`.
-
-    def _closed_form(self) -> str | None:
-        """The method that gives this metric's interval from `_unit_values`, if any: "wilson" or "delong"."""
-        return None
-
-    def _unit_values(self, data: Data) -> UnitValues | None:
-        """The value of each unit of `derive_per_unit`, if there is a better way to it than `finish` on each alone."""
-        return None
-
-    def _element_values(self, terms: Mapping[str, Term]) -> np.ndarray | None:
-        """As `_unit_values`, for a metric that has only totals, from terms with one element for each sample."""
-        return None
-
-    def _why_no_interval(self) -> str | None:
-        if self.lists_samples():
-            return "it has a value for each sample, not one for the dataset"
-        return None
-
-    def _kept_target(self, chunk: Chunk) -> Tensor | None:
-        """For `compare`, a digest of each row's target, if that is among the columns which the metric keeps."""
-        return digest(chunk["target"], self.ignore_index) if "target" in chunk else None
 
     # Accumulating.
 

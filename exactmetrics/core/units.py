@@ -18,8 +18,6 @@ from .state.columns import ID, KEYS, POSITION, STREAM, SUBROW, WEIGHT, Chunk, Co
 from .state.streams import StreamState
 from .totals import Totals, total_weight
 
-NUMBERED = "ids are row numbers"  # a fact of units that had no ids to take
-
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
@@ -41,13 +39,6 @@ class Units(NamedTuple):
     facts: Mapping[str, Any] = _NOTHING
     skipped: int = 0
     members: tuple[Any, Any] | None = None
-
-
-class UnitValues(NamedTuple):
-    """The value of each unit by itself; NaN where it has none."""
-
-    values: np.ndarray
-    positive: np.ndarray | None = None  # for DeLong's method, each unit's class
 
 
 class Job(Totals):

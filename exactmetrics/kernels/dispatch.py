@@ -7,7 +7,7 @@ for all the work queued there, so an `update` avoids it.
 |---|---|
 | run NumPy on the host and torch on an accelerator | `@kernel` |
 | check values only where that costs no wait | `can_read` |
-| compute in float64, which Apple's MPS lacks | `where_float64_works`, `widest_float` |
+| compute in float64, which Apple's MPS lacks | `where_float64_works`, `widest_float`, `moved_exactly` |
 | pick a block size, a memory budget or an algorithm | `tuned` |
 | bring two tensors to one device | `accelerator_of`, `send` |
 """
@@ -94,6 +94,11 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.dtype == torch.float64:
         tensor = tensor.to(widest_float(device))
     return tensor.to(device, non_blocking=tensor.is_cpu)
+
+
+def moved_exactly(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """The tensor on `device`, unless it is a float64 that the device could not hold."""
+    return tensor if tensor.dtype == torch.float64 and not _has_float64(torch.device(device)) else tensor.to(device)
 
 
 def portable_name(device: torch.device) -> str:

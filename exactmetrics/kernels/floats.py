@@ -101,6 +101,16 @@ def product_entries(x: Tensor, y: Tensor, pairs: Pairs) -> Iterator[Entry]:
         yield _counter(classes[a] * classes[b], WIDE * (cell + 1))
 
 
+def add_large_entries(totals: Tensor, cells: Tensor, amounts: Tensor) -> None:
+    """Adds amounts so large that their sums could pass int64. The upper halves are summed apart, and then carried."""
+    upper = torch.zeros_like(totals)
+    upper.view(-1).index_add_(0, cells, amounts >> 32)
+    totals.view(-1).index_add_(0, cells, amounts & _LOW)
+    totals[..., 1:COUNT] += upper[..., : COUNT - 1]
+    totals[..., COUNT - 1 :] += upper[..., COUNT - 1 :] << 32
+    carry(totals)
+
+
 def carried_entries(cells: Tensor, amounts: Tensor, width: int) -> Entry:
     """Twice as many entries of the same value, in which what a limb holds beyond 32 bits goes to the next."""
     is_limb = cells % width < width + COUNT - 1

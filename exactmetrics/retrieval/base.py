@@ -11,13 +11,12 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ..core import Data, ExactMetric, Job, RowKeywords, Units
+from ..core.hints import EXTREME, UnitValues
 from ..core.identity.ids import as_id, id_kind, listed_ids, numbered
 from ..core.inputs import as_ids, as_integers, as_strings, as_tensor, refuse, refuse_nan
-from ..core.metric import EXTREME
 from ..core.options import one_of, whole_number
 from ..core.state import columns, config
 from ..core.state.columns import WEIGHT
-from ..core.units import UnitValues
 from ..errors import InexactWarning, InputError
 from ..kernels.arrays import host
 from ..search.pairs import places

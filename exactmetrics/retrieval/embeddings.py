@@ -11,13 +11,13 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ..core import Data, ExactMetric, Job, RowKeywords, Units
+from ..core.hints import NUMBERED, UnitValues
 from ..core.identity.hashing import digest
 from ..core.identity.ids import as_id, comparable, id_kind
 from ..core.inputs import as_sample_ids, same_rows
 from ..core.memory import as_bytes
 from ..core.options import one_of, positive_number
 from ..core.state.columns import ROLE, Chunk, Column
-from ..core.units import NUMBERED, UnitValues
 from ..errors import InexactWarning, InputError, warn
 from ..kernels.arrays import host
 from ..search import BACKENDS, DISTANCES, check_backend

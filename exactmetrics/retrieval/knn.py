@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..core import Data, Job, Units
 from ..core.compat.eager import without_compile_or_autocast
+from ..core.hints import UnitValues
 from ..core.memory import default_memory
 from ..core.options import one_of, positive_number, whole_number
-from ..core.units import UnitValues
 from ..errors import InputError
 from ..kernels.dispatch import where_float64_works, widest_float
 from ..search import (

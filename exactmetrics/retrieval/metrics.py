@@ -13,11 +13,11 @@ from .._pickles import by_public_name
 from ..core import Coverage, Data, Job, Units
 from ..core.compat.plotting import require_matplotlib
 from ..core.evaluation import Derived
+from ..core.hints import UnitValues
 from ..core.options import whole_number
 from ..core.state import config
 from ..core.state.columns import WEIGHT
 from ..core.state.state import State
-from ..core.units import UnitValues
 from ..errors import ExactMetricsError, InputError
 from ._engine.formulas import Measure, hit
 from ._engine.strategies import Ranking

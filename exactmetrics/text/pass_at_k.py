@@ -12,12 +12,12 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ..core import Data, ExactMetric, Job, RowKeywords, Sum, Units
+from ..core.hints import NUMBERED
 from ..core.identity.ids import as_id, id_kind, numbered
 from ..core.inputs import as_ids, as_tensor, refuse, same_rows
 from ..core.options import whole_number
 from ..core.state import columns
 from ..core.state.columns import ID, SUBROW, WEIGHT, Column
-from ..core.units import NUMBERED
 from ..errors import InputError
 from ..kernels.arrays import host
 

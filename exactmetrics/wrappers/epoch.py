@@ -75,7 +75,7 @@ class EpochMetric(ExactMetric):
         return copy.deepcopy(data.facts["value"])
 
     def update_key(self) -> tuple[Any, ...]:
-        return "inputs", "sample_weight" in _parameters(self.fn)
+        return ("inputs",)
 
     def depends_on_order(self) -> bool:
         return True

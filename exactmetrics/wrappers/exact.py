@@ -15,9 +15,9 @@ from .._nested import leaves
 from ..core import Data, ExactMetric, Job, Units
 from ..core.compat.plotting import require_matplotlib
 from ..core.compat.stock_wrappers import warn_if_follows_batches
+from ..core.hints import EXTREME
 from ..core.identity.hashing import digest
 from ..core.inputs import as_part, as_tensor
-from ..core.metric import EXTREME
 from ..core.options import whole_number
 from ..core.repetition import check_whole
 from ..core.rows import ROW_KEYWORDS, pop_row_keywords
@@ -192,8 +192,7 @@ class Exact(ExactMetric):
         parameters = self._signature().parameters.values()
         if not self.replay or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             return None
-        passed_on = [name for name in ANNOTATIONS if self._passes_on(name)]
-        return "inputs", [str(parameter) for parameter in parameters], self.ignore_index, passed_on
+        return "inputs", [str(parameter) for parameter in parameters], self.ignore_index
 
     def depends_on_order(self) -> bool:
         return True

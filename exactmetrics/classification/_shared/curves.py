@@ -11,7 +11,7 @@ from torchmetrics.utilities.plot import plot_curve
 
 from ...core import Data
 from ...core.compat.plotting import require_matplotlib
-from ...core.metric import CURVE
+from ...core.hints import CURVE
 from ...core.state.columns import moved
 from ...errors import InputError
 from . import score_checks

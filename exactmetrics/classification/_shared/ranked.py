@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from ...core import Count, Data, Job, Units
+from ...core.hints import UnitValues
 from ...core.identity.hashing import digest
 from ...core.state.columns import Chunk
-from ...core.units import UnitValues
 from ...errors import InputError
 from ...kernels.arrays import host, tensor
 from . import batches, levels, logit_rules, score_checks, threshold_counts

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..._nested import map_leaves
 from ...distributed.gather import common_dtype
 from ...kernels.arrays import host
+from ...kernels.dispatch import moved_exactly
 from ..identity.ids import numbered
 
 Column = Tensor | list[Any]
@@ -103,7 +104,7 @@ def pack(chunks: Iterable[Chunk]) -> tuple[Chunk, ...]:
 def moved(value: Any, device: torch.device | str) -> Any:
     """`value` with every tensor in it on `device`. Named tuples are left as they are."""
     return map_leaves(
-        lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf,
+        lambda leaf: moved_exactly(leaf, device) if isinstance(leaf, Tensor) else leaf,
         value,
         is_leaf=lambda container: not (isinstance(container, dict) or type(container) in (list, tuple)),
     )

@@ -21,7 +21,10 @@ _BLOCK = 2**14  # elements that are turned into entries at a time
 
 
 class Entries(NamedTuple):
-    """Row i adds `amounts[i, j]` to the cell `cells[i, j]` of the flattened total. Both are int64 matrices."""
+    """Row i adds `amounts[i, j]` to the cell `cells[i, j]` of the flattened total. Both are int64 matrices.
+
+    An amount for a limb has at most 33 bits, or with weights 53.
+    """
 
     rows: slice  # which of the term's rows these are
     place: int  # of the weights' digits; 0 without weights
@@ -41,11 +44,7 @@ def entries(term: "Term") -> Iterator[Entries]:
             yield Entries(rows, 0, cells, amounts)
             continue
         for place, digit in weights.digits(block.weights.cpu().numpy()).items():
-            products = amounts * send(torch.from_numpy(digit), amounts.device)[:, None]
-            if term.spec.kind == "count":
-                yield Entries(rows, place, cells, products)
-            else:
-                yield Entries(rows, place, *floats.carried_entries(cells, products, term.spec.shape[-1]))
+            yield Entries(rows, place, cells, amounts * send(torch.from_numpy(digit), amounts.device)[:, None])
 
 
 def weighted_total(term: "Term") -> dict[int, Tensor]:
@@ -55,9 +54,10 @@ def weighted_total(term: "Term") -> dict[int, Tensor]:
     for _, place, cells, amounts in entries(term):
         if place not in totals:
             totals[place] = amounts.new_zeros(shape)
-        totals[place].view(-1).index_add_(0, cells.reshape(-1), amounts.reshape(-1))
-        if term.spec.kind != "count":
-            floats.carry(totals[place])
+        if term.spec.kind == "count":
+            totals[place].view(-1).index_add_(0, cells.reshape(-1), amounts.reshape(-1))
+        else:
+            floats.add_large_entries(totals[place], cells.reshape(-1), amounts.reshape(-1))
     return {0: torch.zeros(shape, dtype=torch.int64, device=term.elements.device), **totals}
 
 

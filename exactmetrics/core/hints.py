@@ -1,0 +1,50 @@
+"""What built-in metrics tell `analysis` of themselves. The defaults are right for any metric, if not the fastest."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from .data import Data
+from .identity.hashing import digest
+from .state.columns import Chunk
+from .terms import Term
+
+# Why a metric has no interval.
+CURVE = "it is a curve. Ask for an area or an operating point, such as AUROC or RecallAtFixedPrecision"
+EXTREME = "it is a maximum or a minimum, and no resample can exceed the extreme of the samples at hand"
+
+NUMBERED = "ids are row numbers"  # a fact of units whose rows had no ids to give them
+
+
+class UnitValues(NamedTuple):
+    """The value of each unit by itself; NaN where it has none."""
+
+    values: np.ndarray
+    positive: np.ndarray | None = None  # for DeLong's method, each unit's class
+
+
+class AnalysisHints:
+    """A base of `ExactMetric`. The first three hints are not used for a subclass that changes the value."""
+
+    ignore_index: int | None
+
+    def _closed_form(self) -> str | None:
+        """The method that gives this metric's interval from the values of its units, if any: "wilson" or "delong"."""
+        return None
+
+    def _unit_values(self, data: Data) -> UnitValues | None:
+        """The value of each unit of `derive_per_unit`, if there is a better way to it than `finish` on each alone."""
+        return None
+
+    def _element_values(self, terms: Mapping[str, Term]) -> np.ndarray | None:
+        """As `_unit_values`, for a metric that has only totals, from terms with one element for each sample."""
+        return None
+
+    def _why_no_interval(self) -> str | None:
+        return None
+
+    def _kept_target(self, chunk: Chunk) -> Tensor | None:
+        """For `compare`, a digest of each row's target, if that is among the columns which the metric keeps."""
+        return digest(chunk["target"], self.ignore_index) if "target" in chunk else None
