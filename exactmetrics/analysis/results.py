@@ -219,10 +219,18 @@ class Slices(dict[Any, Any]):
         macro: Any,
         scores: dict[Any, float] | None,
         higher_is_better: bool | None,
+        absent: Any = None,
     ) -> None:
         super().__init__(values)
+        self._absent = absent
         self.names, self.samples = names, samples
         self._metric, self._macro, self._scores, self._higher_is_better = metric, macro, scores, higher_is_better
+
+    def __missing__(self, key: Any) -> Any:
+        """NaN if the evaluation was cut short on purpose, as a sanity check is, since that may not meet every key."""
+        if self._absent is None:
+            raise KeyError(key)
+        return self._absent
 
     @property
     def macro(self) -> Any:

@@ -76,7 +76,8 @@ def by_slice(
             population = population_or_none(subject, evaluation, run)
             chosen = given if population is None else _checked_names(population, given)
             found, macro = ({}, None) if population is None else _sliced(population, chosen, whole, interval, run)
-        return _as_slices(subject, chosen, whole, found, macro, higher, run)
+        partial = population is not None and population.job.partial
+        return _as_slices(subject, chosen, whole, found, macro, higher, partial, run)
 
     return for_each(subjects(metric, "by_slice"), analyse)
 
@@ -226,6 +227,7 @@ def _as_slices(
     found: dict[Any, _Slice],
     macro: "_Macro | None",
     higher: Any,
+    partial: bool,
     run: Run,
 ) -> Any:
     """`Slices`, or one for each key of a value that is a dict."""
@@ -239,6 +241,13 @@ def _as_slices(
 
     values = {key: shown(each.value, each.summary) for key, each in found.items()}
     mean = None if macro is None or macro.row is None else shown(from_row(macro.row), macro.summary)
+    nan, absent = layout.row(None), None
+    if partial and (first := next(iter(found.values())).summary) is not None:
+        absent = shown(
+            from_row(nan), first._replace(low=nan, high=nan, stderr=nan, basis=first.basis._replace(samples=0))
+        )
+    elif partial:
+        absent = shown(from_row(nan), None)
     presented, samples = Layout(subject.present(whole)), {key: each.samples for key, each in found.items()}
 
     def slices(path: tuple[Any, ...]) -> Slices:
@@ -251,6 +260,7 @@ def _as_slices(
             scores = {key: each.row[fields[0].numbers].item() for key, each in found.items() if each.row is not None}
         own = {key: within(value) for key, value in values.items() if not path or path[0] in value}
         name = " ".join([subject.name, *map(str, path)])
-        return Slices(own, tuple(names), name, samples, None if mean is None else within(mean), scores, higher)
+        own_mean, own_absent = (None if each is None else within(each) for each in (mean, absent))
+        return Slices(own, tuple(names), name, samples, own_mean, scores, higher, own_absent)
 
     return {key: slices((key,)) for key in presented.value} if isinstance(presented.value, dict) else slices(())

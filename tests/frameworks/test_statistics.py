@@ -356,3 +356,22 @@ def test_updating_the_view_alone_is_refused():
 def test_bad_arguments_are_refused_at_once(metric, options, message):
     with pytest.raises(em.InputError, match=message):
         em.Statistic(metric, **options)
+
+
+def test_a_key_that_the_sanity_check_does_not_meet():
+    seen = []
+
+    def on_validation_epoch_end(self):
+        sites = em.by_slice(self.scores["Accuracy"], "site")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of the few clusters
+            seen.append((sites["rare"], em.by_slice(self.scores["Accuracy"], "site", interval=True, **FEW)["rare"].low))
+        if not self.trainer.sanity_checking:
+            with pytest.raises(KeyError):
+                sites["misspelt"]
+        self.scores.reset()
+
+    model = module(Scored, on_validation_epoch_end=on_validation_epoch_end)
+    trainer(devices=1, max_epochs=1).fit(model, DataLoader(range(3)), loader())
+    assert all(map(math.isnan, seen[0]))
+    assert seen[1][0].item() == one_process()["rare"]
