@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from torch.nn import Module, ModuleDict
@@ -15,6 +16,9 @@ from ..errors import InputError, warn
 from ..wrappers import Exact
 from .options import Run
 from .population import Population, population_of
+
+# Called as `listener(metric, result)` after each metric's analysis. The Lightning callback sets it during a batch.
+result_listener: ContextVar[Callable[[ExactMetric, Any], None] | None] = ContextVar("result_listener", default=None)
 
 
 class Subject(NamedTuple):
@@ -75,7 +79,12 @@ def without_affixes(found: Subject | dict[str, Subject]) -> Subject | dict[str, 
 
 def for_each(found: Subject | dict[str, Subject], analyse: Callable[[Subject], Any]) -> Any:
     """The result for one subject, or a flat dict of those of a collection's members."""
-    return analyse(found) if isinstance(found, Subject) else merged(found, {k: analyse(v) for k, v in found.items()})
+    if not isinstance(found, Subject):
+        return merged(found, {key: for_each(subject, analyse) for key, subject in found.items()})
+    result = analyse(found)
+    if (listener := result_listener.get()) is not None:
+        listener(found.metric, result)
+    return result
 
 
 def merged(members: Mapping[str, Subject], results: Mapping[str, Any]) -> dict[str, Any]:

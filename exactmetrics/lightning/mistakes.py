@@ -1,12 +1,15 @@
 """Warns of ways of logging in validation and test that make Lightning report another value than the metric's."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._nested import leaves
+from ..analysis import Estimate, Slices
+from ..analysis.subjects import result_listener
 from ..core import ExactMetric
 from ..core.identity.cursor import Pass
 from ..errors import warn
@@ -30,6 +33,7 @@ class _Match(NamedTuple):
     computed: bool  # whether the value came from `compute`, not `forward`
     converted: bool  # to another dtype, so that it may be the user's own number and equal by chance
     last_result: Any
+    analysed: bool = False  # whether the value came from `by_slice` or `interval`
     steps: int = 1
 
     @property
@@ -47,6 +51,7 @@ class AveragedValues:
 
     def __init__(self) -> None:
         self._before: dict[ExactMetric, _Results] = {}
+        self._analysed: list[tuple[ExactMetric, Any]] = []  # the results of this batch's `by_slice` and `interval`
         self._matches: dict[str, _Match | None] = {}  # None once a step has logged something else
 
     def before_update(self, metric: ExactMetric) -> None:
@@ -55,8 +60,15 @@ class AveragedValues:
         ):  # a collection updates only one
             self._before.setdefault(member, _Results(member._forward_cache, member._last))
 
-    def end_batch(self) -> None:
-        self._before.clear()
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        token = result_listener.set(lambda metric, result: self._analysed.append((metric, result)))
+        try:
+            yield
+        finally:
+            result_listener.reset(token)
+            self._before.clear()
+            self._analysed.clear()
 
     def logged(self, entry: Entry, value: Tensor) -> None:
         earlier = self._matches.get(entry.key)
@@ -72,6 +84,9 @@ class AveragedValues:
             for result in (forward, computed):
                 if (dtype := _dtype_if_among(value, result)) is not None:
                     return _Match(name, metric, result is computed, dtype != value.dtype, metric._last)
+        for metric, result in self._analysed:
+            if _dtype_if_among(value, list(_numbers(result))) is not None:
+                return _Match(name, metric, True, False, None, analysed=True)
         return None
 
     def warn(self) -> None:
@@ -79,11 +94,26 @@ class AveragedValues:
         mistakes = {match.name: match for match in self._matches.values() if match and match.is_mistake}
         for name, match in mistakes.items():
             what = "the result of compute() in every step" if match.computed else "each batch's own value"
+            fix = (
+                f"Log the metric itself: metric.update(preds, target), then self.log({name!r}, metric), or "
+                "self.log_dict(collection)."
+            )
+            if match.analysed:
+                what = "a result of by_slice() or interval() in every step"
+                fix = "Make an em.Statistic of the metric in __init__, and log that."
             warn(
                 f"{match.metric._known_as()}: self.log({name!r}, ...) was given {what}, so Lightning reports the mean "
-                "of those numbers, which is not the metric's value on the dataset. Log the metric itself: "
-                f"metric.update(preds, target), then self.log({name!r}, metric), or self.log_dict(collection)."
+                f"of those numbers, which is not the metric's value on the dataset. {fix}"
             )
+
+
+def _numbers(result: Any) -> Iterator[Any]:
+    """The tensors that a result of `by_slice` or `interval` offers for logging."""
+    for _, leaf in leaves(result, lambda each: isinstance(each, Slices)):
+        if isinstance(leaf, Slices):
+            yield from _numbers([*leaf.values(), leaf._macro])
+        else:
+            yield from (leaf.value, leaf.low, leaf.high, leaf.stderr) if isinstance(leaf, Estimate) else (leaf,)
 
 
 def _dtype_if_among(value: Tensor, result: Any) -> torch.dtype | None:

@@ -63,12 +63,11 @@ class Tracking:
         own_loops = OwnLoops(self._trainer, batch)
         self._in_batch = self._left_early = True
         try:
-            with self._followers.listening(self._before_update, own_loops.before_update):
+            with self._followers.listening(self._before_update, own_loops.before_update), self._averaged.batch():
                 yield
             self._left_early = False  # Lightning takes a StopIteration from the step for the end of the loop
         finally:
             self._in_batch = False
-            self._averaged.end_batch()
         own_loops.warn()
 
     def _before_update(self, metric: ExactMetric, *_: Any) -> None:

@@ -375,3 +375,13 @@ def test_a_key_that_the_sanity_check_does_not_meet():
     trainer(devices=1, max_epochs=1).fit(model, DataLoader(range(3)), loader())
     assert all(map(math.isnan, seen[0]))
     assert seen[1][0].item() == one_process()["rare"]
+
+
+@pytest.mark.parametrize("name", ["macro", "low"])
+def test_a_result_that_every_step_logs_is_noticed(name):
+    def validation_step(self, batch, batch_idx):
+        feed(self.scores, batch)
+        self.log(name, numbers(self.scores)[name], batch_size=1)
+
+    with pytest.warns(em.InexactWarning, match="in every step, so Lightning reports the mean.*em.Statistic"):
+        trainer(devices=1).validate(module(Scored, validation_step=validation_step), loader(), verbose=False)
