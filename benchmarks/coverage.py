@@ -85,7 +85,10 @@ HARD_CASES = [
         for name, kind in [("AUROC", AUROC), ("AP", AveragePrecision)]
         for n in (5, 20)
     ),
-    ("macro F1 of 300 classes, most with under 5 samples", MacroF1(classes=300), interval),
+    *(
+        ("macro F1 of 300 classes, most with under 5 samples", MacroF1(classes=300), partial(interval, method=method))
+        for method in ("bootstrap", "basic")
+    ),
     ("MSE with heavy tails: Student's t, 3 degrees of freedom", MSE(degrees=3), interval),
     *(
         ("accuracy of 0.998 on 500 samples", Accuracy(right=0.998), partial(interval, samples=500, method=method))

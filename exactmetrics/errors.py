@@ -26,7 +26,7 @@ class InexactWarning(UserWarning):
 
 def warn(message: str, category: type[Warning] = InexactWarning) -> None:
     """Warns at the user's own line, however many library frames lie in between."""
-    libraries = ("exactmetrics", "torchmetrics", "torch")
+    libraries = ("exactmetrics", "torchmetrics", "torch", "contextlib")
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in libraries:
         frame, level = frame.f_back, level + 1

@@ -5,6 +5,7 @@ totals change, and the ranks share the calls of `finish`. Any other metric is re
 """
 
 import functools
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -27,13 +28,14 @@ from ..errors import InputError
 from . import draws
 from .matrix import TotalsMatrix
 from .options import Run
-from .population import DerivedUnits, Population
+from .population import DerivedUnits, Population, trusts
 from .subjobs import job_of, selected
 from .values import UNDEFINED_ERRORS, Layout
 
 _MOST_BYTES = 2**30  # of the replicates' values, unless `max_memory` allows more
+_STACKED_CELLS = 2**11  # larger totals take longer than the call of `finish` does
 
-Result = np.ndarray  # of shape (1, 1 + size): a replicate's number, then the row of its value
+Result = np.ndarray  # a row for each replicate: its number, then the row of its value
 
 
 def check_resamplable(population: Population, run: Run) -> None:
@@ -94,9 +96,22 @@ def _reused(
             row = layout.strict_row(metric, base._replicate(found, samples, counts)) if samples else layout.row(None)
             yield _numbered(numbers[place], row)
 
+    def stacked_results(numbers: range, totals: list[Any]) -> Iterator[Result]:
+        if own := numbers[(share := slice(job.peers.rank, None, job.peers.size))]:
+            found = totals[0][share]
+            is_empty = ~np.any([total[0, 0] for total in by_place(found.pop(WEIGHT)).values()], 0)
+            stack = base._replicate(found, math.nan, lambda: keys[:0])
+            stack._is_stack = True
+            rows = np.reshape(metric.finish(stack), (len(own), layout.size))
+            yield np.column_stack([np.array(own), np.where(is_empty[:, None], np.nan, rows)])
+
+    small = sum(math.prod(spec.shape) for spec in job._specs.values()) <= _STACKED_CELLS
+    stacks = small and metric._finishes_stacks() and trusts(metric, "_finishes_stacks")
     for start in range(0, run.replicates, step):
         numbers = range(start, min(start + step, run.replicates))
-        yield results(numbers, [matrix.totals(run.seed, numbers) for matrix in matrices])
+        yield (stacked_results if stacks else results)(
+            numbers, [matrix.totals(run.seed, numbers) for matrix in matrices]
+        )
 
 
 def _matrices(population: Population, units: Units, keys: np.ndarray, unit_keys: np.ndarray) -> list[TotalsMatrix]:

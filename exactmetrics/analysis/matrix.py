@@ -68,18 +68,18 @@ class TotalsMatrix:
 
 
 class Replicates:
-    """By replicate, the totals by name, as `Data` takes them."""
+    """By replicate, the totals by name, as `Data` takes them. Several replicates lie along a last axis."""
 
     def __init__(self, totals: dict[tuple[str, int], "_Total"], products: list[np.ndarray], weighted: bool) -> None:
         self._parts, self._weighted = list(zip(totals.items(), products, strict=True)), weighted
 
-    def __getitem__(self, replicate: int) -> dict[str, Any]:
+    def __getitem__(self, replicate: int | slice) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for ((name, place), total), product in self._parts:
             if self._weighted:
-                found.setdefault(name, {})[place] = total.whole(product[replicate])
+                found.setdefault(name, {})[place] = total.whole(product[replicate].T)
             else:
-                found[name] = total.whole(product[replicate])
+                found[name] = total.whole(product[replicate].T)
         return found
 
 
@@ -123,14 +123,13 @@ class _Total:
         return torch.from_numpy(total).T.contiguous().numpy()  # faster than NumPy's transposition
 
     def whole(self, cells: np.ndarray) -> np.ndarray:
-        """The total of one replicate. Counts may stay narrow, since `Totals` widens them as it copies them."""
-        if self._used is None:
-            return (cells if len(self._shape) == 2 and cells.dtype == np.int16 else cells.astype(np.int64)).reshape(
-                self._shape
-            )
-        total = np.zeros(self._shape, np.int64)
-        total.reshape(-1)[self._used] = cells
-        return total
+        """The total from its used cells. Counts may stay narrow, since `Totals` widens them as it copies them."""
+        if self._used is not None:
+            total = np.zeros((math.prod(self._shape), *cells.shape[1:]), np.int64)
+            total[self._used] = cells
+        else:
+            total = cells if len(self._shape) == 2 and cells.dtype == np.int16 else cells.astype(np.int64)
+        return total.reshape(*self._shape, *cells.shape[1:])
 
 
 def _matrices(specs: Mapping[str, Spec], blocks: Iterable[Mapping[str, Term]], rows: int) -> dict[tuple[str, int], Any]:

@@ -16,6 +16,7 @@ from .values import Field, Layout
 
 FEW_CLUSTERS = 20  # with this many, a 95% interval covers about 90%
 _MANY_UNDEFINED = 0.01  # of the replicates
+_ENOUGH_REPLICATES = 100  # to tell a shift
 _LARGE_SHIFT = 0.5  # in standard errors. The value has that bias itself, so a 95% interval would cover 83%.
 
 
@@ -94,6 +95,7 @@ class Summary(NamedTuple):
                 f"there are only {clusters} clusters, and with fewer than {FEW_CLUSTERS} an interval is too narrow. "
                 "Evaluate on more, or report each cluster's own value without an interval."
             )
+        chance = 4 / math.sqrt(run.replicates)  # the replicates' median is itself a little off
         if (undefined := int(self.undefined.max(initial=0))) > _MANY_UNDEFINED * run.replicates:
             doubts.append(
                 f"the value is undefined in {undefined:,} of {run.replicates:,} replicates, which drew no sample, or "
@@ -104,8 +106,7 @@ class Summary(NamedTuple):
             doubts.append(
                 f'there are too few samples of the kinds that method="{self.method}" needs, so the bounds are NaN.'
             )
-        # The median of a few replicates is itself off by chance.
-        if self.method == "bootstrap" and self.shift > _LARGE_SHIFT + 4 / math.sqrt(run.replicates):
+        elif self.method == "bootstrap" and run.replicates >= _ENOUGH_REPLICATES and self.shift > _LARGE_SHIFT + chance:
             doubts.append(
                 f"resampling shifts the value by {self.shift:.1f} standard errors, as it does for an average over many "
                 'rare classes or a calibration error, so percentile bounds are off centre. Pass method="basic", which '

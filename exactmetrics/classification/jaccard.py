@@ -19,7 +19,7 @@ class _JaccardIndex(Rate):
 
     def _value(self, outcomes: Outcomes, data: Data) -> np.ndarray:
         if self.average == "micro":
-            outcomes = Outcomes(*(counts[self._not_ignored()] for counts in outcomes))
+            outcomes = Outcomes(*(counts.compress(self._not_ignored(), -1) for counts in outcomes))
         return super()._value(outcomes, data)
 
 

@@ -46,6 +46,7 @@ class Data(Totals):
         self._counts: Callable[[], np.ndarray] | None = None  # in a replicate, how often each unit was drawn
         self._clusters: np.ndarray | None = None  # in a replicate, each unit's cluster, if `cluster=` was given
         self._has_all_rows = True
+        self._is_stack = False  # see `AnalysisHints._finishes_stacks`
 
     def __contains__(self, name: str) -> bool:
         """Whether there is a total or a column of this name."""

@@ -26,7 +26,7 @@ class UnitValues(NamedTuple):
 
 
 class AnalysisHints:
-    """A base of `ExactMetric`. The first three hints are not used for a subclass that changes the value."""
+    """A base of `ExactMetric`. The first four hints are not used for a subclass that changes the value."""
 
     ignore_index: int | None
 
@@ -41,6 +41,10 @@ class AnalysisHints:
     def _element_values(self, terms: Mapping[str, Term]) -> np.ndarray | None:
         """As `_unit_values`, for a metric that has only totals, from terms with one element for each sample."""
         return None
+
+    def _finishes_stacks(self) -> bool:
+        """Whether `finish` takes many replicates at once: totals with a last axis of them, for values with a first."""
+        return False
 
     def _why_no_interval(self) -> str | None:
         return None

@@ -226,6 +226,24 @@ def test_few_clusters_warn_and_one_has_no_bounds():
         assert em.interval(fed(em.BinaryAccuracy(), *scored(), cluster="one"), replicates=20).low.isnan()
 
 
+@pytest.mark.parametrize("weights", [None, torch.linspace(0, 1, 400)])
+@pytest.mark.parametrize(("classes", "average"), [(5, "macro"), (5, None), (150, "weighted"), (150, "micro")])
+def test_replicates_that_are_finished_together_have_the_bits_of_single_ones(classes, average, weights):
+    class OneByOne(em.MulticlassJaccardIndex):
+        def finish(self, data):
+            return super().finish(data)
+
+    together, single = (
+        em.interval(
+            fed(cls(classes, average), *classified(classes=classes), index=range(400), sample_weight=weights),
+            method="basic",
+            replicates=70,
+        )
+        for cls in (em.MulticlassJaccardIndex, OneByOne)
+    )
+    assert bits([together.low, together.high, together.stderr]) == bits([single.low, single.high, single.stderr])
+
+
 def test_the_seed_decides_and_memory_threads_and_generators_do_not():
     metric = fed(em.MulticlassAveragePrecision(5), *classified(3000), sample_weight=torch.linspace(0, 1, 3000))
     state, expected = torch.get_rng_state(), em.interval(metric, replicates=70)

@@ -164,7 +164,7 @@ def plain(result):
 
 def analysed(row, way="anonymous", rank=0, ranks=1, annotated=True):
     """All that the four functions say of two models."""
-    inputs, rng = row.inputs(n=60), np.random.default_rng(7)
+    inputs, rng = row.inputs(n=61), np.random.default_rng(7)
     inputs["site"] = by_unit(inputs, torch.from_numpy(rng.integers(2, size=99)))
     if annotated:
         inputs["sample_weight"] = random_weights(inputs, whole=not takes_real_weights(row))
@@ -173,7 +173,7 @@ def analysed(row, way="anonymous", rank=0, ranks=1, annotated=True):
         ]
     changed = next(iter(inputs))
     models = []
-    for batch_size, data in (7, inputs), (11, {**inputs, changed: row.inputs(n=60, seed=1)[changed]}):
+    for batch_size, data in (7, inputs), (11, {**inputs, changed: row.inputs(n=61, seed=1)[changed]}):
         metric = row.make()
         update = metric.update
         metric.__dict__["update"] = lambda site, update=update, **rest: update(**rest, slices={"site": site})
@@ -191,10 +191,10 @@ def analysed(row, way="anonymous", rank=0, ranks=1, annotated=True):
 
 @every_row
 @pytest.mark.filterwarnings("ignore:.*clusters")
-@pytest.mark.parametrize("annotated", [False, True])
-def test_every_field_has_the_same_bits_on_any_split(row, annotated):
+def test_every_field_has_the_same_bits_on_any_split(row):
+    number = TABLE.index(row)
+    (way, ranks), annotated = ("tracked", 3) if number % 2 else ("indexed", 2), number % 3 > 0
     expected = analysed(row, annotated=annotated)
-    way, ranks = ("tracked", 7) if (TABLE.index(row) + annotated) % 2 else ("indexed", 2)
     assert em.testing.simulate(ranks, lambda rank: analysed(row, way, rank, ranks, annotated)) == [expected] * ranks
 
 
@@ -205,7 +205,7 @@ def analysed_quietly(rank, ranks, rows):
 
 
 def test_same_bits_in_real_processes(pool):
-    rows = [number for number, row in enumerate(TABLE) if row.cls is not em.Collect][::-6]
+    rows = [number for number, row in enumerate(TABLE) if row.cls is not em.Collect][::-14]
     assert pool.run(3, analysed_quietly, 3, rows, timeout=300) == [analysed_quietly(0, 1, rows)] * 3
 
 

@@ -152,7 +152,12 @@ class Counting(ClassificationMetric):
         return self.multidim_average == "samplewise"
 
     def _counts(self, data: Data, name: str) -> np.ndarray:
-        """The total of a term or, if samplewise, each sample's total along a first axis, in id order."""
+        """The total of a term or, if samplewise, each sample's total along a first axis, in id order.
+
+        A stack of replicates comes along a first axis too.
+        """
+        if data._is_stack:
+            return np.ascontiguousarray(np.moveaxis(data[name].numpy(), -1, 0))
         if self.multidim_average == "global":
             return data[name].numpy()
         return host(data.ordered(name)[name])
@@ -199,7 +204,7 @@ class Counting(ClassificationMetric):
         if self.task != "multiclass" or "pairs" in data:
             matrix = self._matrix(data)
             return matrix.diagonal(0, -2, -1), matrix.sum(-1), matrix.sum(-2)
-        return _as_margins(data["targets"].numpy(), data["predictions"].numpy())
+        return _as_margins(self._counts(data, "targets"), self._counts(data, "predictions"))
 
 
 def _count_in_place(bins: Array, size: int, batch: batches.Labelled) -> Count:
@@ -229,6 +234,9 @@ class Rate(Counting):
     def _closed_form(self) -> str | None:
         single = self.task == "binary" or (self.task == "multiclass" and self.average == "micro")
         return "wilson" if self._is_proportion and single else None
+
+    def _finishes_stacks(self) -> bool:
+        return True
 
     def _element_values(self, terms: Mapping[str, Term]) -> np.ndarray | None:
         if self.task != "multiclass" or self._closed_form() is None:
