@@ -32,21 +32,25 @@ class Data(Totals):
         whole_weights: whether all weights, if there are any, are whole numbers. Counts are then integers.
     """
 
+    _strict = False  # whether an undefined value is NaN, whatever the metric's rule
+    _has_all_rows = True  # False for a replicate, or a selection of derived units
+    _counts: Callable[[], np.ndarray] | None = None  # in a replicate, how often each unit was drawn
+    _clusters: np.ndarray | None = None  # in a replicate, each unit's cluster, if `cluster=` was given
+    _is_stack = False  # see `AnalysisHints._finishes_stacks`
+
     def __init__(self, job: Job, units: Units) -> None:
-        weights = units.terms.get(WEIGHT)
-        terms = {name: term for name, term in units.terms.items() if isinstance(term, Term)}
-        totals = {name: columns.on_host(term.weighted_by(weights).total()) for name, term in terms.items()}
-        specs = {name: term.spec for name, term in terms.items()}
-        super().__init__({**job._specs, **specs}, {**job._totals, **totals}, job._whole_weights)
+        specs, totals = dict(job._specs), dict(job._totals)
+        for name, term in units.terms.items():
+            if isinstance(term, Term):
+                specs[name], totals[name] = (
+                    term.spec,
+                    columns.on_host(term.weighted_by(units.terms.get(WEIGHT)).total()),
+                )
+        super().__init__(specs, totals, job._whole_weights)
         self._job, self._units = job, units
         self.samples, self.facts = job._weight, {**job.facts, **units.facts}
         self.partial, self.is_batch, self.whole_weights = job.partial, job.is_batch, job._whole_weights
         self._warnings: dict[str, type[Warning]] = {}
-        self._strict = False  # whether an undefined value is NaN, whatever the metric's rule
-        self._counts: Callable[[], np.ndarray] | None = None  # in a replicate, how often each unit was drawn
-        self._clusters: np.ndarray | None = None  # in a replicate, each unit's cluster, if `cluster=` was given
-        self._has_all_rows = True
-        self._is_stack = False  # see `AnalysisHints._finishes_stacks`
 
     def __contains__(self, name: str) -> bool:
         """Whether there is a total or a column of this name."""

@@ -32,7 +32,9 @@ class Totals:
 
     def __getitem__(self, name: str) -> Tensor:
         """The total of a term, on the CPU: int64 for counts and integers, else float64, rounded once."""
-        kind = self._specs[name].kind
+        kind = (spec := self._specs[name]).kind
+        if kind == "count" and type(total := self._totals[name]) is not dict:  # the usual case, in fewer calls
+            return torch.from_numpy(spec.visible(total).astype(np.int64))
         if kind == "count":
             return torch.from_numpy(self._as_counts(self._visible(name)))
         if kind == "max":

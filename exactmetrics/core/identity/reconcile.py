@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from ...distributed import ALONE, Peers
 from ...distributed.transport import world_size
 from ..state import columns
-from ..state.reduction import reduced
+from ..state.reduction import local_totals, reduced
 from ..state.state import State
 from ..state.streams import NO_IDS, Mode, Stream, StreamState
 from ..state.totalling import Spec
@@ -90,8 +90,11 @@ def reconcile(state: State, peers: Peers, request: Request, earlier: Ledger | No
 
 def as_given(streams: list[StreamState], specs: dict[str, Spec], facts: dict[str, Any]) -> Ledger:
     """The ledger of anonymous rows that need no reconciling, such as the batch of a `forward`."""
-    weighted = any(Mark.WEIGHTED in stream.marks for stream in streams)
-    totals, (rows,) = reduced(streams, specs, weighted, [sum(stream.rows for stream in streams)], Peers(ALONE))
+    rows = sum(stream.rows for stream in streams)
+    if any(Mark.WEIGHTED in stream.marks for stream in streams):
+        totals = reduced(streams, specs, True, [], Peers(ALONE))[0]
+    else:
+        totals = local_totals(streams, specs)
     return Ledger("anonymous", specs, facts, bool(streams[0].fresh), {(): 0}, streams, totals, rows)
 
 

@@ -175,10 +175,10 @@ class Batch:
     def as_given(self) -> StreamState:
         """These rows alone, padding and all."""
         totals = {name: term.total() for name, term in self.terms.items()}
-        if WEIGHT in self.annotations:
+        if marks := self.marks:
             totals[WEIGHT] = stored_total(WEIGHT, EXTRA_WEIGHT, self.annotations)
         fresh = ({**self.kept(), **self.keys()},) if self.columns else ()
-        return StreamState(self.size, self.size, totals, 0, 0, -1, "anonymous", (), 0, (), fresh, self.marks)
+        return StreamState(self.size, self.size, totals, 0, 0, -1, "anonymous", (), 0, (), fresh, marks)
 
 
 def _owned(value: Any) -> Any:

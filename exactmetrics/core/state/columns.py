@@ -117,7 +117,7 @@ def as_column(values: Any) -> Column:
 
 def on_host(total: Any) -> Any:
     """A tensor, or a dict of them, in NumPy."""
-    return map_leaves(host, total)
+    return {place: host(each) for place, each in total.items()} if type(total) is dict else host(total)
 
 
 def codes(column: Column) -> np.ndarray:

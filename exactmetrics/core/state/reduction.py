@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...distributed import Peers
-from ...kernels.arrays import host
-from .columns import WEIGHT
+from .columns import WEIGHT, on_host
 from .streams import StreamState
 from .totalling import EXTRA_WEIGHT, Spec, by_place, stored_total
 
@@ -26,7 +25,7 @@ def reduced(
     as for `Peers.reduce`.
     """
     specs = {**specs, WEIGHT: EXTRA_WEIGHT} if weighted else specs
-    own = {name: _local_total(owned, name, spec) for name, spec in specs.items()}
+    own = {name: by_place(total) for name, total in local_totals(owned, specs).items()}
     places = [0]
     if weighted:
         places = sorted(set().union(*peers.gather([place for total in own.values() for place in total])))
@@ -51,11 +50,16 @@ def reduced(
     return totals, counts
 
 
-def _local_total(streams: list[StreamState], name: str, spec: Spec) -> dict[int, np.ndarray]:
-    """By place. A stream that has no running total, such as an indexed one, is totalled from its rows."""
-    total = None
-    for stream in streams:
-        stored = (stored_total(name, spec, chunk) for chunk in stream.chunks)
-        for part in [stream.totals[name]] if name in stream.totals else stored:
-            total = part if total is None else spec.combine(total, part)
-    return {0: spec.identity()} if total is None else {place: host(each) for place, each in by_place(total).items()}
+def local_totals(streams: list[StreamState], specs: Mapping[str, Spec]) -> dict[str, Any]:
+    """In NumPy. A stream that has no running total, such as an indexed one, is totalled from its rows."""
+    totals = {}
+    for name, spec in specs.items():
+        total = None
+        for stream in streams:
+            own = (
+                [stream.totals[name]] if name in stream.totals else (stored_total(name, spec, c) for c in stream.chunks)
+            )
+            for part in own:
+                total = part if total is None else spec.combine(total, part)
+        totals[name] = spec.identity() if total is None else on_host(total)
+    return totals
