@@ -79,7 +79,7 @@ def _reused(
     base._clusters = None if population.clusters is None else unit_keys
     matrices = _matrices(population, units, keys, unit_keys)
     each = sum(matrix.bytes_per_replicate for matrix in matrices) + len(unit_keys)
-    step = min(draws.BLOCK, 1 << max(0, (run.memory // 2 // max(each, 1)).bit_length() - 1))
+    step = min(draws.BLOCK, 1 << max(0, (run.memory // 3 // max(each, 1)).bit_length() - 1))
 
     def results(numbers: range, totals: list[Any]) -> Iterator[Result]:
         drawn = functools.cache(lambda: draws.counts(unit_keys, run.seed, numbers))

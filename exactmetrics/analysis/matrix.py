@@ -46,7 +46,7 @@ class TotalsMatrix:
         for rank in peers.gather({total: _used_cells(matrix) for total, matrix in own.items()}):
             for total, cells in rank.items():
                 used[total] = np.union1d(used[total], cells) if len(used.get(total, ())) else cells
-        self._totals = {total: _Total(specs[total[0]], used[total], own.get(total)) for total in sorted(used)}
+        self._totals = {total: _Total(specs[total[0]], used[total], own.pop(total, None)) for total in sorted(used)}
         totals = self._totals.values()
         sent = 32 * sum(total.width for total in totals) * (peers.size > 1)
         working = len(keys) + sum(total.bytes_per_replicate for total in totals) + sent
@@ -146,7 +146,12 @@ def _matrices(specs: Mapping[str, Spec], blocks: Iterable[Mapping[str, Term]], r
                     entry = floats.carried_entries(*entry, term.spec.shape[-1])
                 cells, amounts = map(host, entry)
                 kept = amounts != 0
-                piece = start + found.rows.start, kept.sum(1), _narrowed(cells[kept]), _narrowed(amounts[kept])
+                piece = (
+                    start + found.rows.start,
+                    _narrowed(kept.sum(1)),
+                    _narrowed(cells[kept]),
+                    _narrowed(amounts[kept]),
+                )
                 pieces.setdefault((name, found.place), []).append(piece)
         start += len(term)
     matrices = {}
@@ -157,12 +162,13 @@ def _matrices(specs: Mapping[str, Spec], blocks: Iterable[Mapping[str, Term]], r
             ends[first + 1 : first + 1 + len(each)] = each
         cells, amounts = map(np.concatenate, both)
         shape = math.prod(specs[total[0]].shape), rows
-        matrices[total] = csc_array((amounts, cells, _narrowed(ends.cumsum())), shape)
+        matrices[total] = csc_array((amounts, cells, _narrowed(ends.cumsum(out=ends))), shape)
     return matrices
 
 
 def _narrowed(integers: np.ndarray) -> np.ndarray:
-    return integers.astype(np.int32) if abs(integers).max(initial=0) < 2**31 else integers
+    largest = max(-integers.min(initial=0), integers.max(initial=0))
+    return integers.astype(np.int16 if largest < 2**15 else np.int32 if largest < 2**31 else np.int64, copy=False)
 
 
 def _used_cells(matrix: Any) -> np.ndarray:
