@@ -7,7 +7,7 @@ totals change, and the ranks share the calls of `finish`. Any other metric is re
 import functools
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from ..core.totals import total_weight
 from ..distributed import ALONE, Peers
 from ..errors import InputError
 from . import draws
-from .matrix import TotalsMatrix
+from .matrix import Replicates, TotalsMatrix
 from .options import Run
 from .population import DerivedUnits, Population, trusts
 from .subjobs import job_of, selected
@@ -57,9 +57,10 @@ def replicate_values(population: Population, layout: Layout, run: Run) -> np.nda
             f"{8 * layout.size * run.replicates / 1e9:.1f} GB. Ask for fewer `replicates`, or raise `max_memory`."
         )
     keys, units, peers = population.draw_keys(run), population.units, population.job.peers
-    work = (
-        [_replayed(population, keys, layout, run)] if units is None else _reused(population, units, keys, layout, run)
-    )
+    if units is None:
+        work: Iterable[Iterator[Result]] = [_replayed(population, keys, layout, run)]
+    else:
+        work = _Reweighting(population, units, keys, layout, run).blocks()
     own = np.concatenate([np.zeros((0, 1 + layout.size)), *(each for some in work for each in run.paced(some, peers))])
     numbered = np.concatenate(peers.gather(own))
     return numbered[np.argsort(numbered[:, 0]), 1:]
@@ -69,49 +70,55 @@ def _numbered(number: int, row: np.ndarray) -> Result:
     return np.append(number, row)[None]
 
 
-def _reused(
-    population: Population, units: Units, keys: np.ndarray, layout: Layout, run: Run
-) -> Iterator[Iterator[Result]]:
-    """Collective. This rank's share of the results, a few replicates at a time."""
-    job, metric = population.job, population.metric
-    unit_keys = population.per_unit(keys) if units.terms else keys[:0]
-    base = Data(job, units)
-    base._clusters = None if population.clusters is None else unit_keys
-    matrices = _matrices(population, units, keys, unit_keys)
-    each = sum(matrix.bytes_per_replicate for matrix in matrices) + len(unit_keys)
-    step = min(draws.BLOCK, 1 << max(0, (run.memory // 3 // max(each, 1)).bit_length() - 1))
+class _Reweighting:
+    """Collective. Replicates from one `derive`, of which each rank finishes its share."""
 
-    def results(numbers: range, totals: list[Any]) -> Iterator[Result]:
-        drawn = functools.cache(lambda: draws.counts(unit_keys, run.seed, numbers))
-        for place in range(job.peers.rank, len(numbers), job.peers.size):
+    def __init__(self, population: Population, units: Units, keys: np.ndarray, layout: Layout, run: Run) -> None:
+        job = population.job
+        self._population, self._metric, self._layout, self._run = population, population.metric, layout, run
+        self._unit_keys = population.per_unit(keys) if units.terms else keys[:0]
+        self._data = Data(job, units)
+        self._data._clusters = None if population.clusters is None else self._unit_keys
+        self._matrices = _matrices(population, units, keys, self._unit_keys)
+        self._share = slice(job.peers.rank, None, job.peers.size)
+
+    def blocks(self) -> Iterator[Iterator[Result]]:
+        """Collective. This rank's results, for as many replicates at a time as `max_memory` allows."""
+        run, metric = self._run, self._metric
+        each = sum(matrix.bytes_per_replicate for matrix in self._matrices) + len(self._unit_keys)
+        step = min(draws.BLOCK, 1 << max(0, (run.memory // 3 // max(each, 1)).bit_length() - 1))
+        small = sum(math.prod(spec.shape) for spec in self._data._specs.values()) <= _STACKED_CELLS
+        stacks = small and metric._finishes_stacks() and trusts(metric, "_finishes_stacks")
+        for start in range(0, run.replicates, step):
+            numbers = range(start, min(start + step, run.replicates))
+            totals = [matrix.totals(run.seed, numbers) for matrix in self._matrices]
+            yield self._together(numbers, totals[0]) if stacks else self._one_by_one(numbers, totals)
+
+    def _one_by_one(self, numbers: range, totals: list[Replicates]) -> Iterator[Result]:
+        drawn = functools.cache(lambda: draws.counts(self._unit_keys, self._run.seed, numbers))  # few metrics need it
+        for place in range(len(numbers))[self._share]:
             found = {name: total for block in totals for name, total in block[place].items()}
 
             def counts(place: int = place) -> np.ndarray:
                 return drawn()[:, place]
 
-            if isinstance(population, DerivedUnits):
-                samples = population.weight_of(counts())
+            if isinstance(self._population, DerivedUnits):
+                samples = self._population.weight_of(counts())
             else:
                 samples = total_weight(by_place(found.pop(WEIGHT)), 0)[0]
-            row = layout.strict_row(metric, base._replicate(found, samples, counts)) if samples else layout.row(None)
-            yield _numbered(numbers[place], row)
+            data = self._data._replicate(found, samples, counts)
+            yield _numbered(
+                numbers[place], self._layout.strict_row(self._metric, data) if samples else self._layout.row(None)
+            )
 
-    def stacked_results(numbers: range, totals: list[Any]) -> Iterator[Result]:
-        if own := numbers[(share := slice(job.peers.rank, None, job.peers.size))]:
-            found = totals[0][share]
+    def _together(self, numbers: range, totals: Replicates) -> Iterator[Result]:
+        if own := numbers[self._share]:
+            found = totals[self._share]
             is_empty = ~np.any([total[0, 0] for total in by_place(found.pop(WEIGHT)).values()], 0)
-            stack = base._replicate(found, math.nan, lambda: keys[:0])
+            stack = self._data._replicate(found, math.nan, None)
             stack._is_stack = True
-            rows = np.reshape(metric.finish(stack), (len(own), layout.size))
+            rows = np.reshape(self._metric.finish(stack), (len(own), self._layout.size))
             yield np.column_stack([np.array(own), np.where(is_empty[:, None], np.nan, rows)])
-
-    small = sum(math.prod(spec.shape) for spec in job._specs.values()) <= _STACKED_CELLS
-    stacks = small and metric._finishes_stacks() and trusts(metric, "_finishes_stacks")
-    for start in range(0, run.replicates, step):
-        numbers = range(start, min(start + step, run.replicates))
-        yield (stacked_results if stacks else results)(
-            numbers, [matrix.totals(run.seed, numbers) for matrix in matrices]
-        )
 
 
 def _matrices(population: Population, units: Units, keys: np.ndarray, unit_keys: np.ndarray) -> list[TotalsMatrix]:

@@ -49,7 +49,7 @@ def _from_totals(data: Data, chunk: Chunk, layout: Layout, known: dict[bytes, np
 
     def value(start: int, end: int) -> np.ndarray:
         totals = {name: host(term.take(slice(start, end)).total()) for name, term in terms.items()}
-        return layout.strict_row(metric, data._replicate(totals, end - start, lambda: np.zeros(0)))
+        return layout.strict_row(metric, data._replicate(totals, end - start, None))
 
     parts = [part for term in terms.values() for part in term.parts if part is not None]
     spans = _spans(chunk)

@@ -111,7 +111,8 @@ class Data(Totals):
         vars(data).update(vars(self), _strict=True, _warnings={})
         return data
 
-    def _replicate(self, totals: Mapping[str, Any], samples: float, counts: Callable[[], np.ndarray]) -> "Data":
+    def _replicate(self, totals: Mapping[str, Any], samples: float, counts: Callable[[], np.ndarray] | None) -> "Data":
+        """With other totals, and each unit as often as `counts` says; None if there are only totals."""
         data = self._strictly()
         data._totals, data.samples, data._counts, data._has_all_rows = totals, samples, counts, False
         return data
