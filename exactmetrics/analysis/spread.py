@@ -110,7 +110,7 @@ class Summary(NamedTuple):
             doubts.append(
                 f"resampling shifts the value by {self.shift:.1f} standard errors, as it does for an average over many "
                 'rare classes or a calibration error, so percentile bounds are off centre. Pass method="basic", which '
-                "corrects for the shift."
+                "mirrors them about the value."
             )
         return doubts
 
