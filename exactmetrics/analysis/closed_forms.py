@@ -177,4 +177,4 @@ def _z(level: float) -> float:
 
 
 def _two_sided(difference: float, stderr: float) -> float:
-    return math.erfc(abs(difference) / stderr / math.sqrt(2)) if stderr else float(not difference)
+    return math.erfc(abs(difference) / stderr / math.sqrt(2)) if stderr else math.nan if difference else 1.0

@@ -203,7 +203,8 @@ class Comparisons(dict[Any, Comparison]):
 class Slices(dict[Any, Any]):
     """A dict from each slice's key to its value or `Estimate`, with sorted keys. It prints as a table.
 
-    `macro` and `worst` leave out the slices on which the metric is undefined, whatever value its rule gives those.
+    `macro` and `worst` leave out the slices on which the metric is undefined, whatever value its rule gives those. A
+    NaN among the samples is not left out: it makes both NaN, as it does the whole dataset's value.
 
     Attributes:
         names: those in `slices=` that the keys are of.

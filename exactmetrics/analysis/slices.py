@@ -1,5 +1,6 @@
 """`by_slice`: a metric's value on each group of its samples."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -132,7 +133,7 @@ def _sliced(
     if interval:
         population.clusters  # noqa: B018  worked out once, for all slices
     run.expect(len(keys) * (1 + run.replicates * interval))
-    found, macro, doubts = {}, _Macro(layout.size), _Doubts(population)
+    found, macro, doubts = {}, _Macro(layout.row(whole)), _Doubts(population)
     for key, rows in zip(keys, groups, strict=True):
         part = population.subset(rows)
         try:
@@ -177,10 +178,13 @@ class _Doubts:
 
 
 class _Macro:
-    """The plain mean over the slices on which the value is defined, and its interval."""
+    """The plain mean over the slices on which the value is defined, and its interval.
 
-    def __init__(self, size: int) -> None:
-        self._sum, self._count, self._fits = np.zeros(size), np.zeros(size, int), True
+    Where the `whole` dataset's value is NaN, a slice's NaN comes from the samples, and the mean is NaN too.
+    """
+
+    def __init__(self, whole: np.ndarray) -> None:
+        self._sum, self._count, self._fits = np.where(np.isnan(whole), np.nan, 0), np.zeros(len(whole), int), True
         self._replicates: np.ndarray | None = None  # the sum of the slices'
         self._summaries: list[Summary] = []
         self.row: np.ndarray | None = None
@@ -258,6 +262,8 @@ def _as_slices(
         scores = None
         if fields and fields[0].shape.numel() == 1 and mean is not None:  # of a tuple, the first entry decides
             scores = {key: each.row[fields[0].numbers].item() for key, each in found.items() if each.row is not None}
+            if presented.leaf(fields[0]).isnan():  # a slice on which the model has diverged is the worst
+                scores = {key: (-math.inf if higher else math.inf) if math.isnan(x) else x for key, x in scores.items()}
         own = {key: within(value) for key, value in values.items() if not path or path[0] in value}
         name = " ".join([subject.name, *map(str, path)])
         own_mean, own_absent = (None if each is None else within(each) for each in (mean, absent))

@@ -59,10 +59,11 @@ class Summary(NamedTuple):
     @classmethod
     def from_replicates(cls, replicates: np.ndarray, value: np.ndarray, basis: Basis, run: Run) -> "Summary":
         low, median, high, stderr = bootstrap.percentiles(replicates, run.level)
-        if (basis.clusters or basis.samples) < 2:  # every replicate repeats the same one
-            low = high = stderr = np.full_like(low, np.nan)
-        # A number that is NaN by the metric's own rule, such as a skipped class's, needs no report.
-        undefined = np.isnan(replicates).sum(0) * ~np.isnan(value)
+        # With one unit, every replicate is the same. If a NaN or an infinity among the samples has spoilt the value,
+        # the replicates that happen to miss it say nothing of the model.
+        known = np.isfinite(value) & ((basis.clusters or basis.samples) > 1)
+        low, high, stderr = np.where(known, [low, high, stderr], np.nan)
+        undefined = np.isnan(replicates).sum(0) * np.isfinite(value)  # a value that is NaN itself needs no report
         with np.errstate(all="ignore"):
             shift = np.nan_to_num(abs(median - value) / stderr, posinf=0).max(initial=0)
         return cls(low, high, stderr, run.bootstrap_method, basis, undefined, shift)
@@ -105,6 +106,13 @@ class Summary(NamedTuple):
         elif self.bounds is not None and math.isnan(self.bounds.stderr):
             doubts.append(
                 f'there are too few samples of the kinds that method="{self.method}" needs, so the bounds are NaN.'
+            )
+        elif (
+            self.method == "delong" and self.bounds is not None and not self.bounds.stderr and self.bounds.p_value != 1
+        ):
+            doubts.append(
+                "the classes are perfectly separated or all scores are tied, so DeLong's standard error is 0 and the "
+                "interval has no width. That is no certainty: evaluate on more samples, or on harder ones."
             )
         elif self.method == "bootstrap" and run.replicates >= _ENOUGH_REPLICATES and self.shift > _LARGE_SHIFT + chance:
             doubts.append(

@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 import torch
 from torchmetrics import Metric
-from torchmetrics.wrappers.abstract import WrapperMetric
 
 from .._nested import map_leaves
 from .._pickles import by_public_name
@@ -17,12 +16,12 @@ from .intervals import interval
 from .options import Method, Run
 from .results import Estimate, Slices
 from .slices import by_slice
-from .subjects import Subject, subjects
+from .subjects import Subject, View, subjects
 
 _SHOWN = 8  # keys that a warning names
 
 
-class Statistic(WrapperMetric):
+class Statistic(View):
     """A view of an exact metric: one slice's value, the slices' mean, the worst slice, or a bound of an interval.
 
     It holds no rows. Update the metric, and log or compute the view. The views of one metric share their work, so both

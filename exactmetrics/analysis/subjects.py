@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch.nn import Module, ModuleDict
 from torchmetrics import Metric, MetricCollection
+from torchmetrics.wrappers.abstract import WrapperMetric
 
 from ..core import ExactMetric
 from ..core.compat.stock_wrappers import collection_members, unwrapped
@@ -19,6 +20,10 @@ from .population import Population, population_of
 
 # Called as `listener(metric, result)` after each metric's analysis. The Lightning callback sets it during a batch.
 result_listener: ContextVar[Callable[[ExactMetric, Any], None] | None] = ContextVar("result_listener", default=None)
+
+
+class View(WrapperMetric):
+    """A metric that holds no rows, and shows a result of another. In a collection it is passed over."""
 
 
 class Subject(NamedTuple):
@@ -39,6 +44,7 @@ def subjects(holder: Any, caller: str) -> Subject | dict[str, Subject]:
         members = {key: (member, str) for key, member in holder.items()}
     else:
         return _subject(holder, caller)
+    members = {key: entry for key, entry in members.items() if not isinstance(entry[0], View)}
     if not members:
         raise InputError(f"{caller}() needs at least one metric, got an empty {type(holder).__name__}.")
     return {

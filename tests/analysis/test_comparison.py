@@ -187,3 +187,24 @@ def test_tracked_rows_that_nothing_pairs_warn():
 
     with pytest.warns(em.InexactWarning, match="neither ids nor targets"):
         em.compare(evaluate(), evaluate(), replicates=5)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_model_that_has_diverged_is_not_called_better(bad):
+    preds, target = scored(lead=3)
+    preds[0] = bad
+    diverged = fed(em.MeanSquaredError(), preds, target, slices={"site": torch.arange(400) % 3})
+    found = em.compare(model(em.MeanSquaredError), diverged, replicates=50)
+    assert found.low.isnan() and found.high.isnan() and found.p_value.isnan()
+    sites = em.by_slice(diverged, interval=True, replicates=50)
+    assert sites.worst_key == 0 and not sites.macro.value.isfinite() and sites.macro.high.isnan()
+    assert sites[1].high.isfinite()
+
+
+def test_a_standard_error_of_zero_is_no_certainty():
+    perfect, constant = (fed(em.BinaryAUROC(), preds, [0, 0, 1, 1]) for preds in ([0.1, 0.2, 0.8, 0.9], [0.5] * 4))
+    with pytest.warns(UserWarning, match="standard error is 0"):
+        assert em.compare(constant, perfect).p_value.isnan()
+    with pytest.warns(UserWarning, match="standard error is 0"):
+        em.interval(perfect)
+    assert em.compare(perfect, perfect).p_value == 1

@@ -1,6 +1,7 @@
 """`em.by_slice` and `em.per_sample`, and the pictures."""
 
 import copy
+import enum
 import io
 import json
 import math
@@ -59,6 +60,18 @@ def test_keys_come_in_any_container(keys):
     found = em.by_slice(fed(em.SumMetric(), [1, 2, 4], slices={"key": keys}))
     assert {str(key): value for key, value in found.items()} == {"1": 2, "3": 5}
     assert {type(key) for key in found} <= {int, str}
+
+
+def test_an_enum_stands_for_its_value():
+    site = enum.Enum("Site", {"north": "n", "south": "s"}, type=str)
+    metric = fed(fed(em.SumMetric(), [1, 2], slices={"site": list(site)}), [4], slices={"site": "n"})
+    assert em.by_slice(fed(metric, [8], slices={"site": site.south})) == {"n": 5, "s": 10}
+
+
+def test_views_in_a_collection_are_passed_over():
+    total = em.SumMetric()
+    collection = torchmetrics.MetricCollection({"total": total, "view": em.Statistic(total, macro="site")})
+    assert em.by_slice(fed(collection, torch.ones(2), slices={"site": "a"})) == {"total": {"a": 2}}
 
 
 def test_keys_and_rows_may_be_on_some_ranks_only():

@@ -1,5 +1,6 @@
 """Reads `sample_weight=`, `slices=` and `cluster=`, which have a value for each sample, into columns of rows."""
 
+import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -86,6 +87,10 @@ def _as_keys(value: Any, name: str, samples: int | None) -> Column:
     """Integers or bools in a new tensor, or a list of any other kind of id."""
     if value is None:
         raise InputError(f'`{name}` is None; expected a key for each sample. For samples without one, pass "none".')
+    if isinstance(value, enum.Enum):
+        value = [value]
+    if isinstance(value, (list, tuple)) and any(issubclass(kind, enum.Enum) for kind in set(map(type, value))):
+        value = [each.value if isinstance(each, enum.Enum) else each for each in value]
     if (listed := listed_ids(value, name, samples)) is not None:
         return listed
     keys = as_tensor(value, name)
