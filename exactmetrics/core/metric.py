@@ -296,18 +296,18 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
 
     def _batch_value(self, batches: list[Batch]) -> Any:
         if not batches:
-            return self._finished(None)
+            return self._final_value(None)
         ledger = as_given([batch.as_given() for batch in batches], batches[0].specs, batches[0].facts)
         job = Job(ledger, Peers(ALONE), [self], is_batch=True)
-        return self._finished(Data(job, derived_units(self, job)) if job.samples else None)
+        return self._final_value(Data(job, derived_units(self, job)) if job.samples else None)
 
-    def _finished(self, data: Data | None) -> Any:
+    def _final_value(self, data: Data | None) -> Any:
         return self._deliver(type(self).undefined_value(self) if data is None else self.finish(data))
 
     def _value_of(self, data: Data | None, as_tensors: bool = True) -> Any:
         """What `compute` would return for this data. A subclass may have its own `compute` around ours."""
         if type(self).compute is ExactMetric.compute:
-            return self._finished(data) if as_tensors or data is None else self.finish(data)
+            return self._final_value(data) if as_tensors or data is None else self.finish(data)
         with self._exact_lock:
             self._set(_given_data=(data,))
             try:
@@ -342,13 +342,13 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
         """The value of the whole job's distinct samples. Collective: every rank calls it, every time."""
         with self._exact_lock:
             if self._given_data is not None:  # within `_value_of`
-                return self._finished(*self._given_data)
+                return self._final_value(*self._given_data)
             if self._captured is not None:  # within `forward`
                 return self._batch_value([batch for batch in self._captured if batch.size])
             state, updates = self._state, self.update_count
         with self._peers("compute") as peers:
             evaluation = evaluate(self, state, peers)
-            value = self._finished(evaluation.data)
+            value = self._final_value(evaluation.data)
         self._set(_last=(value, tuple(evaluation.coverage)), _computed_at=updates)
         self._conclude(state, evaluation)
         return value
