@@ -130,7 +130,7 @@ _NONE: Mapping[str, Any] = {}
 def _own_uses(update: Callable[..., None], signature: inspect.Signature) -> set[str]:
     """Which of `ANNOTATIONS` an `update` names, as a parameter or as a key. `Collect` and `Exact` see to all three."""
     function = inspect.unwrap(update)
-    if function.__module__.startswith("exactmetrics.wrappers"):
+    if str(getattr(function, "__module__", "")).startswith("exactmetrics.wrappers"):
         return set(ANNOTATIONS)
     constants = getattr(getattr(function, "__code__", None), "co_consts", ())
     return {name for name in ANNOTATIONS if name in signature.parameters or name in constants}
