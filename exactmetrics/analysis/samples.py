@@ -66,11 +66,15 @@ def per_sample(metric: Any, *, progress: bool = True) -> Table:
 
 
 def _joined(about: Table, values: Table) -> Table:
-    if clashes := about.keys() & values.keys():
+    return {"index": about["index"], **_with_columns(values, about)}
+
+
+def _with_columns(table: Table, more: Table) -> Table:
+    if clashes := table.keys() & more.keys():
         raise InputError(
             f"per_sample() would have two columns named {min(clashes)!r}. Rename the slices or the metric."
         )
-    return {"index": about["index"], **values, **about}
+    return {**table, **more}
 
 
 def _table(subject: Subject, run: Run) -> tuple[Table, Any]:
@@ -113,11 +117,9 @@ def _about(population: Population) -> Table:
     for name, column, keyword in [*named, ("cluster", CLUSTER, "cluster")]:
         values, codes = population.coded(column, keyword)
         if values:
-            if name in table and column != CLUSTER:
-                raise InputError(f"per_sample() would have two columns named {name!r}. Rename the slices.")
-            table[name] = _decoded(values, population.per_unit(codes))
+            table = _with_columns(table, {name: _decoded(values, population.per_unit(codes))})
     if job.weighted:
-        table["sample_weight"] = torch.from_numpy(population.per_unit(population.weights()))
+        table = _with_columns(table, {"sample_weight": torch.from_numpy(population.per_unit(population.weights()))})
     return table
 
 

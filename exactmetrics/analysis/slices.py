@@ -11,7 +11,8 @@ from ..core.options import one_of, suggestion
 from ..core.state.columns import SLICE
 from ..errors import InputError
 from . import labels
-from .closed_forms import mean_of
+from .bootstrap import check_resamplable
+from .closed_forms import mean_of, outcomes_of
 from .options import Method, Run
 from .population import Population
 from .results import Slices
@@ -130,8 +131,10 @@ def _sliced(
     """Collective."""
     metric, layout = population.metric, Layout(whole)
     keys, groups = _groups(population, names)
-    if interval:
-        population.clusters  # noqa: B018  worked out once, for all slices
+    basis, closed_form = None, False
+    if interval:  # one method for all slices, or their mean would have no interval
+        check_resamplable(population, run)
+        basis, closed_form = Basis.of(population), outcomes_of(population, layout, run) is not None
     run.expect(len(keys) * (1 + run.replicates * interval))
     found, macro, doubts = {}, _Macro(layout.row(whole)), _Doubts(population)
     for key, rows in zip(keys, groups, strict=True):
@@ -147,13 +150,15 @@ def _sliced(
             value = layout.rebuilt(lambda field: field.of(layout.row(None)))
             data.warn(f"the value is NaN. {error}")
         row = layout.strict_row(metric, data) if layout.fits(value) else None
-        spread = spread_of(part, value, run) if interval else None
-        found[key] = _Slice(value, row, counted(part), spread and spread.summary(run))
+        spread = spread_of(part, value, run, closed_form) if interval else None
+        found[key] = _Slice(
+            value, row, counted(part) if spread is None else spread.basis.samples, spread and spread.summary(run)
+        )
         macro.add(row, spread, found[key].summary)
         doubts.add(key, data._warnings, found[key].summary, run)
         run.advance(1)
     doubts.report(run)
-    return found, macro.over(population, run, interval)
+    return found, macro.over(basis, run)
 
 
 class _Doubts:
@@ -207,20 +212,18 @@ class _Macro:
                 drawn = np.where(defined, np.where(np.isnan(summary.low), np.nan, drawn), 0)
                 self._replicates = drawn if self._replicates is None else self._replicates + drawn
 
-    def over(self, population: Population, run: Run, interval: bool) -> "_Macro":
-        """Collective. Finishes the sums."""
+    def over(self, basis: Basis | None, run: Run) -> "_Macro":
+        """Finishes the sums. `basis` is that of the whole dataset, or None if no interval is wanted."""
         if not self._fits:
             return self
         with np.errstate(all="ignore"):
             self.row = row = self._sum / self._count
-            if interval and self._replicates is not None:
-                self.summary = Summary.from_replicates(self._replicates / self._count, row, Basis.of(population), run)
-            elif interval:
+            if basis is not None and self._replicates is not None:
+                self.summary = Summary.from_replicates(self._replicates / self._count, row, basis, run)
+            elif basis is not None:
                 method = self._summaries[0].method if self._summaries else run.method
                 parts = [summary.bounds for summary in self._summaries if summary.bounds is not None]
-                self.summary = Summary.from_formula(
-                    mean_of(method, row[0], parts, run.level), method, Basis.of(population)
-                )
+                self.summary = Summary.from_formula(mean_of(method, row[0], parts, run.level), method, basis)
         return self
 
 

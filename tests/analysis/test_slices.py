@@ -150,6 +150,21 @@ def test_the_macro_mean_of_small_slices_is_not_overconfident():
     assert found.macro.low.isnan()
 
 
+def test_all_slices_take_one_method():
+    preds, target = scored()
+    owner = torch.cat([torch.arange(200), 200 + torch.arange(200) // 4])  # only the later samples have several rows
+    metric = fed(em.BinaryAccuracy(), preds, target, owner=owner, slices={"late": torch.arange(250) >= 200})
+    found = em.by_slice(metric, interval=True, replicates=200)
+    assert found == em.by_slice(metric, interval=True, method="bootstrap", replicates=200)
+    assert found.macro.low < found.macro.value < found.macro.high
+
+
+@pytest.mark.parametrize("name", ["index", "value", "cluster", "sample_weight"])
+def test_a_column_never_replaces_another(name):
+    with pytest.raises(em.InputError, match=f"two columns named '{name}'"):
+        em.per_sample(fed(em.MeanMetric(), [1.0], slices={name: "a"}, cluster=3, sample_weight=2))
+
+
 def test_two_loaders_and_views_are_told_apart():
     metric = em.MeanMetric(keep_samples=True)
     for values in [1.0, 2.0], [3.0, 4.0, 5.0]:
