@@ -33,6 +33,11 @@ def hashed(ids: Column) -> np.ndarray:
     return mix(host(ids)).view(np.int64)
 
 
+def keys(ids: list[Column]) -> np.ndarray:
+    """The keys of each chunk's ids, end to end."""
+    return np.concatenate([np.zeros(0, np.int64), *map(hashed, ids)])
+
+
 def subrows(job: Job) -> np.ndarray:
     """Each row's number within its sample."""
     return per_row(job, lambda chunk: host(chunk[SUBROW]) if SUBROW in chunk else np.zeros(columns.length(chunk), int))
@@ -54,8 +59,8 @@ def cluster_keys(job: Job) -> tuple[np.ndarray, np.ndarray] | None:
     """Collective. Each row's cluster as a key, and whether it has one; None if no row on any rank has."""
     if not _common_kind(job, CLUSTER, "cluster"):
         return None
-    keys = per_row(job, lambda c: hashed(c[CLUSTER]) if CLUSTER in c else np.zeros(columns.length(c), np.int64))
-    return keys, per_row(job, lambda chunk: np.full(columns.length(chunk), CLUSTER in chunk), bool)
+    found = per_row(job, lambda c: hashed(c[CLUSTER]) if CLUSTER in c else np.zeros(columns.length(c), np.int64))
+    return found, per_row(job, lambda chunk: np.full(columns.length(chunk), CLUSTER in chunk), bool)
 
 
 def slice_names(job: Job) -> list[str]:
@@ -67,7 +72,7 @@ def slice_names(job: Job) -> list[str]:
 def coded(job: Job, column: str, keyword: str) -> tuple[list[Any], np.ndarray]:
     """Collective. The distinct values of a column on all ranks, sorted, and each row's position among them."""
     kind = _common_kind(job, column, keyword)
-    pieces = [_distinct(chunk[column]) if column in chunk else None for chunk in job.chunks()]
+    pieces = [columns.distinct(chunk[column]) if column in chunk else None for chunk in job.chunks()]
     own = set().union(*(values for values, _ in filter(None, pieces)))
     values = numbered(list(set().union(*job.gather(list(own)))))[0]
     position = {value: place for place, value in enumerate(values)}
@@ -78,13 +83,6 @@ def coded(job: Job, column: str, keyword: str) -> tuple[list[Any], np.ndarray]:
         for chunk, piece in zip(job.chunks(), pieces, strict=True)
     ]
     return [*map(bool, values)] if kind == "bools" else values, np.concatenate([np.zeros(0, np.int64), *codes])
-
-
-def _distinct(column: Column) -> tuple[list[Any], np.ndarray]:
-    if isinstance(column, list):
-        return numbered(column)
-    values, places = np.unique(host(column), return_inverse=True)
-    return values.tolist(), places
 
 
 def _common_kind(job: Job, column: str, keyword: str) -> str | None:

@@ -93,7 +93,7 @@ def _checksums(population: Population, digested: bool, by_id: bool) -> dict[str,
 
     of_targets = labels.per_row(job, targets)
     if isinstance(population, DerivedUnits):  # the rows of a query may come in any order, and under any ids
-        row_keys = population.row_keys(np.concatenate([np.zeros(0, np.int64), *map(labels.hashed, labels.ids(job))]))
+        row_keys = population.row_keys(labels.keys(labels.ids(job)))
         of_targets = in_id_order(job, of_targets)
     else:
         row_keys = rows.keys + labels.subrows(job)

@@ -229,7 +229,7 @@ class Samples(Population):
         ledger = job._ledger._replace(owned=streams, facts=data.facts if decided else job.facts)
         self.job = self._whole = with_ledger(job, ledger, job.peers, metric).with_weights()
         self.peers, self._ids = job.peers, labels.ids(self.job)
-        keys = np.concatenate([np.zeros(0, np.int64), *map(labels.hashed, self._ids)])
+        keys = labels.keys(self._ids)
         self.rows = Rows(keys, labels.subrows(self.job) == 0, np.arange(len(keys)))
         if job.weighted:
             vars(self).update(vars(self.subset(np.flatnonzero(self.weights()))))

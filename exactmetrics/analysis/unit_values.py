@@ -2,8 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from torch import Tensor
@@ -69,8 +68,8 @@ def _from_totals(data: Data, chunk: Chunk, layout: Layout, known: dict[bytes, np
     yield from (value(start, end)[None] for start, end in itertools.pairwise(spans))
 
 
-def has_one_element_each(terms: Any) -> bool:
-    return all(isinstance(term, Term) and not term.is_wide and term.elements.numel() == len(term) for term in terms)
+def has_one_element_each(terms: Iterable[Term]) -> bool:
+    return all(not term.is_wide and term.elements.numel() == len(term) for term in terms)
 
 
 def _replayed(population: Population, layout: Layout) -> Iterator[np.ndarray]:

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from typing_extensions import Unpack
 
 from ..core import Data, ExactMetric, Job, RowKeywords, Sum, Units
 from ..core.hints import NUMBERED
-from ..core.identity.ids import as_id, id_kind, numbered
-from ..core.inputs import as_ids, as_tensor, refuse, same_rows
+from ..core.identity.ids import as_id, id_kind
+from ..core.inputs import as_ids, as_tensor, has_rows, refuse, same_rows
 from ..core.options import whole_number
 from ..core.state import columns
 from ..core.state.columns import ID, SUBROW, WEIGHT, Column
@@ -58,15 +59,11 @@ class PassAtK(ExactMetric):
                 tensors of different lengths. Shape (N,) has one for each generation, with `owner=` or `problem`.
             problem: each row's problem, as any kind of id. Its rows may then lie in any batches, on any ranks.
         """
-        if (
-            isinstance(passed, (list, tuple))
-            and len({len(row) for row in passed if isinstance(row, (list, tuple))}) > 1
-        ):
-            passed = [as_tensor(row, "passed") for row in passed]
-        if isinstance(passed, (list, tuple)) and len({getattr(row, "shape", ()) for row in passed}) > 1:
-            counts = torch.cat([self._counts(as_tensor(row, "passed").reshape(1, -1)).cpu() for row in passed])
-        else:
-            counts = self._counts(torch.atleast_1d(as_tensor(passed, "passed")), rows)
+        passed, generated = _as_matrix(passed)
+        (passed,) = self._blanked(rows, passed)
+        if self.validate_args and passed.dtype != torch.bool:
+            refuse((passed != 0) & (passed != 1), passed, "`passed` must be 0 or 1", "Compare scores with a threshold.")
+        counts = torch.stack([generated, (passed != 0).sum(1)], 1)
         kept: dict[str, Column] = {"counts": counts}
         if problem is not None:
             kept["problem"] = as_ids(problem, len(counts), "problem")
@@ -75,14 +72,6 @@ class PassAtK(ExactMetric):
             same_rows(passed=counts, problem=kept["problem"])
         kind = "none" if problem is None else id_kind(kept["problem"])
         self.accumulate(kept, facts={"kind of problem id": kind}, **rows)
-
-    def _counts(self, passed: Tensor, rows: RowKeywords | None = None) -> Tensor:
-        """For each row, how many generations it has and how many of them passed."""
-        (passed,) = (passed,) if rows is None else self._blanked(rows, passed)
-        if self.validate_args and passed.dtype != torch.bool:
-            refuse((passed != 0) & (passed != 1), passed, "`passed` must be 0 or 1", "Compare scores with a threshold.")
-        passes = (passed != 0).reshape(len(passed), passed.shape[1:].numel()).sum(1)
-        return torch.stack([torch.full_like(passes, passed.shape[1:].numel()), passes], 1)
 
     def update_key(self) -> tuple[Any, ...]:
         return "generations", self.validate_args
@@ -95,7 +84,8 @@ class PassAtK(ExactMetric):
         named = job.facts["kind of problem id"] != "none"
         rows = job.ordered("counts", "problem" if named else SUBROW, *[ID] * (job.has_ids and not named))
         if named:
-            names, unit = numbered(problems) if isinstance(problems := rows["problem"], list) else _numbered(problems)
+            problems, unit = columns.distinct(rows["problem"])
+            names = as_ids(problems, len(problems), "problem") if isinstance(rows["problem"], Tensor) else problems
         else:
             unit = (first := host(rows[SUBROW]) == 0).cumsum() - 1
             names = (
@@ -141,9 +131,14 @@ class PassAtK(ExactMetric):
         return self._by_k(lambda name: math.nan)
 
 
-def _numbered(ids: Tensor) -> tuple[Tensor, np.ndarray]:
-    names, places = np.unique(host(ids), return_inverse=True)
-    return torch.from_numpy(names), places
+def _as_matrix(passed: Any) -> tuple[Tensor, Tensor]:
+    """The results with shape (N, n), where shorter rows are filled up with failures, and each row's own length."""
+    if isinstance(passed, (list, tuple)) and len({len(row) for row in passed if has_rows(row)}) > 1:
+        rows = [as_tensor(row, "passed").flatten().cpu().double() for row in passed]
+        return pad_sequence(rows, batch_first=True), torch.tensor([len(row) for row in rows], device="cpu")
+    matrix = torch.atleast_1d(as_tensor(passed, "passed"))
+    width = matrix.shape[1:].numel()
+    return matrix.reshape(len(matrix), width), torch.full((len(matrix),), width, device=matrix.device)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -125,6 +125,14 @@ def codes(column: Column) -> np.ndarray:
     return host(column) if isinstance(column, Tensor) else numbered(column)[1]
 
 
+def distinct(column: Column) -> tuple[list[Any], np.ndarray]:
+    """The distinct ids or labels of a column in order, and each row's position among them."""
+    if isinstance(column, list):
+        return numbered(column)
+    values, places = np.unique(host(column), return_inverse=True)
+    return values.tolist(), places
+
+
 def id_order(chunk: Chunk) -> np.ndarray:
     """The one order of rows that every split of a job agrees on: by id, then stream, role and position."""
     keys = [codes(chunk[name]) for name in (POSITION, ROLE, STREAM, ID) if name in chunk]
