@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WORKERS ?= 2
 
 .PHONY: demo test lint docs bench
 
@@ -14,8 +15,9 @@ BIN := .venv/bin
 demo: .venv/ready
 	$(BIN)/python -m exactmetrics.demo
 
+# One thread for each worker, so that they do not compete for cores. Tests of threaded code set their own count.
 test: .venv/ready
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch
 
 from tests.pool import Pool
 
@@ -12,3 +13,12 @@ def pool():
     pool = Pool()
     yield pool
     pool.close()
+
+
+@pytest.fixture
+def several_threads():
+    """`make test` gives each worker one thread, with which no threaded code would run."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)

@@ -244,6 +244,7 @@ def test_replicates_that_are_finished_together_have_the_bits_of_single_ones(clas
     assert bits([together.low, together.high, together.stderr]) == bits([single.low, single.high, single.stderr])
 
 
+@pytest.mark.usefixtures("several_threads")
 def test_the_seed_decides_and_memory_threads_and_generators_do_not():
     metric = fed(em.MulticlassAveragePrecision(5), *classified(3000), sample_weight=torch.linspace(0, 1, 3000))
     state, expected = torch.get_rng_state(), em.interval(metric, replicates=70)

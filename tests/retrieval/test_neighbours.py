@@ -125,6 +125,20 @@ def test_a_tree_serves_low_dimensions_and_many_panels():
     assert results == [results[0]] * 3
 
 
+@pytest.mark.usefixtures("several_threads")
+@pytest.mark.parametrize(("dim", "classes"), [(2, 1000), (2, 40), (16, 2)])
+def test_threads_change_no_bit(dim, classes):
+    inputs = {"embeddings": embeddings.make("ordinary", 2100, dim), "labels": torch.arange(2100) % classes}
+
+    def run():
+        tree = alone(em.RecallAtK(3, backend="kdtree"), inputs) if dim == 2 else None
+        return bits([alone(em.RetrievalMetrics(["map", "recall@1"]), inputs), tree])
+
+    threaded = run()
+    torch.set_num_threads(1)
+    assert run() == threaded
+
+
 def test_without_faiss():
     program = """
 import sys

@@ -133,6 +133,7 @@ class Draws(tm.MeanMetric):
         return torch.rand(()), np.random.random(), random.random()
 
 
+@pytest.mark.usefixtures("several_threads")
 def test_the_global_generators_and_threads_are_left_alone():
     def surroundings():
         return torch.get_rng_state().tolist(), str(np.random.get_state()), random.getstate(), torch.get_num_threads()
