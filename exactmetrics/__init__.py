@@ -1,61 +1,76 @@
-"""TorchMetrics-compatible metrics that give the same bits on any number of ranks."""
+"""TorchMetrics-compatible metrics that give the same bits on any number of ranks.
 
+Each name is loaded when it is first used. `_mirror.py` supplies those of TorchMetrics that have no file here.
+"""
+
+import importlib as _importlib
+import importlib.util as _importlib_util
 import typing as _typing
 
 import torchmetrics as _torchmetrics
 
-from . import _pickles, aggregation, analysis, classification, regression, retrieval, testing, text, wrappers
-from .aggregation import *  # noqa: F403
-from .analysis import *  # noqa: F403
-from .classification import *  # noqa: F403
-from .core import Count, Coverage, Data, ExactMetric, Job, RowKeywords, Sum, Units
-from .distributed import all_gather
-from .errors import CoverageError, ExactMetricsError, InexactWarning, InputError, SyncError
-from .loaders import Indexed, track
-from .regression import *  # noqa: F403
-from .retrieval import *  # noqa: F403
-from .text import *  # noqa: F403
-from .wrappers import *  # noqa: F403
+from . import _mirror, _pickles
+from .errors import CoverageError as CoverageError
+from .errors import ExactMetricsError as ExactMetricsError
+from .errors import InexactWarning as InexactWarning
+from .errors import InputError as InputError
+from .errors import SyncError as SyncError
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Count",
-    "Coverage",
-    "CoverageError",
-    "Data",
-    "ExactMetric",
-    "ExactMetricsError",
-    "Indexed",
-    "InexactWarning",
-    "InputError",
-    "Job",
-    "RowKeywords",
-    "Sum",
-    "SyncError",
-    "Units",
-    "all_gather",
-    "testing",
-    "track",
-]
-__all__ += aggregation.__all__
-__all__ += analysis.__all__
-__all__ += classification.__all__
-__all__ += regression.__all__
-__all__ += retrieval.__all__
-__all__ += text.__all__
-__all__ += wrappers.__all__
-
+_mirror.install()
 _pickles.register_former_modules()
 
-if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
+if _typing.TYPE_CHECKING:
+    from . import testing as testing
+    from .aggregation import *  # noqa: F403
+    from .analysis import *  # noqa: F403
+    from .classification import *  # noqa: F403
+    from .core import Count as Count
+    from .core import Coverage as Coverage
+    from .core import Data as Data
+    from .core import ExactMetric as ExactMetric
+    from .core import Job as Job
+    from .core import RowKeywords as RowKeywords
+    from .core import Sum as Sum
+    from .core import Units as Units
+    from .distributed import all_gather as all_gather
+    from .loaders import *  # noqa: F403
+    from .regression import *  # noqa: F403
+    from .retrieval import *  # noqa: F403
+    from .text import *  # noqa: F403
+    from .wrappers import *  # noqa: F403
+else:
+    _HOMES = {
+        **dict.fromkeys(["Count", "Coverage", "Data", "ExactMetric", "Job", "RowKeywords", "Sum", "Units"], "core"),
+        **dict.fromkeys(["Indexed", "track"], "loaders"),
+        "all_gather": "distributed",
+    }
+    _FAMILIES = ("wrappers", "analysis", "retrieval", "text", "aggregation", "classification", "regression")
 
-    def __getattr__(name: str) -> _typing.NoReturn:
-        fix = ""
-        if name in ("MetricCollection", "ClasswiseWrapper", "MetricTracker", "MultitaskWrapper"):
-            fix = f". Use torchmetrics.{name}, which holds exact metrics as they are"
-        elif name == "Metric":
-            fix = ". Subclass ExactMetric, or wrap a torchmetrics.Metric in Exact"
-        elif name[:1].isupper() and name in _torchmetrics.__all__:
-            fix = f". Wrap TorchMetrics' own: Exact(torchmetrics.{name}(...))"
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{fix}")
+    def _module(name: str) -> _typing.Any:
+        return _importlib.import_module(f"{__name__}.{name}")
+
+    def _exported() -> list[str]:
+        errors = ["CoverageError", "ExactMetricsError", "InexactWarning", "InputError", "SyncError"]
+        families = (name for family in _FAMILIES for name in _module(family).__all__)
+        return sorted({*errors, *_HOMES, *families, *_torchmetrics.__all__, "testing"})
+
+    def _look_up(name: str) -> _typing.Any:
+        if name == "__all__":
+            return _exported()
+        if name.isidentifier() and not name.startswith("_") and name != "utilities":
+            if name.islower() and _importlib_util.find_spec(f"{__name__}.{name}"):
+                return _module(name)
+            if home := _HOMES.get(name) or _mirror.domain_with(name):
+                return getattr(_module(home), name)
+            for family in _FAMILIES:
+                if name in _module(family).__all__:
+                    return getattr(_module(family), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __getattr__(name: str) -> _typing.Any:
+        return globals().setdefault(name, _look_up(name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_exported(), *_mirror.domains()})

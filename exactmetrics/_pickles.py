@@ -25,10 +25,18 @@ def new_metric(name: str) -> Any:
     return object.__new__(_public_class(name))
 
 
+def new_generated(module: str, name: str) -> Any:
+    """Likewise of the class that is generated around this one of TorchMetrics, even if it now has a native one."""
+    generated = importlib.import_module(f"{_PACKAGE}.wrappers._shared.generated")
+    return object.__new__(generated.exact_class(getattr(importlib.import_module(module), name)))
+
+
 def by_public_name(metric: Any, reduced: Any) -> Any:
     """Rewrites the result of `__reduce_ex__` for one of our classes. A user's subclass is pickled as usual."""
     name = type(metric).__name__
-    if _public_class(name) is not type(metric):
+    if (stock := vars(type(metric)).get("_stock_class")) is not None:
+        return new_generated, (stock.__module__, stock.__name__), *reduced[2:]
+    if not type(metric).__module__.startswith(f"{_PACKAGE}.") or _public_class(name) is not type(metric):
         return reduced
     return new_metric, (name,), *reduced[2:]
 

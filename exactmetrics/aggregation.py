@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 from typing_extensions import Unpack
 
+from ._mirror import mirror
 from .core import Data, ExactMetric, Max, RowKeywords
 from .core.identity.cursor import Cursor
 from .core.inputs import as_ids, as_tensor_and_mask
@@ -265,3 +266,6 @@ class MinMetric(_Extreme):
 
     def finish(self, data: Data) -> Tensor:
         return 0.0 - data["value"]
+
+
+mirror(globals())

@@ -13,6 +13,7 @@ def test_importing_loads_nothing_optional():
 import sys, torchmetrics
 before = set(sys.modules)
 import exactmetrics
+from exactmetrics import Accuracy, Exact, RetrievalMetrics, interval, track
 assert "torch.distributed.tensor" not in set(sys.modules) - before
 print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
 """

@@ -1,5 +1,6 @@
 """Classification metrics, with the names and arguments of `torchmetrics.classification`."""
 
+from .._mirror import mirror
 from .accuracy import Accuracy, BinaryAccuracy, MulticlassAccuracy, MultilabelAccuracy
 from .auroc import AUROC, BinaryAUROC, MulticlassAUROC, MultilabelAUROC
 from .average_precision import (
@@ -146,3 +147,5 @@ __all__ = [
     "Specificity",
     "StatScores",
 ]
+
+mirror(globals())

@@ -34,7 +34,7 @@ from .state.state import State
 from .terms import Term
 from .units import Job, Units, kept_rows
 
-_STOCK_OPTIONS = (
+STOCK_OPTIONS = (
     "compute_on_cpu",
     "compute_with_cache",
     "dist_sync_fn",
@@ -99,8 +99,8 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
         **kwargs: Any,
     ) -> None:
         for option in kwargs:
-            if option not in _STOCK_OPTIONS:
-                raise no_argument(type(self).__name__, option, [*config.parameters(type(self)), *_STOCK_OPTIONS])
+            if option not in STOCK_OPTIONS:
+                raise no_argument(type(self).__name__, option, [*config.parameters(type(self)), *STOCK_OPTIONS])
         for option in ("dist_sync_on_step", "dist_sync_fn"):
             if kwargs.get(option):
                 raise InputError(f"Leave out `{option}`: exact metrics sync only in compute(), and in their own way.")

@@ -1,5 +1,6 @@
 """Errors, explained variance and correlations of real-valued predictions."""
 
+from .._mirror import mirror
 from .explained_variance import ExplainedVariance
 from .mae import MeanAbsoluteError
 from .mape import MeanAbsolutePercentageError
@@ -17,3 +18,5 @@ __all__ = [
     "R2Score",
     "SpearmanCorrCoef",
 ]
+
+mirror(globals())

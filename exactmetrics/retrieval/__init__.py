@@ -1,5 +1,6 @@
 """Retrieval: from embeddings, which are searched, and from scores, as in TorchMetrics."""
 
+from .._mirror import mirror
 from .average_precision import RetrievalMAP
 from .hit_rate import RetrievalHitRate
 from .knn import KNNAccuracy, nearest_neighbors
@@ -23,3 +24,5 @@ __all__ = [
     "RetrievalRecall",
     "nearest_neighbors",
 ]
+
+mirror(globals())

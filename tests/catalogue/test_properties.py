@@ -20,6 +20,7 @@ PUBLIC = [
     item
     for item in (getattr(em, name) for name in em.__all__)
     if isinstance(item, type) and issubclass(item, torch.nn.Module) and item not in (em.ExactMetric, em.Statistic)
+    if item.__module__.startswith("exactmetrics") and not hasattr(item, "_stock_class")  # those have their own table
 ]
 
 
