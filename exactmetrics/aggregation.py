@@ -46,6 +46,12 @@ class _Aggregator(ExactMetric):
     def _term(self, value: Tensor, weight: Tensor | None) -> Term:
         return weighted(value, weight)
 
+    def _stock_twin(self) -> Any:
+        twin: Any = super()._stock_twin()
+        if twin is not None and self.nan_strategy in ("warn", "disable"):
+            twin.nan_strategy = "ignore"  # with the first it would warn a second time, with the second drop weights
+        return twin
+
     def update_key(self) -> tuple[Any, ...]:
         return type(self)._term.__qualname__, self.nan_strategy
 

@@ -8,12 +8,16 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from typing_extensions import Unpack
 
+from .._uncompiled import uncompiled
 from ..distributed import ALONE, Peers, Transport, connect
 from ..errors import ExactMetricsError, InputError, warn
+from .compat import twins
 from .compat.adapter import TorchMetricsAdapter, stored_in
 from .compat.eager import without_compile_or_autocast
+from .compat.gradients import IsDifferentiable, detached, gradient_of_forward
 from .compat.plotting import plot_values
 from .compat.results import delivered
 from .data import Data
@@ -64,6 +68,8 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
             in all or in each part.
         duplicates: `"first"` keeps the first copy of an id without asking whether the copies agree or are many.
         timeout: seconds to wait for the other ranks before a `SyncError`; by default the process group's own.
+        differentiable: whether `forward` attaches TorchMetrics' gradient to its value. By default it does where the
+            stock class is differentiable, except in `Exact` and the classes of version 0.1.0, which warn instead.
         **kwargs: TorchMetrics' `process_group`, `sync_on_compute`, `compute_on_cpu` and
             `distributed_available_fn`. With `compute_with_cache=False`, every `compute` calls `derive` again.
 
@@ -81,8 +87,11 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
 
     ignore_index: int | None = None  # targets of this value play no part when copies are compared
     name: str | None = None
+    is_differentiable: Any = IsDifferentiable()
+    _differentiable: bool | None = None  # as the constructor got it; private for the same reason as the next
     _keep_samples = False  # private, since it is no part of the configuration that states are compared by
     _was_named = False  # by `name=`; an attribute of that name that a user sets may differ between ranks
+    _warned_of_gradient = False
     _cursor: Cursor | None
     _given_data: tuple[Data | None] | None = None
     _tracked_path: str | None = None  # in the module or collection that was tracked
@@ -96,6 +105,7 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
         num_samples: int | None = None,
         duplicates: Literal["check", "first"] = "check",
         timeout: float | timedelta | None = None,
+        differentiable: bool | None = None,
         **kwargs: Any,
     ) -> None:
         for option in kwargs:
@@ -113,6 +123,7 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
         self.num_samples = None if num_samples is None else whole_number(num_samples, "num_samples", 0)
         self.duplicates = one_of(duplicates, ("check", "first"), "duplicates")
         self._keep_samples = one_of(keep_samples, (False, True), "keep_samples")
+        self._differentiable = one_of(differentiable, (None, False, True), "differentiable")
         self._lineage = os.urandom(8).hex()  # kept by clones
         if name is not None:
             if not isinstance(name, str):
@@ -183,6 +194,14 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
     def derive_key(self) -> tuple[Any, ...] | None:
         """Metrics that share a state and have equal keys share one call of `derive`, which serves all `job.metrics`."""
         return None
+
+    def _stock_twin(self) -> Module | None:
+        """A new TorchMetrics metric with this one's arguments that never syncs, or None if there is no such class."""
+        return twins.with_same_arguments(self)
+
+    def _stock_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """The arguments of an update, by name, in a form that gives the stock twin the same value."""
+        return inputs
 
     # Accumulating.
 
@@ -277,21 +296,24 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
         self.__dict__["_state"] = state
 
     @torch.jit.unused
-    @without_compile_or_autocast
+    @uncompiled  # `update` and `compute` switch autocast off; the stock twin runs under it, as TorchMetrics would
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Accumulates like `update`, and returns the value of this batch as given, padding included."""
         with self._exact_lock:
             before = {"_state": self._state, "_update_count": self.update_count}
-            self._set(_captured=[])
+            gradient = gradient_of_forward(self, args, kwargs)
+            self._set(_captured=[], _forward_gradient=gradient)
             try:
                 self.update(*args, **kwargs)
+                if gradient is not None:
+                    gradient.run_twin()
                 value = type(self).compute(self)  # a subclass may have its own, around ours
             except BaseException:
                 self._set(**before)
                 raise
             finally:
-                self._set(_captured=None)
-            self._remember_step(value)
+                self._set(_captured=None, _forward_gradient=None)
+            self._remember_step(value if gradient is None else detached(value))
             return value
 
     def _batch_value(self, batches: list[Batch]) -> Any:
@@ -334,6 +356,7 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
             )
         with self._exact_lock:
             self._replace_state(self._state.merge(state))
+            self._set(_stock_left_out=self._stock_left_out or getattr(incoming_state, "_stock_left_out", ""))
 
     # Computing.
 
@@ -344,7 +367,8 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
             if self._given_data is not None:  # within `_value_of`
                 return self._final_value(*self._given_data)
             if self._captured is not None:  # within `forward`
-                return self._batch_value([batch for batch in self._captured if batch.size])
+                value = self._batch_value([batch for batch in self._captured if batch.size])
+                return value if self._forward_gradient is None else self._forward_gradient.attach(value)
             state, updates = self._state, self.update_count
         with self._peers("compute") as peers:
             evaluation = evaluate(self, state, peers)
@@ -357,6 +381,7 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
         """Notes that a result was taken, and gives the warnings that go with it."""
         for _, origin in state.passes:
             origin.note_result(id(self))
+        self._warn_of_left_out()
         self._warn(evaluation.doubts)
         for message, category in {} if evaluation.data is None else evaluation.data._warnings.items():
             warn(message, category)
@@ -424,11 +449,13 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
             stored = storage.dump(storage.whole_job(state, outcome, peers), *self._owner())
         if outcome.ledger.mode == "indexed":  # the copies are gone from the snapshot, so no later compute can tell
             self._warn(outcome.warnings)
+        self._warn_of_left_out()
         return storage.wrap(stored)
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         """Replaces the state with a snapshot, taken at any world size. Every rank restores the same one."""
         self._replace_state(self._load(storage.unwrap(snapshot)))
+        self._set(_stock_left_out="")
 
     def _dump(self, state: State) -> Tensor:
         return storage.dump(state, *self._owner(), holder=connect().rank)

@@ -96,6 +96,8 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
                     attributes["_unclaimed"] -= claims
                 if withheld:
                     waiting = {name: keywords.pop(name) for name in withheld if name in keywords}
+            if metric._forward_gradient is not None:
+                metric._forward_gradient.note_update(update, args, {**keywords, **waiting})
             if metric._cursor is not None and outer is None and any_dtensor(*args, *keywords.values()):
                 args, keywords, waiting = _tracked_dtensors(metric, args, keywords, waiting)
             attributes["_waiting_rows"] = waiting

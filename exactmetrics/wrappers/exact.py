@@ -128,6 +128,9 @@ class Exact(ExactMetric):
             _takes_keyword(each, keyword) for each in metrics_in(self.metric) if not isinstance(each, ExactMetric)
         )
 
+    def _stock_twin(self) -> Any:
+        return fresh_copy(self.metric)
+
     def _why_no_interval(self) -> str | None:
         if any(isinstance(each, (MaxMetric, MinMetric)) for each in metrics_in(self.metric)):
             return EXTREME

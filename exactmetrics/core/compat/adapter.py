@@ -4,7 +4,7 @@ It relies on private parts of TorchMetrics and of `torch.nn.Module`; tests/core/
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from ..identity.hashing import fingerprint
 from ..state import storage
 from ..state.state import State
 from .compute_groups import ComputeGroup
+from .stock_checkpoints import StockStates, left_out
 from .stock_wrappers import guard_against_wrappers
 
 STATE_KEY = "exact_state"
@@ -31,6 +32,8 @@ _MODES = [None, "anonymous", "indexed", "tracked"]
 _TRANSIENT = (
     "_cursor",
     "_captured",
+    "_forward_gradient",
+    "_twin_declares",
     "_handle_name",
     "_exact_lock",
     "_waiting_rows",
@@ -61,10 +64,11 @@ class TorchMetricsAdapter(Metric):
 
     __jit_ignored_attributes__ = __jit_unused_properties__ = _Unscripted()
     full_state_update = False
-    is_differentiable = False
     _state: State = _EMPTY
     _cursor: Any = None
     _captured: Any = None
+    _forward_gradient: Any = None  # during a `forward` that carries one
+    _stock_left_out = ""  # what a stock metric had accumulated in the checkpoint that was loaded, until the next reset
     _exact_lock: threading.RLock  # held while the state changes
     _waiting_rows: Any  # see `rows.managed`
     _unclaimed: set[str]  # likewise
@@ -90,6 +94,9 @@ class TorchMetricsAdapter(Metric):
     def _load(self, stored: Any) -> State:
         raise NotImplementedError
 
+    def _warn(self, messages: Iterable[str]) -> None:
+        raise NotImplementedError
+
     # Calls.
 
     def _set(self, **attributes: Any) -> None:
@@ -108,7 +115,7 @@ class TorchMetricsAdapter(Metric):
     def _forget(self) -> None:
         with self._exact_lock:
             self._set(_state=_EMPTY, _last_derived=None, _update_count=0, _computed_at=-1, _forward_cache=None)
-            self._set(_analyses=None)
+            self._set(_analyses=None, _stock_left_out="")
 
     def _share_state_of(self, other: "TorchMetricsAdapter", state: State) -> None:
         if self._state is not state:
@@ -201,12 +208,24 @@ class TorchMetricsAdapter(Metric):
         destination = Module.state_dict(self, destination=destination, prefix=prefix, keep_vars=keep_vars)
         if any(self._persistent.values()):
             destination[prefix + STATE_KEY] = self._dump(self._state)
+            self._warn_of_left_out()
         return destination
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if prefix + STATE_KEY in state_dict:
             self._replace_state(self._load(state_dict.pop(prefix + STATE_KEY)))
+            self._set(_stock_left_out="")
+        elif (stock := StockStates(self, state_dict, prefix)).found:
+            stock.excuse_copies(prefix, unexpected_keys=args[3])
+            self._forget()
+            self._set(_stock_left_out=stock.accumulated)
+            if stock.outlast_reset:
+                self._warn_of_left_out()
         Module._load_from_state_dict(self, state_dict, prefix, *args)
+
+    def _warn_of_left_out(self) -> None:
+        if self._stock_left_out:
+            self._warn([left_out(self._stock_left_out)])
 
     # No __deepcopy__: ClasswiseWrapper would pass it off as its own, and be copied without its wrapping.
 

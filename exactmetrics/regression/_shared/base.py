@@ -6,6 +6,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ...core import ExactMetric, RowKeywords
+from ...core.compat.gradients import NoGradient
 from ...core.inputs import as_tensor_and_mask, same_rows
 from ...core.rows import given_row_keywords
 from ...errors import InputError, warn
@@ -68,6 +69,16 @@ class Regression(ExactMetric):
         if pool and samples:
             contributions = {name: masks.regrouped(item, samples) for name, item in contributions.items()}
         self.accumulate(contributions, preds=blank_preds, target=compared, facts=self._facts(inputs[0]), **rows)
+
+    def _stock_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        names = [name for name in inputs if name != "mask"]
+        first, second = pair = _same_shape(*(inputs[name] for name in names))
+        if "mask" in inputs:
+            if self.num_outputs != 1 or (self._pools_maps and first.ndim == 2 and first.shape[1] != 1):
+                raise NoGradient("TorchMetrics cannot apply `mask` to several outputs")
+            valid = masks.as_mask(inputs["mask"], first)
+            pair = first[valid], second[valid]
+        return dict(zip(names, pair, strict=True))
 
     def _facts(self, preds: Tensor) -> dict[str, Any] | None:
         return None
