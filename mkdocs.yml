@@ -24,6 +24,7 @@ nav:
       - sums.md
       - retrieval.md
       - protocols.md
+      - containers.md
       - wrappers.md
       - writing-a-metric.md
   - Reference:

@@ -26,6 +26,7 @@ if _typing.TYPE_CHECKING:
     from .aggregation import *  # noqa: F403
     from .analysis import *  # noqa: F403
     from .classification import *  # noqa: F403
+    from .collections import *  # noqa: F403
     from .core import Count as Count
     from .core import Coverage as Coverage
     from .core import Data as Data

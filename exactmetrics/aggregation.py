@@ -1,4 +1,4 @@
-"""Sums, means and extremes of any values, such as a loss."""
+"""Sums, means, extremes and lists of any values, such as a loss."""
 
 import math
 import numbers
@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
@@ -17,12 +18,14 @@ from .core.inputs import as_ids, as_tensor_and_mask
 from .core.options import one_of
 from .core.state.batch import Given
 from .core.terms import Term, weighted
+from .distributed.transport import world_size
 from .errors import InputError, warn
 from .kernels.arrays import host
 from .kernels.dispatch import can_read, send, widest_float
 from .kernels.floats import rounded
+from .wrappers.running import Running
 
-__all__ = ["MaxMetric", "MeanMetric", "MinMetric", "SumMetric"]
+__all__ = ["CatMetric", "MaxMetric", "MeanMetric", "MinMetric", "RunningMean", "RunningSum", "SumMetric"]
 
 NanStrategy = Literal["error", "warn", "ignore", "disable"] | float
 
@@ -272,6 +275,85 @@ class MinMetric(_Extreme):
 
     def finish(self, data: Data) -> Tensor:
         return 0.0 - data["value"]
+
+
+class CatMetric(_Aggregator):
+    """All values as one float64 tensor, in id order and without the padding, on every rank.
+
+    The rows keep their shape, unless they differ in it or a NaN is left out: the result is then flat. Under tracking on
+    several ranks, an update needs a row for each sample of its batch, or else `owner=`.
+
+    Args:
+        nan_strategy: as for `SumMetric`.
+        **kwargs: the keywords of every `ExactMetric`.
+
+    Examples:
+        >>> values = CatMetric(nan_strategy="ignore")
+        >>> values.update([3.0, float("nan"), 1.0], index=[2, 1, 0])
+        >>> values.compute()
+        tensor([1., 3.], dtype=torch.float64)
+    """
+
+    _neutral = math.nan  # what is left out keeps its place until `finish`, so that rows stay whole
+
+    def update_key(self) -> tuple[Any, ...]:
+        return "values", self.nan_strategy
+
+    def update(self, value: Any, **rows: Unpack[RowKeywords]) -> None:
+        """Adds a number, or values of shape (samples, ...)."""
+        value, valid = as_tensor_and_mask(value, "value")
+        value = torch.atleast_1d(value if valid is None else value.masked_fill(~valid, 0))
+        if rows or self._waiting_rows:
+            (value,) = self._blanked(rows, value)
+        if self.nan_strategy != "disable" and not _surely_no_nan(value):
+            value, _ = self._without_nan(value, None)
+        if valid is not None:
+            value, _ = self._leave_out(value, None, ~valid)
+        self.accumulate({"value": value}, **rows)
+
+    def finish(self, data: Data) -> Tensor:
+        rows = data.ordered("value")["value"]
+        values = (rows if isinstance(rows, Tensor) else torch.cat([row.double().flatten() for row in rows])).double()
+        return values if self.nan_strategy == "disable" or _surely_no_nan(values) else values[~values.isnan()]
+
+    def undefined_value(self) -> Tensor:
+        return torch.zeros(0, dtype=torch.float64, device="cpu")
+
+    def lists_samples(self) -> bool:
+        return world_size() > 1  # one process has an order for rows without ids too: that of their arrival
+
+    def depends_on_order(self) -> bool:
+        return True
+
+    def _why_no_interval(self) -> str:
+        return "it has a value for each sample, not one for the dataset"
+
+
+class RunningMean(Running):
+    """`MeanMetric` of the last `window` updates; see `Running`.
+
+    Args:
+        window: how many updates count.
+        nan_strategy: as for `MeanMetric`.
+        **kwargs: the keywords of every `ExactMetric`.
+
+    Examples:
+        >>> loss = RunningMean(window=2)
+        >>> for value in (9.0, 2.0, 1.0):
+        ...     loss.update(value)
+        >>> loss.compute()
+        tensor(1.5000, dtype=torch.float64)
+    """
+
+    def __init__(self, window: int = 5, nan_strategy: NanStrategy = "warn", **kwargs: Any) -> None:
+        super().__init__(MeanMetric(nan_strategy, **kwargs), window)
+
+
+class RunningSum(Running):
+    """`SumMetric` of the last `window` updates, with the arguments of `RunningMean`."""
+
+    def __init__(self, window: int = 5, nan_strategy: NanStrategy = "warn", **kwargs: Any) -> None:
+        super().__init__(SumMetric(nan_strategy, **kwargs), window)
 
 
 mirror(globals())

@@ -15,7 +15,7 @@ from .unit_values import known_values
 from .values import Field, Layout
 
 FEW_CLUSTERS = 20  # with this many, a 95% interval covers about 90%
-_MANY_UNDEFINED = 0.01  # of the replicates
+MANY_UNDEFINED = 0.01  # of the replicates
 _ENOUGH_REPLICATES = 100  # to tell a shift
 _LARGE_SHIFT = 0.5  # in standard errors. The value has that bias itself, so a 95% interval would cover 83%.
 
@@ -97,7 +97,7 @@ class Summary(NamedTuple):
                 "Evaluate on more, or report each cluster's own value without an interval."
             )
         chance = 4 / math.sqrt(run.replicates)  # the replicates' median is itself a little off
-        if (undefined := int(self.undefined.max(initial=0))) > _MANY_UNDEFINED * run.replicates:
+        if (undefined := int(self.undefined.max(initial=0))) > MANY_UNDEFINED * run.replicates:
             doubts.append(
                 f"the value is undefined in {undefined:,} of {run.replicates:,} replicates, which drew no sample, or "
                 "none of some class. The interval rests on the others, so it may be too narrow. Evaluate on more "

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 from torchmetrics import Metric
+from torchmetrics.wrappers import Running
 
 from .._nested import map_leaves
 from .._pickles import by_public_name
@@ -175,7 +176,9 @@ class Statistic(View):
 
 
 def _source_of(metric: Any) -> ExactMetric:
-    """The metric, or the one within a `ClasswiseWrapper`."""
+    """The metric, or the one within a wrapper such as `ClasswiseWrapper`."""
+    if isinstance(metric, Metric) and any(isinstance(each, Running) for each in metric.modules()):
+        raise InputError("Statistic is a view of a whole evaluation, not of a window. Pass a metric without Running.")
     if not isinstance(subject := subjects(metric, "Statistic"), Subject):
         raise InputError(
             f"Statistic is a view of one metric, got a {type(metric).__name__}. Pass one member, as in "

@@ -6,11 +6,11 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from torch.nn import Module, ModuleDict
-from torchmetrics import Metric, MetricCollection
+from torchmetrics import Metric
 from torchmetrics.wrappers.abstract import WrapperMetric
 
 from ..core import ExactMetric
-from ..core.compat.stock_wrappers import collection_members, unwrapped
+from ..core.compat.stock_wrappers import named_parts, unwrapped
 from ..core.evaluation import Evaluation, evaluate
 from ..core.identity.marks import Mark
 from ..errors import InputError, warn
@@ -37,24 +37,28 @@ class Subject(NamedTuple):
 
 
 def subjects(holder: Any, caller: str) -> Subject | dict[str, Subject]:
-    """One subject for a metric; for a collection, or a dict of metrics, one for each member."""
-    if isinstance(holder, MetricCollection):
-        members: dict[str, Any] = collection_members(holder)
-    elif isinstance(holder, (Mapping, ModuleDict)):
+    """One subject for a metric; for a container of several, or a dict of metrics, one for each member."""
+    holder, present = unwrapped(holder)
+    if (members := named_parts(holder)) is None:
+        if not isinstance(holder, (Mapping, ModuleDict)):
+            return _subject(holder, present, caller)
         members = {key: (member, str) for key, member in holder.items()}
-    else:
-        return _subject(holder, caller)
-    members = {key: entry for key, entry in members.items() if not isinstance(entry[0], View)}
-    if not members:
+    found = {}
+    for key, (member, rename) in members.items():
+        if isinstance(member, View):
+            continue
+        within = subjects(member, caller)
+        named = {key: within} if isinstance(within, Subject) else {f"{key}_{k}": each for k, each in within.items()}
+        for name, each in named.items():
+            if rename(name) in found:
+                raise InputError(f"{caller}() would have two results named {rename(name)!r}. Rename one metric.")
+            found[rename(name)] = each._replace(name=rename(name), base_name=name, rename=rename)
+    if not found:
         raise InputError(f"{caller}() needs at least one metric, got an empty {type(holder).__name__}.")
-    return {
-        rename(key): _subject(member, caller)._replace(name=rename(key), base_name=key, rename=rename)
-        for key, (member, rename) in members.items()
-    }
+    return found
 
 
-def _subject(holder: Any, caller: str) -> Subject:
-    metric, present = unwrapped(holder)
+def _subject(metric: Any, present: Callable[[Any], Any], caller: str) -> Subject:
     if not isinstance(metric, ExactMetric):
         fix = "Pass the metric itself, not its value; restore a snapshot into a metric first."
         if isinstance(metric, Module):

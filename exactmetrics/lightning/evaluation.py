@@ -67,6 +67,7 @@ class Evaluation:
         whole = length(loader) if length(loader) >= 0 else math.inf
         cursor.origin.partial = self._trainer.sanity_checking or self._limits[number] < whole
         cursor.origin.stage = self._stage, self._call
+        cursor.origin.is_sanity_check = self._trainer.sanity_checking
         if self._trainer.state.fn == "fit":  # which may rebuild its loaders for each epoch
             cursor.origin.loader = self._call, number, length(getattr(loader, "dataset", None))
         if not self.stepwise or number in self._sharded_twice:

@@ -8,14 +8,13 @@ from typing import Any
 from torch.nn import Module
 from torchmetrics import Metric, MetricCollection
 
+from ..core.containers import FOR_STOCK
 from ..distributed.transport import world_size
 from ..errors import InputError, warn
 from .layout import untrackable
 from .overlap import settle_overlap
 from .paths import exact_metrics, metrics_with_paths
 from .watch import Watch, loader_fault
-
-_FOR_STOCK = "Import the metric from exactmetrics instead of torchmetrics, or wrap it in em.Exact."
 
 
 def track(loader: Any, *metrics: Module, trim: bool = False, presharded: bool = False) -> "Tracked":
@@ -62,7 +61,7 @@ def track(loader: Any, *metrics: Module, trim: bool = False, presharded: bool = 
         if isinstance(holder, MetricCollection) and world_size() > 1:
             for name, member in holder.items(keep_base=True, copy_state=False):
                 if not exact_metrics(member):
-                    warn(f"The collection's {name!r} is not tracked, so it counts padding. {_FOR_STOCK}", UserWarning)
+                    warn(f"The collection's {name!r} is not tracked, so it counts padding. {FOR_STOCK}", UserWarning)
     return Tracked(loader, metrics, trim, presharded)
 
 
@@ -71,10 +70,10 @@ def _got(holder: Any) -> str:
         return "got none. Name those that the loop updates."
     found = f"a {type(holder).__name__}"
     if isinstance(holder, (Metric, MetricCollection)):
-        return f"got {found} that is not exact. {_FOR_STOCK}"
+        return f"got {found} that is not exact. {FOR_STOCK}"
     if isinstance(holder, Module):
         return (
-            f"got {found} without any. Hold them in a ModuleList or ModuleDict, not a plain list or dict. {_FOR_STOCK}"
+            f"got {found} without any. Hold them in a ModuleList or ModuleDict, not a plain list or dict. {FOR_STOCK}"
         )
     return f"got {found}. Unpack a list with *metrics, and a dict with *metrics.values()."
 

@@ -1,10 +1,32 @@
-"""Exactness for whatever the catalogue lacks: any metric, any function, or the outputs themselves."""
+"""Exactness for any metric, any function or the outputs themselves, and TorchMetrics' wrappers for exact metrics."""
 
 from .._mirror import mirror
+from .bootstrapping import BootStrapper
+from .classwise import ClasswiseWrapper
 from .collect import Collect
 from .epoch import EpochMetric
 from .exact import Exact
+from .feature_share import FeatureShare
+from .minmax import MinMaxMetric
+from .multioutput import MultioutputWrapper
+from .multitask import MultitaskWrapper
+from .running import Running
+from .transformations import BinaryTargetTransformer, LambdaInputTransformer, MetricInputTransformer
 
-__all__ = ["Collect", "EpochMetric", "Exact"]
+__all__ = [
+    "BinaryTargetTransformer",
+    "BootStrapper",
+    "ClasswiseWrapper",
+    "Collect",
+    "EpochMetric",
+    "Exact",
+    "FeatureShare",
+    "LambdaInputTransformer",
+    "MetricInputTransformer",
+    "MinMaxMetric",
+    "MultioutputWrapper",
+    "MultitaskWrapper",
+    "Running",
+]
 
 mirror(globals())

@@ -86,6 +86,7 @@ ROWS = [
     ),
     Row(em.MaxMetric, {}, values(2), lambda value: value.max(), spoil=words),
     Row(em.MinMetric, {"nan_strategy": "ignore"}, with_gaps, lambda value: np.nanmin(value), spoil=words),
+    Row(em.CatMetric, {"nan_strategy": "ignore"}, with_gaps, lambda value: value[~np.isnan(value)], spoil=words),
     Row(em.MeanSquaredError, {}, pairs(2), by(metrics.mean_squared_error)),
     Row(
         em.MeanSquaredError, {"squared": False, "num_outputs": 3}, pairs(3), by(metrics.root_mean_squared_error, **RAW)

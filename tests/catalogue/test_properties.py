@@ -10,6 +10,7 @@ import torch
 import torchmetrics
 
 import exactmetrics as em
+from exactmetrics.core.containers import Container
 from exactmetrics.core.evaluation import evaluate
 from exactmetrics.distributed import Peers
 from tests.catalogue.table import TABLE
@@ -21,6 +22,7 @@ PUBLIC = [
     for item in (getattr(em, name) for name in em.__all__)
     if isinstance(item, type) and issubclass(item, torch.nn.Module) and item not in (em.ExactMetric, em.Statistic)
     if item.__module__.startswith("exactmetrics") and not hasattr(item, "_stock_class")  # those have their own table
+    if not issubclass(item, Container)  # they hold no rows, and have theirs in tests/containers
 ]
 
 

@@ -313,7 +313,7 @@ def test_no_advice_leads_to_replaying_a_wrapper_that_follows_the_batches(wrapper
     with pytest.raises(em.InputError, match="cannot hold an exact metric") as caught:
         wrapper(em.SumMetric())
     assert "em.Exact" not in str(caught.value)
-    with pytest.warns(em.InexactWarning, match="replays all samples"):
+    with pytest.warns(em.InexactWarning, match=rf"replays all samples.*em\.{wrapper.__name__}\(em.Exact"):
         em.Exact(wrapper(torchmetrics.SumMetric()))
 
 

@@ -186,11 +186,11 @@ def test_multitask_wrapper():
     ],
 )
 def test_a_wrapper_that_we_cannot_serve_is_refused(wrap):
-    with pytest.raises(em.InputError, match=r"cannot hold an exact metric.*instead"):
+    with pytest.raises(em.InputError, match=r"cannot hold an exact metric.*exactmetrics\.wrappers\.\w+ instead"):
         wrap(em.MeanSquaredError())
 
 
-def test_the_advice_of_that_refusal_works():
+def test_a_stock_wrapper_within_exact():
     preds, target = (x[:22].reshape(11, 2) for x in numbers().values())
     metric = em.Exact(wrappers.MultioutputWrapper(tm.MeanSquaredError(), 2))
     assert_close(metric(preds, target), ((preds - target) ** 2).mean(0), 1e-6)
