@@ -84,7 +84,7 @@ def unwrapped(holder: Any) -> tuple[Any, Callable[[Any], Any]]:
     if isinstance(holder, wrappers.ClasswiseWrapper):
         metric, present = unwrapped(holder.metric)
         return (holder, present) if named_parts(metric) else (metric, lambda x: holder._convert_output(present(x)))
-    inner = None
+    inner: Any = None
     if isinstance(holder, wrappers.MinMaxMetric):
         inner = holder._base_metric
     elif isinstance(holder, wrappers.MetricInputTransformer):
