@@ -11,6 +11,7 @@ import torchmetrics as tm
 from torch.utils.data import DataLoader, DistributedSampler
 
 import exactmetrics as em
+from exactmetrics._pickles import new_metric
 from exactmetrics.core.containers import Container
 from tests.helpers import assert_close, bits, take
 
@@ -155,7 +156,7 @@ def test_a_copy_goes_on_by_itself(name, how):
 
 @pytest.mark.parametrize("name", [name for name in CONTAINERS if hasattr(em, name) and name != "MetricTracker"])
 def test_a_pickle_holds_the_public_name(name):
-    assert type(make(name)).__module__.encode() not in pickle.dumps(make(name))
+    assert make(name).__reduce_ex__(4)[:2] == (new_metric, (name,))
 
 
 @pytest.mark.parametrize("name", ["MinMaxMetric", "Running", "BootStrapper", "LambdaInputTransformer"])
