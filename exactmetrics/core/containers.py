@@ -118,8 +118,7 @@ class Wrapper(Container, WrapperMetric):
         """The keywords that a collection passes on: those that a metric within takes."""
         if not kwargs or not _passes_keywords_on(self):
             return super()._filter_kwargs(**kwargs)
-        taken = set().union(*(taken for _, taken in _taken_keywords(self, kwargs)))
-        return {name: value for name, value in kwargs.items() if name in taken}
+        return {name: value for metric in held_metrics(self) for name, value in metric._filter_kwargs(**kwargs).items()}
 
 
 def held_metrics(holder: Module) -> Iterator[Metric]:

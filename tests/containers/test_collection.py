@@ -1,6 +1,7 @@
 """What our `MetricCollection` and `FeatureShare` add to TorchMetrics'."""
 
 import threading
+import warnings
 
 import pytest
 import torch
@@ -129,8 +130,9 @@ class Features(torch.nn.Module):
         return images.flatten(1)[:, :2].double()
 
 
-@pytest.mark.filterwarnings("ignore:Metric `Kernel Inception Distance` will save")
 def test_feature_share_runs_the_network_once_on_each_image():
+    warnings.filterwarnings("ignore", "Metric `Kernel Inception Distance` will save")
+
     def members():
         return [em.image.FrechetInceptionDistance(Features()), em.image.KernelInceptionDistance(Features(), 2, 4)]
 

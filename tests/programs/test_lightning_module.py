@@ -21,7 +21,7 @@ def run(rank, source, ranks):
 
 
 def test_the_stock_values_in_one_process_and_the_same_bits_on_more(pool):
-    (stock,), (alone,) = pool.run(1, run, STOCK, 1), pool.run(1, run, EXACT, 1)
+    stock, alone = run(0, STOCK, 1), run(0, EXACT, 1)
     assert alone == [pytest.approx(epoch, rel=1e-6) for epoch in stock]
     assert any(epoch["val/acc"] < epoch["val/acc_best"] and epoch["val/f1"] < epoch["val/f1_best"] for epoch in alone)
     for ranks in (2, 3):
