@@ -12,6 +12,10 @@ class InputError(ExactMetricsError, ValueError):
     """An argument or a batch is not what the metric takes."""
 
 
+class ShapeError(InputError, RuntimeError):
+    """The shapes of two inputs do not fit together. Programs written for TorchMetrics catch this as a RuntimeError."""
+
+
 class CoverageError(ExactMetricsError):
     """The rows that arrived are not the dataset's samples, once each."""
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..distributed.meshes import whole_tensor
-from ..errors import InputError
+from ..errors import InputError, ShapeError
 from .identity.ids import listed_ids
 from .masked_arrays import data_and_mask, has_masked_entries, warn_if_masked
 
@@ -207,7 +207,7 @@ def same_rows(**inputs: Any) -> int:
         if count < 0:
             count, first = rows, name
         elif rows != count:
-            raise InputError(
+            raise ShapeError(
                 f"`{first}` has {count} rows but `{name}` has {rows}. Every input needs one row per sample, "
                 "along its first dimension."
             )

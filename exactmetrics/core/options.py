@@ -37,7 +37,14 @@ def suggestion(word: Any, options: Iterable[Any]) -> str:
 
 
 class _ArgumentError(InputError, TypeError):
-    """Python itself raises a TypeError for an unknown keyword, and callers may catch that."""
+    """Callers may catch the TypeError that Python raises for an unknown keyword, and TorchMetrics for some flags."""
+
+
+def flag(value: Any, name: str) -> bool:
+    """Returns `value` if it is True or False."""
+    if not isinstance(value, bool):
+        raise _ArgumentError(f"`{name}` must be True or False, got {value!r}.")
+    return value
 
 
 def no_argument(callee: str, name: str, known: Sequence[str]) -> InputError:

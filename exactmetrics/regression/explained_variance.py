@@ -4,7 +4,7 @@ from fractions import Fraction
 from typing import Any
 
 from ..core import Data
-from ._shared.moments import Moments
+from ._shared.moments import Moments, output_moments
 from ._shared.variance import FractionExplained
 
 
@@ -26,4 +26,4 @@ class ExplainedVariance(FractionExplained):
         return output.preds_variation - 2 * output.joint_variation + output.target_variation
 
     def finish(self, data: Data) -> Any:
-        return self._scores(self._moments(data), data)
+        return self._scores(output_moments(data), data)

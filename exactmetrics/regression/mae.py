@@ -24,5 +24,5 @@ class MeanAbsoluteError(MeanDeviation):
         super().__init__(**kwargs)
         self.num_outputs = whole_number(num_outputs, "num_outputs")
 
-    def _deviation(self, difference: Tensor, target: Tensor) -> Tensor:
-        return difference.abs_()
+    def _deviation(self, preds: Tensor, target: Tensor) -> Tensor:
+        return (preds - target).abs_()

@@ -4,9 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ._shared.deviations import MeanDeviation
-
-_TINY_TARGET = 1.17e-6  # TorchMetrics' floor
+from ._shared.deviations import TINY_TARGET, MeanDeviation
 
 
 class MeanAbsolutePercentageError(MeanDeviation):
@@ -23,5 +21,5 @@ class MeanAbsolutePercentageError(MeanDeviation):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
 
-    def _deviation(self, difference: Tensor, target: Tensor) -> Tensor:
-        return difference.abs_().div_(target.abs().clamp_(min=_TINY_TARGET))
+    def _deviation(self, preds: Tensor, target: Tensor) -> Tensor:
+        return (preds - target).abs_().div_(target.abs().clamp_(min=TINY_TARGET))

@@ -7,9 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from ..core import Data
-from ..core.options import whole_number
+from ..core.options import flag, whole_number
 from ..core.terms import Term
-from ..errors import InputError
 from ._shared.deviations import MeanDeviation
 
 
@@ -28,11 +27,10 @@ class MeanSquaredError(MeanDeviation):
 
     def __init__(self, squared: bool = True, num_outputs: int = 1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        if not isinstance(squared, bool):
-            raise InputError(f"`squared` must be True or False, got {squared!r}.")
-        self.squared, self.num_outputs = squared, whole_number(num_outputs, "num_outputs")
+        self.squared, self.num_outputs = flag(squared, "squared"), whole_number(num_outputs, "num_outputs")
 
-    def _deviation(self, difference: Tensor, target: Tensor) -> Tensor:
+    def _deviation(self, preds: Tensor, target: Tensor) -> Tensor:
+        difference = preds - target
         return difference.mul_(difference)
 
     def finish(self, data: Data) -> Any:

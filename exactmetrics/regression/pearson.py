@@ -1,18 +1,15 @@
 """Pearson's correlation coefficient."""
 
 import math
-from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from ..core import Data
-from ._shared.base import in_columns
 from ._shared.correlation import Correlation
-from ._shared.moments import MomentMetric
+from ._shared.moments import ColumnMoments, output_moments
 
 
-class PearsonCorrCoef(Correlation, MomentMetric):
+class PearsonCorrCoef(Correlation, ColumnMoments):
     """Cov(preds, target) / sqrt(Var(preds) Var(target)). If either is constant, it is NaN, with a warning.
 
     Args:
@@ -24,12 +21,8 @@ class PearsonCorrCoef(Correlation, MomentMetric):
         tensor(0.5000, dtype=torch.float64)
     """
 
-    def _facts(self, preds: Tensor) -> dict[str, Any]:
-        in_columns(preds, self.num_outputs)
-        return super()._facts(preds)
-
     def finish(self, data: Data) -> np.ndarray:
-        values = [output.correlation() for output in self._moments(data)]
+        values = [output.correlation() for output in output_moments(data)]
         if None in values:
             data.warn(
                 "The variance of predictions or target is zero, so their Pearson correlation is NaN. "

@@ -7,7 +7,7 @@ from typing import Any
 from ..core import Data
 from ..core.options import whole_number
 from ..errors import InputError
-from ._shared.moments import Moments
+from ._shared.moments import Moments, output_moments
 from ._shared.variance import FractionExplained, Multioutput
 
 
@@ -48,7 +48,7 @@ class R2Score(FractionExplained):
         return Fraction(n - 1, n - 1 - self.adjusted) if self.adjusted < n - 1 else Fraction(1)
 
     def finish(self, data: Data) -> Any:
-        outputs = self._moments(data)
+        outputs = output_moments(data)
         counts = [output.n for output in outputs]
         if not data.whole_weights:
             if self.adjusted:

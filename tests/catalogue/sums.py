@@ -2,6 +2,7 @@ import itertools
 import math
 
 import numpy as np
+import scipy.spatial.distance
 import scipy.special
 import scipy.stats
 import torch
@@ -71,11 +72,29 @@ def per_column(correlate):
     return reference
 
 
+def positive(*shape, names=("preds", "target")):
+    return lambda rng, n: {name: torch.from_numpy(rng.lognormal(0, 1, (n, *shape))).float() for name in names}
+
+
+def in_float64(formula):
+    return lambda **inputs: formula(*(x.astype(float) for x in inputs.values()))
+
+
+def concordance(preds, target):
+    (preds_variance, covariance), (_, target_variance) = np.cov(preds, target)
+    return 2 * covariance / (preds_variance + target_variance + (preds.mean() - target.mean()) ** 2)
+
+
+def cosines(preds, target):
+    return np.diag(metrics.pairwise.cosine_similarity(preds, target))
+
+
 def words(inputs):
     return {"value": ["one"] * len(inputs["value"])}
 
 
 RAW, WEIGHTED = {"multioutput": "raw_values"}, {"multioutput": "variance_weighted"}
+TARGETS, DISTRIBUTIONS = {"names": ("preds", "targets")}, {"names": ("p", "q")}
 
 ROWS = [
     Row(em.SumMetric, {}, values(), lambda value: math.fsum(value), spoil=words),
@@ -100,4 +119,57 @@ ROWS = [
     Row(em.SpearmanCorrCoef, {}, pairs(decimals=0), per_column(scipy.stats.spearmanr)),
     Row(em.Perplexity, {"ignore_index": -100}, tokens, perplexity),
     Row(em.PassAtK, {"k": 3}, generations, pass_at_3, False, lambda inputs: {"passed": inputs["passed"] + 2}),
+    Row(em.MeanSquaredLogError, {}, positive(2), by(metrics.mean_squared_log_error)),
+    Row(em.LogCoshError, {"num_outputs": 2}, pairs(2), in_float64(lambda p, t: np.log(np.cosh(p - t)).mean(0))),
+    Row(
+        em.SymmetricMeanAbsolutePercentageError,
+        {},
+        pairs(),
+        in_float64(lambda p, t: 2 * scipy.spatial.distance.canberra(p, t) / len(p)),
+    ),
+    Row(em.WeightedMeanAbsolutePercentageError, {}, pairs(2), in_float64(lambda p, t: abs(p - t).sum() / abs(t).sum())),
+    Row(
+        em.MinkowskiDistance,
+        {"p": 2.5},
+        positive(**TARGETS),
+        in_float64(lambda p, t: scipy.spatial.distance.minkowski(p, t, 2.5)),
+    ),
+    Row(
+        em.TweedieDevianceScore,
+        {"power": 1.5},
+        positive(**TARGETS),
+        in_float64(lambda p, t: metrics.mean_tweedie_deviance(t, p, power=1.5)),
+    ),
+    Row(
+        em.RelativeSquaredError,
+        {"num_outputs": 2, "squared": False},
+        pairs(2),
+        in_float64(lambda p, t: np.sqrt(1 - metrics.r2_score(t, p, **RAW)).mean()),
+    ),
+    Row(
+        em.NormalizedRootMeanSquaredError,
+        {"num_outputs": 2},
+        pairs(2),
+        in_float64(lambda p, t: metrics.root_mean_squared_error(t, p, **RAW) / t.mean(0)),
+    ),
+    Row(em.ConcordanceCorrCoef, {}, pairs(), in_float64(concordance)),
+    Row(
+        em.CriticalSuccessIndex,
+        {"threshold": 3.0, "keep_sequence_dim": 2},
+        pairs(2, 3),
+        lambda preds, target: metrics.jaccard_score(*(x.reshape(-1, 3) >= 3 for x in (target, preds)), average=None),
+    ),
+    Row(em.CosineSimilarity, {"reduction": "none"}, pairs(5), in_float64(cosines)),
+    Row(
+        em.KLDivergence,
+        {},
+        positive(5, **DISTRIBUTIONS),
+        in_float64(lambda p, q: scipy.stats.entropy(p, q, axis=1).mean()),
+    ),
+    Row(
+        em.JensenShannonDivergence,
+        {},
+        positive(5, **DISTRIBUTIONS),
+        in_float64(lambda p, q: (scipy.spatial.distance.jensenshannon(p, q, axis=1) ** 2).mean()),
+    ),
 ]

@@ -26,7 +26,7 @@ def is_retrieval(row):
 
 
 def is_samplewise(row):
-    return row.kwargs.get("multidim_average") == "samplewise"
+    return row.kwargs.get("multidim_average") == "samplewise" or row.kwargs.get("reduction") == "none"
 
 
 def has_no_interval(row):
@@ -44,7 +44,8 @@ rows_of_samples = rows_where(lambda row: not is_retrieval(row))
 
 
 def takes_real_weights(row):
-    return not (is_samplewise(row) or row.cls in (em.Exact, em.EpochMetric) or row.kwargs.get("adjusted"))
+    counts_samples = row.cls is em.ConcordanceCorrCoef or row.kwargs.get("adjusted")
+    return not (is_samplewise(row) or row.cls in (em.Exact, em.EpochMetric) or counts_samples)
 
 
 def by_unit(inputs, values):
@@ -88,7 +89,7 @@ def test_scaling_the_weights_changes_no_rate(row, scale):
     counts = (
         "StatScores" in str(row) or row.cls is em.SumMetric or ("Matrix" in str(row) and "normalize" not in str(row))
     )
-    assert_close(scaled / scale if counts else scaled, plain)
+    assert_close(scaled / scale ** (1 / row.kwargs["p"] if row.cls is em.MinkowskiDistance else counts), plain)
 
 
 @rows_where(lambda row: not takes_real_weights(row))
@@ -224,8 +225,11 @@ def test_a_model_does_not_differ_from_its_snapshot(row):
 def test_a_samples_value_is_the_metric_on_it_alone(row):
     inputs, metric = row.inputs(n=12), row.make(keep_samples=True)
     metric.update(**inputs)
-    whole = row.cls.__name__.endswith(
-        ("ROC", "Curve", "Precision", "Specificity", "CorrCoef", "Kappa", "R2Score", "Variance")
+    whole = (
+        row.cls.__name__.endswith(
+            ("ROC", "Curve", "Precision", "Specificity", "CorrCoef", "Kappa", "R2Score", "Variance")
+        )
+        or row.cls is em.RelativeSquaredError
     )
     try:
         table = em.per_sample(metric)

@@ -7,10 +7,10 @@ import torchmetrics
 
 import exactmetrics as em
 from tests.helpers import bits
+from tests.sums.classes import REGRESSION
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-REGRESSION = [getattr(em, name) for name in em.regression.__all__]
 VALUES = np.ma.array([1.0, np.inf, 3.0, np.nan, 8.0, -50.0, 2.0], mask=[0, 1, 0, 1, 0, 1, 0])
 SPELLINGS = {
     "array": VALUES,

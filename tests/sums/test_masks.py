@@ -15,8 +15,8 @@ from exactmetrics.testing import simulate
 from tests.fixtures.catalogue import ROWS
 from tests.fixtures.make import FOLDER, STORED
 from tests.helpers import assert_close, bits, feed
+from tests.sums.classes import REGRESSION as ALL
 
-ALL = [getattr(em, name) for name in em.regression.__all__]
 PER_OUTPUT = [(cls, {"num_outputs": 3}) for cls in ALL if cls.__name__.endswith(("Coef", "SquaredError", "luteError"))]
 PER_OUTPUT += [(cls, {"multioutput": "raw_values"}) for cls in (em.R2Score, em.ExplainedVariance)]
 PER_OUTPUT += [(em.R2Score, {"multioutput": "raw_values", "adjusted": 2})]
@@ -142,7 +142,7 @@ def test_maps_of_different_sizes_in_lists_or_padded(cls, way):
     assert bits(cls()(**inputs)) == expected
 
 
-@pytest.mark.parametrize("name", [name for name, row in ROWS.items() if type(row.make()) in ALL])
+@pytest.mark.parametrize("name", [name for name, row in ROWS.items() if row.cls in ALL and "Normalized" not in name])
 def test_a_state_of_the_first_release_goes_on_with_masks(name):
     with zipfile.ZipFile(FOLDER / "catalogue1.zip") as archive:
         inputs, snapshot = (

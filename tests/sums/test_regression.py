@@ -11,8 +11,8 @@ from torchmetrics import MetricCollection
 
 import exactmetrics as em
 from tests.helpers import assert_close, bits
+from tests.sums.classes import REGRESSION as ALL
 
-ALL = [getattr(em, name) for name in em.regression.__all__]
 SCALE_FREE = [em.R2Score, em.ExplainedVariance, em.PearsonCorrCoef, em.SpearmanCorrCoef]
 MULTIOUTPUT = ["raw_values", "uniform_average", "variance_weighted"]
 

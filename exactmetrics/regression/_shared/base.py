@@ -1,5 +1,6 @@
 """The inputs that all regression metrics take."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +10,8 @@ from ...core import ExactMetric, RowKeywords
 from ...core.compat.gradients import NoGradient
 from ...core.inputs import as_tensor_and_mask, same_rows
 from ...core.rows import given_row_keywords
-from ...errors import InputError, warn
+from ...errors import InputError, ShapeError, warn
+from ...kernels.dispatch import where_float64_works
 from . import masks
 
 
@@ -35,6 +37,7 @@ class Regression(ExactMetric):
         if preds.shape != target.shape or not preds.ndim:
             preds, target = _same_shape(preds, target)
         if mask is None and preds_mask is None and target_mask is None:
+            self._check_values(preds, target, rows)
             terms = self.contribute(preds, target)
             self.accumulate(terms, preds=preds, target=target, facts=self._facts(preds), **rows)
             return
@@ -62,10 +65,11 @@ class Regression(ExactMetric):
             )
         samples = len(preds)
         blank_preds, blank_target = (masks.blanked(each, mask, self._keeps_integers) for each in (preds, target))
+        self._check_values(blank_preds, blank_target, rows)
         digested = self._keeps_samples(given_row_keywords(self._waiting_rows, rows))
         compared = masks.valid_targets(target, mask) if digested else blank_target
         inputs = (blank_preds.flatten(), blank_target.flatten()) if pool else (blank_preds, blank_target)
-        contributions = masks.restricted(self.contribute(*inputs), mask, type(self).__name__)
+        contributions = self._restricted(self.contribute(*inputs), mask)
         if pool and samples:
             contributions = {name: masks.regrouped(item, samples) for name, item in contributions.items()}
         self.accumulate(contributions, preds=blank_preds, target=compared, facts=self._facts(inputs[0]), **rows)
@@ -80,6 +84,12 @@ class Regression(ExactMetric):
             pair = first[valid], second[valid]
         return dict(zip(names, pair, strict=True))
 
+    def _restricted(self, contributions: Mapping[str, Any], mask: Tensor) -> Mapping[str, Any]:
+        return masks.restricted(contributions, mask, type(self).__name__)
+
+    def _check_values(self, preds: Tensor, target: Tensor, rows: RowKeywords) -> None:
+        """Refuses values for which the metric is not defined. Masked elements hold NaN."""
+
     def _facts(self, preds: Tensor) -> dict[str, Any] | None:
         return None
 
@@ -88,11 +98,16 @@ def _same_shape(preds: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     preds, target = (tensor if tensor.ndim else tensor[None] for tensor in (preds, target))
     same_rows(preds=preds, target=target)
     if len(preds) and [n for n in preds.shape[1:] if n != 1] != [n for n in target.shape[1:] if n != 1]:
-        raise InputError(
+        raise ShapeError(
             f"`preds` has shape {tuple(preds.shape)} but `target` has shape {tuple(target.shape)}. "
             "They must be the same: nothing is broadcast."
         )
     return preds, target.reshape(preds.shape)
+
+
+def in_float64(values: Tensor) -> Tensor:
+    """The values as float64, on the host if their device lacks it. They may share the caller's memory."""
+    return where_float64_works(values).double()
 
 
 def in_columns(values: Tensor, num_outputs: int) -> Tensor:

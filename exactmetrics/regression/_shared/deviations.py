@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from typing_extensions import Unpack
 
-from ...core import Data, Sum
+from ...core import Data, RowKeywords, Sum
 from ...core.terms import Term
 from ...kernels.arrays import host
-from ...kernels.dispatch import where_float64_works
-from .base import Regression, in_columns
+from .base import Regression, in_columns, in_float64
+
+TINY_TARGET = 1.17e-6  # TorchMetrics' floor under the denominator of a percentage error
 
 
 class MeanDeviation(Regression):
@@ -20,13 +22,12 @@ class MeanDeviation(Regression):
     higher_is_better = False
     plot_lower_bound = 0.0
 
-    def _deviation(self, difference: Tensor, target: Tensor) -> Tensor:
-        """The error of each element, from preds - target. It may overwrite `difference`."""
+    def _deviation(self, preds: Tensor, target: Tensor) -> Tensor:
+        """The error of each element, from float64 inputs that it must not write to."""
         raise NotImplementedError
 
     def contribute(self, preds: Tensor, target: Tensor) -> dict[str, Sum]:
-        target = where_float64_works(target).double()
-        error = self._deviation(where_float64_works(preds).double() - target, target)
+        error = self._deviation(in_float64(preds), in_float64(target))
         if self.num_outputs == 1:
             return {"error": Sum(error)}
         return {"error": Sum(in_columns(error, self.num_outputs), per_column=True)}
@@ -44,3 +45,11 @@ class MeanDeviation(Regression):
 
     def update_key(self) -> tuple[Any, ...]:
         return type(self)._deviation.__qualname__, self.num_outputs
+
+
+class DeviationFromTargets(MeanDeviation):
+    """For the metrics whose second input TorchMetrics calls `targets`."""
+
+    def update(self, preds: Any, targets: Any, *, mask: Any = None, **rows: Unpack[RowKeywords]) -> None:
+        """Adds predictions and targets of one shape, (N, ...). `mask` is True for the elements that count."""
+        super().update(preds, targets, mask=mask, **rows)

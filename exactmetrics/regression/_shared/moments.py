@@ -9,7 +9,7 @@ from torch import Tensor
 from ...core import Data
 from ...core.terms import Term, moments
 from ...errors import InputError
-from .base import Regression
+from .base import Regression, in_columns
 
 ROW_SHAPE = "shape of a row"  # a fact
 
@@ -43,6 +43,13 @@ class Moments(NamedTuple):
     def joint_variation(self) -> Fraction:
         return self.products - self.preds * self.target / self.n
 
+    @property
+    def squared_error(self) -> Fraction | float:
+        """The sum of (pred - target)**2. It is infinite if only predictions are, and NaN if otherwise undefined."""
+        if self.defined:
+            return self.preds_squared - 2 * self.products + self.target_squared
+        return math.inf if self.preds_squared == math.inf and isinstance(self.target, Fraction) else math.nan
+
     def correlation(self) -> float | None:
         """Pearson's r; None if either side is constant."""
         if not self.defined:
@@ -52,6 +59,12 @@ class Moments(NamedTuple):
         joint = self.joint_variation
         size = math.sqrt(joint**2 / scale)
         return -size if joint < 0 else size
+
+
+def output_moments(data: Data) -> list[Moments]:
+    """The `Moments` of each output, from the total "moments"."""
+    counts = data.exact_count("moments")[:, 0].tolist()
+    return [Moments(n, *sums) for n, sums in zip(counts, data.exact("moments"), strict=True)]
 
 
 class MomentMetric(Regression):
@@ -77,7 +90,10 @@ class MomentMetric(Regression):
     def update_key(self) -> tuple[Any, ...]:
         return ("moments",)
 
-    @staticmethod
-    def _moments(data: Data) -> list[Moments]:
-        counts = data.exact_count("moments")[:, 0].tolist()
-        return [Moments(n, *sums) for n, sums in zip(counts, data.exact("moments"), strict=True)]
+
+class ColumnMoments(MomentMetric):
+    """For inputs that must have exactly `num_outputs` columns."""
+
+    def _facts(self, preds: Tensor) -> dict[str, Any]:
+        in_columns(preds, self.num_outputs)
+        return super()._facts(preds)
