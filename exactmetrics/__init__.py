@@ -37,6 +37,7 @@ if _typing.TYPE_CHECKING:
     from .core import Units as Units
     from .distributed import all_gather as all_gather
     from .loaders import *  # noqa: F403
+    from .nominal import *  # noqa: F403
     from .regression import *  # noqa: F403
     from .retrieval import *  # noqa: F403
     from .text import *  # noqa: F403
@@ -47,7 +48,7 @@ else:
         **dict.fromkeys(["Indexed", "track"], "loaders"),
         "all_gather": "distributed",
     }
-    _FAMILIES = ("wrappers", "analysis", "retrieval", "text", "aggregation", "classification", "regression")
+    _FAMILIES = ("wrappers", "analysis", "retrieval", "text", "aggregation", "classification", "regression", "nominal")
 
     def _module(name: str) -> _typing.Any:
         return _importlib.import_module(f"{__name__}.{name}")

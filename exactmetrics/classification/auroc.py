@@ -41,21 +41,12 @@ class _AUROC(Area):
             beaten = (2 * (counts.negatives - counts.fp) + counts.tied).astype(np.float64)
             beaten *= counts.gained()
             return beaten.sum() / (2 * counts.positives * counts.negatives)
-        fp, tp = _corners(counts)
+        fp, tp = counts.corners()
         area = _trapezoids(fp / counts.negatives, tp / counts.positives, limit)
         if limit == 1 or not (fp.any() and tp.any()):
             return area
         chance = limit * limit / 2
         return (1 + (area - chance) / (limit - chance)) / 2
-
-
-def _corners(counts: ThresholdCounts) -> tuple[np.ndarray, np.ndarray]:
-    """The false and true positives at the corners of the curve, from left to right."""
-    if counts.tied is None:
-        return counts.fp[::-1], counts.tp[::-1]
-    fp = np.column_stack([counts.fp, counts.fp - counts.tied]).ravel()[::-1]
-    tp = np.column_stack([counts.tp, counts.tp - counts.gained()]).ravel()[::-1]
-    return np.append(fp, counts.negatives), np.append(tp, counts.positives)
 
 
 def _trapezoids(x: np.ndarray, y: np.ndarray, limit: float) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..core import Data
 from ._shared.base import divide
-from ._shared.curves import BinaryRanked, Curve, CurveTask, MulticlassCurve, MultilabelCurve, Points
+from ._shared.curves import BinaryRanked, Curve, CurveTask, MulticlassRanked, MultilabelRanked, Points
 from ._shared.threshold_counts import ThresholdCounts
 
 
@@ -33,11 +33,11 @@ class BinaryPrecisionRecallCurve(_PrecisionRecallCurve, BinaryRanked):
     """The `PrecisionRecallCurve` of scores of shape (N, ...), against targets of that shape."""
 
 
-class MulticlassPrecisionRecallCurve(_PrecisionRecallCurve, MulticlassCurve):
+class MulticlassPrecisionRecallCurve(_PrecisionRecallCurve, MulticlassRanked):
     """The `PrecisionRecallCurve` of each class against the rest, from scores of shape (N, C, ...)."""
 
 
-class MultilabelPrecisionRecallCurve(_PrecisionRecallCurve, MultilabelCurve):
+class MultilabelPrecisionRecallCurve(_PrecisionRecallCurve, MultilabelRanked):
     """The `PrecisionRecallCurve` of each label, from scores of shape (N, L, ...)."""
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..core import Data
 from ._shared.base import divide
-from ._shared.curves import BinaryRanked, Curve, CurveTask, MulticlassCurve, MultilabelCurve, Points
+from ._shared.curves import BinaryRanked, Curve, CurveTask, MulticlassRanked, MultilabelRanked, Points
 from ._shared.threshold_counts import ThresholdCounts
 
 
@@ -31,11 +31,11 @@ class BinaryROC(_ROC, BinaryRanked):
     """The `ROC` of scores of shape (N, ...), against targets of that shape."""
 
 
-class MulticlassROC(_ROC, MulticlassCurve):
+class MulticlassROC(_ROC, MulticlassRanked):
     """The `ROC` of each class against the rest, from scores of shape (N, C, ...)."""
 
 
-class MultilabelROC(_ROC, MultilabelCurve):
+class MultilabelROC(_ROC, MultilabelRanked):
     """The `ROC` of each label, from scores of shape (N, L, ...)."""
 
 

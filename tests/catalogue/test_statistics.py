@@ -44,7 +44,7 @@ rows_of_samples = rows_where(lambda row: not is_retrieval(row))
 
 
 def takes_real_weights(row):
-    counts_samples = row.cls is em.ConcordanceCorrCoef or row.kwargs.get("adjusted")
+    counts_samples = row.cls in (em.ConcordanceCorrCoef, em.CramersV) or row.kwargs.get("adjusted")
     return not (is_samplewise(row) or row.cls in (em.Exact, em.EpochMetric) or counts_samples)
 
 
@@ -89,7 +89,9 @@ def test_scaling_the_weights_changes_no_rate(row, scale):
     counts = (
         "StatScores" in str(row) or row.cls is em.SumMetric or ("Matrix" in str(row) and "normalize" not in str(row))
     )
-    assert_close(scaled / scale ** (1 / row.kwargs["p"] if row.cls is em.MinkowskiDistance else counts), plain)
+    if row.cls is em.MinkowskiDistance:
+        scaled = scaled / scale ** (1 / row.kwargs["p"])
+    assert_close(scaled / scale if counts else scaled, plain)
 
 
 @rows_where(lambda row: not takes_real_weights(row))
@@ -230,6 +232,9 @@ def test_a_samples_value_is_the_metric_on_it_alone(row):
             ("ROC", "Curve", "Precision", "Specificity", "CorrCoef", "Kappa", "R2Score", "Variance")
         )
         or row.cls is em.RelativeSquaredError
+    )
+    whole |= (
+        row.cls.__name__.endswith(("Sensitivity", "FixedRecall", "EER", "LogAUC")) or "nominal" in row.cls.__module__
     )
     try:
         table = em.per_sample(metric)

@@ -1,5 +1,7 @@
 """Every classification metric by another route: scikit-learn where it has the metric, else a plain float64 loop."""
 
+import itertools
+
 import numpy as np
 from scipy.special import expit, softmax
 from sklearn import metrics as sk
@@ -22,6 +24,8 @@ def value(name, options, preds, target):
             preds = softmax(preds, 1) if task == "multiclass" else expit(preds)
     if family == "CalibrationError":
         return calibration_error(task, options, preds, target, counted)
+    if family == "HingeLoss":
+        return hinge_loss(task, options, columns(task, preds, target, counted))
     if family in RANKED:
         return ranked(task, RANKED[family], options, columns(task, preds, target, counted))
     decisions = decide(task, options, preds, target)
@@ -100,6 +104,7 @@ def rate(task, family, options, p, y):
         "Precision": precision,
         "Recall": recall,
         "Specificity": share(~p[~y]),
+        "NegativePredictiveValue": share(~y[~p]),
         "F1Score": harmonic,
         "FBetaScore": harmonic,
         "JaccardIndex": share((p & y)[p | y], undefined),
@@ -116,6 +121,14 @@ def calibration_error(task, options, preds, target, counted):
     return {"l1": gaps.mean(), "l2": np.sqrt((gaps**2).mean()), "max": gaps.max()}[options.get("norm", "l1")]
 
 
+def hinge_loss(task, options, pairs):
+    scores, positive = (np.array(side).T for side in zip(*pairs, strict=True))
+    margins = np.where(positive, scores, -scores)
+    if task == "multiclass" and options.get("multiclass_mode") != "one-vs-all":
+        margins = np.array([row[own][0] - max(row[~own]) for row, own in zip(scores, positive, strict=True)])
+    return np.squeeze((np.maximum(1 - margins, 0) ** (2 if options.get("squared") else 1)).mean(0))
+
+
 def ranked(task, function, options, pairs):
     grid = options.get("thresholds")
     grid = np.linspace(0, 1, grid) if isinstance(grid, int) else None if grid is None else np.array(grid)
@@ -125,6 +138,9 @@ def ranked(task, function, options, pairs):
         return averaged(task, options, lambda scores, target: function(scores, target, options), pairs)
     if task == "binary" or options.get("average") == "micro":
         return function(*pooled(pairs), grid, options)
+    if function in (equal_error_rate, log_auc):
+        values = [function(*pair, grid, options) for pair in pairs]
+        return np.mean(values) if options.get("average") == "macro" else values
     parts = list(zip(*(function(*pair, grid, options) for pair in pairs), strict=True))
     if len(parts) == 3 and grid is not None:
         parts[2] = parts[2][0]
@@ -164,7 +180,38 @@ def sensitivity_at_specificity(scores, target, grid, options):
     return max((tpr, cut) for fpr, tpr, cut in points if 1 - fpr >= options["min_specificity"])
 
 
+def specificity_at_sensitivity(scores, target, grid, options):
+    points = zip(*roc(scores, target, grid, options), strict=True)
+    return max(((1 - fpr, cut) for fpr, tpr, cut in points if tpr >= options["min_sensitivity"]), default=(0, 1e6))
+
+
+def precision_at_fixed_recall(scores, target, grid, options):
+    points = zip(*precision_recall_curve(scores, target, grid, options), strict=False)
+    return max((point for point in points if point[1] >= options["min_recall"] and point[1]), default=(0, 0, np.nan))[
+        ::2
+    ]
+
+
+def equal_error_rate(scores, target, grid, options):
+    fpr, tpr, _ = roc(scores, target, grid, options)
+    closest = np.argmin(abs(np.float32(fpr) - (1 - np.float32(tpr))))
+    return np.mean([fpr[closest], 1 - tpr[closest]])
+
+
+def log_auc(scores, target, grid, options):
+    low, high = options.get("fpr_range", (0.001, 0.1))
+    points, area = [(0, 0), *zip(*roc(scores, target, grid, options)[:2], strict=True), (1, 1)], 0
+    for (x0, y0), (x1, y1) in itertools.pairwise(points):
+        if (left := max(x0, low)) < (right := min(x1, high)):
+            area += np.interp([left, right], [x0, x1], [y0, y1]).mean() * (np.log10(right) - np.log10(left))
+    return area / np.log10(high / low)
+
+
 RANKED = {
+    "SpecificityAtSensitivity": specificity_at_sensitivity,
+    "PrecisionAtFixedRecall": precision_at_fixed_recall,
+    "EER": equal_error_rate,
+    "LogAUC": log_auc,
     "AveragePrecision": average_precision,
     "AUROC": auroc,
     "ROC": roc,

@@ -36,6 +36,11 @@ OPTIONS = {
     "n_bins": [5, 15],
     "norm": ["l1", "l2", "max"],
     "min_precision": [0.25, 0.5, 1.0],
+    "min_recall": [0.0, 0.5, 1.0],
+    "min_sensitivity": [0.0, 0.5, 1.0],
+    "fpr_range": [(0.001, 0.1), (0.25, 0.5), (0.1, 1.0)],
+    "squared": [False, True],
+    "multiclass_mode": ["crammer-singer", "one-vs-all"],
     "min_specificity": [0.0, 0.5, 1.0],
 }
 
@@ -48,11 +53,14 @@ def cases(name, count, sizes, **narrowed):
         options = {key: choose(values) for key, values in (OPTIONS | narrowed).items() if key in taken}
         if task == "multiclass" and family in ("AUROC", "AveragePrecision") and options["average"] == "micro":
             options["average"] = "macro"
-        if task == "multiclass" and family in ("ROC", "PrecisionRecallCurve"):
+        if task == "multiclass" and family in ("ROC", "PrecisionRecallCurve", "EER"):
             options["average"] = choose([None, "micro"])
+        if task != "binary" and family == "LogAUC":
+            options["average"] = choose([None, "none", "macro"])
         kinds = ["probabilities", "logits"]
         if options.get("top_k", 1) == 1:
-            kinds += ["tied"] if family in reference.RANKED or family == "CalibrationError" else ["tied", "labels"]
+            needs_scores = family in reference.RANKED or family in ("CalibrationError", "HingeLoss")
+            kinds += ["tied"] if needs_scores else ["tied", "labels"]
         trailing = choose([(3,), (2, 3)] if options.get("multidim_average") == "samplewise" else [(), (), (2, 3)])
         if options.get("top_k", 1) > 1 and trailing:
             trailing = (1,) if options["multidim_average"] == "samplewise" else ()  # all that TorchMetrics takes
@@ -64,7 +72,9 @@ def cases(name, count, sizes, **narrowed):
 def test_torchmetrics_value(name):
     """The batches are small, so classes are absent and ratios undefined."""
     compared = 0
-    for options, inputs in cases(name, 24, [3, 8, 30]):
+    # TorchMetrics has no usable value for these on a grid that the curve leaves, nor for LogAUC without negatives.
+    narrowed = {"thresholds": [None, None, 11]} if name.endswith(("LogAUC", "FixedRecall")) else {}
+    for options, inputs in cases(name, 24, [30] if name.endswith("LogAUC") else [3, 8, 30], **narrowed):
         counted = inputs["target"][inputs["target"] != (options["ignore_index"] or -1)]
         if name.startswith("Multiclass") and not counted.any():
             continue  # TorchMetrics takes these targets for a binary task's without positives
@@ -88,7 +98,7 @@ def test_reference_value(name):
         assert_close(alone(getattr(em, name)(**options), inputs), reference.value(name, options, **inputs))
 
 
-@pytest.mark.parametrize("name", ["MulticlassROC", "MulticlassPrecisionRecallCurve"])
+@pytest.mark.parametrize("name", ["MulticlassROC", "MulticlassPrecisionRecallCurve", "MulticlassEER"])
 @pytest.mark.parametrize("thresholds", [None, 7])
 def test_macro_curves(name, thresholds):
     inputs = draw(np.random.default_rng(0), 25, "multiclass", {})

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...core.inputs import as_integers, as_tensor, refuse
-from ...errors import InputError
+from ...errors import InputError, ShapeError
 from ...kernels.arrays import SMALL, Array, largest, native, tensor, winners
 from ...kernels.dispatch import can_read
 
@@ -32,7 +32,7 @@ def binary(preds: Any, target: Any, labels: int | None, ignore: int | None, vali
     if preds.shape != target.shape:
         if _without_ones(preds) != _without_ones(target):
             fix = " For two scores per sample, pass those of class 1 or use task='multiclass'." * (labels is None)
-            raise InputError(f"`preds` and `target` must have one shape, got {_shapes(preds, target)}.{fix}")
+            raise ShapeError(f"`preds` and `target` must have one shape, got {_shapes(preds, target)}.{fix}")
         shape = max(preds.shape, target.shape, key=lambda shape: (shape[1:2] == (labels,), -len(shape)))
         preds, target = preds.reshape(shape), target.reshape(shape)
     if labels is not None and preds.shape[1:2] != (labels,):

@@ -1,7 +1,7 @@
 """The three kinds of result of a metric over all thresholds: an area, a curve, and an operating point."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -90,23 +90,15 @@ class Curve(Ranked):
         if self.task == "binary" or self.average == "micro":
             return tuple(curves[0])
         if self.average == "macro":
-            return self._mean_curve(list(itertools.compress(curves, self._not_ignored())))
+            kept = list(itertools.compress(curves, self._not_ignored()))
+            ascending = np.sort(np.concatenate([curve[2] for curve in kept]))
+            return *mean_curve(kept), ascending[::-1].copy() if self._descends else ascending
         first, second, thresholds = map(list, zip(*curves, strict=True))
         return (
             (first, second, thresholds)
             if self.thresholds is None
             else (np.stack(first), np.stack(second), thresholds[0])
         )
-
-    def _mean_curve(self, curves: list[list[np.ndarray]]) -> Points:
-        """The mean second coordinate, interpolated at the first coordinates of all classes, as in TorchMetrics."""
-        first, thresholds = (np.sort(np.concatenate([curve[part] for curve in curves])) for part in (0, 2))
-        total = np.zeros(len(first))
-        for x, y, _ in curves:
-            slopes = np.append(divide(np.diff(y), np.diff(x)), 0.0)
-            segment = (np.sort(x).searchsorted(first, "right") - 1).clip(0, max(len(x) - 2, 0))
-            total += y[segment] + slopes[segment] * (first - x[segment])
-        return first, total / len(curves), thresholds[::-1].copy() if self._descends else thresholds
 
     def undefined_value(self) -> Any:
         if self.thresholds is None:
@@ -147,12 +139,29 @@ class Curve(Ranked):
         return figure or ax.get_figure(), ax
 
 
+def mean_curve(curves: Sequence[Sequence[np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """The first coordinates of all curves, and the mean second coordinate, interpolated there as in TorchMetrics."""
+    first = np.sort(np.concatenate([curve[0] for curve in curves]))
+    total = np.zeros(len(first))
+    for x, y, *_ in curves:
+        slopes = np.append(divide(np.diff(y), np.diff(x)), 0.0)
+        segment = (np.sort(x).searchsorted(first, "right") - 1).clip(0, max(len(x) - 2, 0))
+        total += y[segment] + slopes[segment] * (first - x[segment])
+    return first, total / len(curves)
+
+
 class OperatingPoint(Ranked):
-    """The best recall that a condition allows, and the threshold that gives it. A subclass gives `_best`."""
+    """The best rate that a condition allows, and the threshold that gives it. A subclass gives `_best`."""
+
+    _needs: ClassVar[tuple[str, ...]] = ("positives",)  # without these, a class has no rate in a replicate
 
     def _best(self, counts: ThresholdCounts) -> int | None:
         """The position of the best threshold, or None if none meets the condition."""
         raise NotImplementedError
+
+    def _rate(self, counts: ThresholdCounts, best: int | None) -> float:
+        """The rate at the result of `_best`; by default the recall."""
+        return 0.0 if best is None else counts.tp[best] / (counts.positives or 1)
 
     def _no_threshold(self) -> float:
         """What stands for the threshold if none meets the condition."""
@@ -160,15 +169,15 @@ class OperatingPoint(Ranked):
 
     def finish(self, data: Data) -> tuple[np.ndarray, np.ndarray]:
         classes = self._class_counts(data)
-        recalls, thresholds, found = np.zeros(len(classes)), np.zeros(len(classes)), np.zeros(len(classes), bool)
+        rates, thresholds, found = np.zeros(len(classes)), np.zeros(len(classes)), np.zeros(len(classes), bool)
         for number, counts in enumerate(classes):
             if (best := self._best(counts)) is not None:
-                recalls[number] = counts.tp[best] / (counts.positives or 1)
                 thresholds[number], found[number] = counts.thresholds[best], True
+            rate = self._rate(counts, best)
+            rates[number] = rate if all(getattr(counts, side) for side in self._needs) else data.undefined(rate)
         if self._has_logit_thresholds(data) and score_checks.saturated(thresholds).any():
             self._warn_of_saturated_thresholds(data)
-        recalls[[not counts.positives for counts in classes]] = data.undefined(0.0)
-        return recalls, np.where(found, self._as_returned(data, thresholds), data.undefined(self._no_threshold()))
+        return rates, np.where(found, self._as_returned(data, thresholds), data.undefined(self._no_threshold()))
 
     def undefined_value(self) -> Any:
         return super().undefined_value(), super().undefined_value()
@@ -237,7 +246,7 @@ class MultilabelArea(Area, task="multilabel"):
         self._initialise(locals())
 
 
-class MulticlassCurve(Curve, task="multiclass"):
+class MulticlassRanked(Ranked, task="multiclass"):
     _averages = (None, "micro", "macro")
 
     def __init__(
@@ -254,7 +263,7 @@ class MulticlassCurve(Curve, task="multiclass"):
         self._initialise(locals())
 
 
-class MultilabelCurve(Curve, task="multilabel"):
+class MultilabelRanked(Ranked, task="multilabel"):
     def __init__(
         self,
         num_labels: int,

@@ -17,6 +17,7 @@ from .logit_rules import Thresholds
 Task = Literal["binary", "multiclass", "multilabel"]
 Average = Literal["micro", "macro", "weighted", "none"] | None
 Multidim = Literal["global", "samplewise"]
+HingeMode = Literal["crammer-singer", "one-vs-all"]
 Norm = Literal["l1", "l2", "max"]
 Normalize = Literal["true", "pred", "all", "none"] | None
 ThresholdsArgument = int | Sequence[float] | Tensor | None
@@ -39,6 +40,16 @@ def _fraction(value: Any, name: str) -> float:
 
 def _max_fpr(value: Any, name: str) -> float:
     return positive_number(_fraction(value, name), name)
+
+
+def _fpr_range(value: Any, name: str) -> tuple[float, float]:
+    bounds = as_tensor(value, name)
+    if bounds.shape != (2,) or not 0 < bounds[0] < bounds[1] <= 1:
+        raise InputError(
+            f"`{name}` must be two rates with 0 < low < high <= 1, such as (0.001, 0.1), got {value!r}. "
+            "A logarithmic axis has no 0."
+        )
+    return bounds[0].item(), bounds[1].item()
 
 
 def _integer(value: Any, name: str) -> int:
@@ -84,11 +95,15 @@ def _optional(check: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
 
 CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "beta": positive_number,
+    "fpr_range": _fpr_range,
     "from_logits": _choice(None, True, False),
     "ignore_index": _optional(_integer),
     "max_fpr": _optional(_max_fpr),
     "min_precision": _fraction,
+    "min_recall": _fraction,
+    "min_sensitivity": _fraction,
     "min_specificity": _fraction,
+    "multiclass_mode": _choice("crammer-singer", "one-vs-all"),
     "multidim_average": _choice("global", "samplewise"),
     "n_bins": _n_bins,
     "norm": _choice("l1", "l2", "max"),
@@ -97,6 +112,7 @@ CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "num_classes": partial(whole_number, minimum=2),
     "num_labels": whole_number,
     "skip_absent": _choice(False, True),
+    "squared": _choice(False, True),
     "threshold": _fraction,
     "thresholds": _optional(_thresholds),
     "top_k": whole_number,

@@ -48,6 +48,14 @@ class ThresholdCounts(NamedTuple):
         gained[:-1] -= self.tp[1:]
         return gained
 
+    def corners(self) -> tuple[np.ndarray, np.ndarray]:
+        """The false and true positives at the corners of the ROC curve, from left to right."""
+        if self.tied is None:
+            return self.fp[::-1], self.tp[::-1]
+        fp = np.column_stack([self.fp, self.fp - self.tied]).ravel()[::-1]
+        tp = np.column_stack([self.tp, self.tp - self.gained()]).ravel()[::-1]
+        return np.append(fp, self.negatives), np.append(tp, self.positives)
+
 
 class Scores(Protocol):
     """One rank's scores, class by class."""

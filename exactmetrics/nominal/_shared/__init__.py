@@ -1,0 +1,1 @@
+"""What the nominal metrics share."""
