@@ -16,6 +16,7 @@ from tests.classification.samples import draw
 from tests.helpers import alone, assert_close, bits
 
 NAMES = [name for name in em.classification.__all__ if name.startswith(("Binary", "Multi"))]
+NAMES = [name for name in NAMES if not hasattr(getattr(em.classification, name), "_stock_class")]  # the native ones
 every_class = pytest.mark.parametrize("name", NAMES)
 pytestmark = pytest.mark.usefixtures("quietly")
 
@@ -69,8 +70,10 @@ def cases(name, count, sizes, **narrowed):
 
 
 @every_class
-def test_torchmetrics_value(name):
+def test_torchmetrics_value(name, monkeypatch):
     """The batches are small, so classes are absent and ratios undefined."""
+    if name.endswith("LogAUC"):  # TorchMetrics' unstable sort shuffles the points that have one false positive rate
+        monkeypatch.setattr(torch, "argsort", lambda values, **how: values.argsort(stable=True, **how))
     compared = 0
     # TorchMetrics has no usable value for these on a grid that the curve leaves, nor for LogAUC without negatives.
     narrowed = {"thresholds": [None, None, 11]} if name.endswith(("LogAUC", "FixedRecall")) else {}
