@@ -77,7 +77,7 @@ def _subject(metric: Any, present: Callable[[Any], Any], caller: str) -> Subject
             f"{type(metric).__name__} has its own compute() and holds the metrics {inner}, which {caller}() cannot "
             "slice or resample along with it. Contribute all terms from one metric, and combine them in finish()."
         )
-    return Subject(metric, str(metric.name or getattr(metric, "measure", type(metric).__name__)), present)
+    return Subject(metric, str(metric.name or vars(metric).get("measure", type(metric).__name__)), present)
 
 
 def without_affixes(found: Subject | dict[str, Subject]) -> Subject | dict[str, Subject]:

@@ -9,7 +9,7 @@ import inspect
 import itertools
 from typing import Any, NamedTuple
 
-from ..distributed import Peers
+from ..distributed import ALONE, Peers
 from ..errors import CoverageError, InputError
 from .data import Data
 from .identity.hashing import fingerprint
@@ -17,6 +17,7 @@ from .identity.marks import Mark
 from .identity.reconcile import Coverage, Ledger, Reconciled, reconcile
 from .identity.summary import Request
 from .members import with_weights
+from .reference import together
 from .state import config
 from .state.state import State
 from .units import Job, Units, kept_rows
@@ -62,11 +63,15 @@ def evaluate(metric: Any, state: State, peers: Peers) -> Evaluation:
     claim = fingerprint(str([config.call(*each._owner()) for each in sharers]))[:8] if peers.size > 1 else ""
     outcome = reconcile(state, peers, request(metric, peers, claim), earlier and earlier.ledger)
     served = [metric] if outcome.summary.agreed[0] is None else sharers
+    arbitrary_order = _has_arbitrary_order(outcome)
+    if metric._has_reference:
+        reference = reconcile(state.reference or State(), peers, request(metric, peers))
+        arbitrary_order |= _has_arbitrary_order(reference)
+        outcome = together(reference, outcome, peers, metric._holds_rows)
 
     ledger, coverage, partial = outcome.ledger, outcome.coverage, Mark.PARTIAL in outcome.marks
     if metric.num_samples is not None and not partial:
         coverage = _counted_against(outcome, metric.num_samples)
-    arbitrary_order = _has_arbitrary_order(outcome)
     doubts = _doubts_about_order(metric, outcome, coverage) if arbitrary_order else []
     if not ledger.rows:
         doubts.append("no sample has arrived on any rank since the last reset(), so the result is NaN.")
@@ -85,6 +90,14 @@ def evaluate(metric: Any, state: State, peers: Peers) -> Evaluation:
     coverage = coverage._replace(skipped=units.skipped)
     about = outcome.marks, arbitrary_order, outcome.summary.covered
     return Evaluation(Data(job, units), coverage, outcome.warnings + doubts, *about)
+
+
+def own_job(metric: Any, state: State) -> Job | None:
+    """This rank's distinct rows, if it has any, without any check that they are all. Not collective."""
+    peers, asked = Peers(ALONE), Request(id(metric), whole_job=False, keep_first=True)
+    reference, rest = (reconcile(each, peers, asked) for each in (state.reference or State(), state))
+    job = Job(together(reference, rest, peers, metric._holds_rows).ledger, peers, [metric])
+    return job if job.samples else None
 
 
 def request(metric: Any, peers: Peers, *claims: Any) -> Request:

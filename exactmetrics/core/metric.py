@@ -92,6 +92,8 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
     _keep_samples = False  # private, since it is no part of the configuration that states are compared by
     _was_named = False  # by `name=`; an attribute of that name that a user sets may differ between ranks
     _warned_of_gradient = False
+    _has_reference = False  # whether some of its rows go to `State.reference`
+    _holds_rows = True  # False if its chunks are not a row for each row that came
     _cursor: Cursor | None
     _given_data: tuple[Data | None] | None = None
     _tracked_path: str | None = None  # in the module or collection that was tracked
@@ -445,12 +447,19 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
         """The whole job's state, without copies, for `torch.save`. Collective, and the same on every rank."""
         state = self._state
         with self._peers("snapshot") as peers:
-            outcome = reconcile(state, peers, request(self, peers))
-            stored = storage.dump(storage.whole_job(state, outcome, peers), *self._owner())
-        if outcome.ledger.mode == "indexed":  # the copies are gone from the snapshot, so no later compute can tell
-            self._warn(outcome.warnings)
+            whole, doubts = self._whole_job(state, peers)
+            if self._has_reference:
+                reference, more = self._whole_job(state.reference or State(), peers)
+                whole, doubts = whole._replace(reference=reference), doubts + more
+            stored = storage.dump(whole, *self._owner())
+        self._warn(doubts)
         self._warn_of_left_out()
         return storage.wrap(stored)
+
+    def _whole_job(self, state: State, peers: Peers) -> tuple[State, list[str]]:
+        """Collective. With the warnings about copies, since those are gone from it and no later compute can tell."""
+        outcome = reconcile(state, peers, request(self, peers))
+        return storage.whole_job(state, outcome, peers), outcome.warnings if outcome.ledger.mode == "indexed" else []
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         """Replaces the state with a snapshot, taken at any world size. Every rank restores the same one."""

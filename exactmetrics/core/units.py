@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..distributed import Peers
+from ..kernels.arrays import host
 from .identity.reconcile import Ledger
 from .repetition import check_repeatable, repeats
 from .state import columns
@@ -113,6 +114,12 @@ class Job(Totals):
             return whole  # already in order, and joining has made it a copy
         order = columns.id_order(whole) if self.keys else np.arange(self.samples)
         return {name: columns.take(whole[name], order) for name in names}
+
+    def _whereabouts(self, own: Chunk | None = None) -> dict[str, np.ndarray]:
+        """Collective. For each row in id order, its "rank", its "row" there, and its entry in each column of `own`."""
+        rows = torch.arange(sum(map(columns.length, self.chunks())), device="cpu")
+        own = {**(own or {}), "rank": torch.full_like(rows, self.peers.rank), "row": rows}
+        return {name: host(column) for name, column in self._in_id_order(own if len(rows) else {}, list(own)).items()}
 
     @functools.cached_property
     def _streams(self) -> list[StreamState]:

@@ -5,7 +5,8 @@ are therefore waiting for a header, and a rank that fails reports its error in t
 """
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from types import TracebackType
 from typing import Any, TypeVar
@@ -122,6 +123,16 @@ class Peers:
         """Rank 0's `value`, so that even ranks with different processors agree in every bit."""
         return self.gather(None if self.rank else value)[0]
 
+    @contextmanager
+    def uneven_work(self) -> Iterator[None]:
+        """For work that takes one rank long. The others wait outside any collective, so past the group's timeout."""
+        try:
+            yield
+        except Exception:
+            self._run(self.transport.roll_call)
+            raise
+        self._run(self.transport.roll_call)
+
     def gather_bytes(self, raw: Tensor, sizes: list[int], same_device_type: bool = False) -> list[Tensor]:
         """Every rank's row of bytes, directly after a `gather` in which the ranks exchanged their `sizes`.
 
@@ -177,7 +188,7 @@ class Peers:
         rows = self.gather_bytes(torch.from_numpy(message), fields[:, 2].tolist())
         return fields, [row.cpu().numpy() for row in rows]
 
-    def _run(self, collective: Callable[..., Tensor], *args: Any) -> Tensor:
+    def _run(self, collective: Callable[..., T], *args: Any) -> T:
         can_report, self._can_report = self._can_report, False  # if it raises, no header can be sent any more
         result = collective(*args)
         self._can_report = can_report

@@ -18,3 +18,8 @@ class ComputeGroup:
         """In the order in which they joined."""
         metrics = (member() for member in list(self._members.values()))
         return [metric for metric in metrics if metric is not None and metric._compute_group is self]
+
+
+def without_compute_groups(collection: Any) -> None:
+    """Has a `MetricCollection` update every member, as if it had been built with `compute_groups=False`."""
+    vars(collection).update(_enable_compute_groups=False, _groups_checked=False, _groups={})

@@ -34,7 +34,10 @@ def own_parameters(cls: type) -> tuple[str, ...]:
 def arguments(metric: Metric, without: Set[str] = frozenset()) -> dict[str, str]:
     """The attributes that bear the name of a constructor argument, described."""
     names = [name for name in parameters(type(metric)) if name not in _MEANS and name not in without]
-    return {name: describe(getattr(metric, name)) for name in names if hasattr(metric, name)}
+    held = dict(metric.named_children())  # not through the attribute, for which `Exact` may hand out a view
+    return {
+        name: describe(held[name] if name in held else getattr(metric, name)) for name in names if hasattr(metric, name)
+    }
 
 
 def call(name: str, described: Mapping[str, str]) -> str:

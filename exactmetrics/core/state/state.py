@@ -24,6 +24,7 @@ class State(NamedTuple):
     live: dict[Stream, StreamState] = {}  # noqa: RUF012
     passes: tuple[tuple[int, Pass], ...] = ()  # every tracked pass with its number, even one that brought no row
     begun: int = 0  # how many numbers are taken
+    reference: "State | None" = None  # FID's real images, which may be fed in another way and outlive `reset`
 
     @property
     def streams(self) -> list[StreamState]:
@@ -72,10 +73,13 @@ class State(NamedTuple):
 
     def with_stream(self, stream: StreamState) -> "State":
         live = {**self.live, stream.key: stream}
-        return State(self.mode, self.specs, self.facts, self.closed, live, self.passes, self.begun)
+        return State(self.mode, self.specs, self.facts, self.closed, live, self.passes, self.begun, self.reference)
 
     def merge(self, other: "State") -> "State":
         """This state and another, as if they had been those of two ranks."""
+        if other.reference is not None:
+            reference = (self.reference or State()).merge(other.reference)
+            return self._replace(reference=reference).merge(other._replace(reference=None))
         if other.mode is None:
             return self
         merged, other = self.admit(other.mode, other.specs, other.facts).from_elsewhere(), other.from_elsewhere()
@@ -120,6 +124,7 @@ class State(NamedTuple):
         return self._replace(
             closed=tuple(stream.to(device) for stream in self.closed),
             live={key: stream.to(device) for key, stream in self.live.items()},
+            reference=self.reference and self.reference.to(device),
         )
 
 

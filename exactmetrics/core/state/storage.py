@@ -3,7 +3,7 @@
 It is one row of bytes: the SHA-256 of the rest, then `codec.encode` of a dict with the version, the metric's name and
 configuration, its passes and its streams. `upgrades.py` brings older versions up to date, and tests/fixtures holds
 states of each. A field that this release does not know is refused, never ignored. So a state with weights has the
-field "weighted": a release that knows no weights refuses it, and still reads all others.
+field "weighted": a release that knows no weights refuses it, and still reads all others. So it is with "reference".
 """
 
 import hashlib
@@ -63,10 +63,13 @@ def load(stored: Any, owner: tuple[str, dict[str, str]] | None = None, shared: b
     _check_fields(content)
     if owner is not None:
         _check_metric(content["metric"], content["config"], *owner)
-    state = _revived(content).from_elsewhere()
-    if not shared:
+    return _loaded(_revived(content), seal.hex()[:16] if shared else None)
+
+
+def _loaded(state: State, name: str | None) -> State:
+    state = state.from_elsewhere()._replace(reference=state.reference and _loaded(state.reference, name))
+    if name is None:
         return state
-    name = seal.hex()[:16]
     named = (each._replace(restored=each.restored or f"{name}/{n}") for n, each in enumerate(state.streams))
     return state._replace(closed=tuple(named), live={})
 
@@ -134,6 +137,7 @@ def _plain(state: State) -> dict[str, Any]:
         "closed": list(map(stream, state.closed)),
         "live": list(map(stream, state.live.values())),
         **({"weighted": True} if any(Mark.WEIGHTED in each.marks for each in state.streams) else {}),
+        **({} if state.reference is None else {"reference": _plain(state.reference)}),
     }
 
 
@@ -161,7 +165,8 @@ def _revived(content: dict[str, Any]) -> State:
 
     specs = {name: Spec(*spec) for name, spec in content["specs"].items()}
     closed, live = tuple(map(stream, content["closed"])), {each["key"]: stream(each) for each in content["live"]}
-    return State(content["mode"], specs, content["facts"], closed, live, passes, content["begun"])
+    reference = _revived(content["reference"]) if "reference" in content else None
+    return State(content["mode"], specs, content["facts"], closed, live, passes, content["begun"], reference)
 
 
 def _check_version(version: Any) -> None:
@@ -176,7 +181,9 @@ def _check_version(version: Any) -> None:
 
 def _check_fields(content: dict[str, Any]) -> None:
     """So a later release can add a field, where it uses one, without this release misreading such a state."""
-    unknown = set(content) - {*_TOP_FIELDS, "weighted"}
+    if "reference" in content:
+        _check_fields(content["reference"])
+    unknown = set(content) - {*_TOP_FIELDS, "weighted", "reference"}
     unknown.update(*(set(each) - {"number", "source", *_PASS_FIELDS} for each in content["passes"]))
     unknown.update(*(set(each) - {*_STREAM_FIELDS, *_CONVERTED_FIELDS} for each in content["closed"] + content["live"]))
     if unknown:

@@ -52,6 +52,26 @@ class Arguments(NamedTuple):
         same_rows(**{spelt(path): column for path, column in columns.items()})
         return cls(columns, settings)
 
+    @property
+    def size(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def rows(self, rows: slice, device: torch.device) -> dict[Path, Any]:
+        """Copies of the arguments for some of the rows, in one memory layout and in float32 at least."""
+
+        def taken(column: Column, path: Path) -> Column:
+            if not isinstance(column, Tensor):
+                return plain_copy(column[rows], spelt(path), device)
+            dtype = torch.float32 if column.is_floating_point() and column.itemsize < 4 else column.dtype
+            return column[rows].to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+        settings = plain_copy(self.settings, "an argument", device) if self.settings else {}
+        return {**{path: taken(column, path) for path, column in self.columns.items()}, **settings}
+
+    def inputs(self) -> Column:
+        """The first column that is no target, by which ranks that are replicas are recognised."""
+        return min(self.columns.items(), key=lambda entry: entry[0][0] in _TARGETS)[1]
+
     def chunk(self) -> Chunk:
         return {key(path): column for path, column in self.columns.items()}
 
@@ -96,6 +116,12 @@ def nested(leaves: Mapping[Path, Any]) -> dict[Any, Any]:
             holder = holder.setdefault(part, {})
         holder[path[-1]] = leaf
     return arguments
+
+
+def update_with(metric: Any, leaves: Mapping[Path, Any]) -> None:
+    named = nested(leaves)
+    unnamed = [named.pop(place) for place in sorted(name for name in named if isinstance(name, int))]
+    metric.update(*unnamed, **named)
 
 
 def plain_copy(value: Any, name: str, device: torch.device | str | None = None) -> Any:

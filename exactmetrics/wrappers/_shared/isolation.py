@@ -1,14 +1,17 @@
 """Runs a wrapped metric or function so that its result depends only on its input, and global settings stay put."""
 
 import copy
+import functools
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.nn import Module
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 
+from ...core.compat.compute_groups import without_compute_groups
 from ...core.random_state import seeded_random_state
 
 
@@ -27,25 +30,72 @@ def repeatable(device: torch.device, seed: int = 0) -> Iterator[None]:
 @contextmanager
 def one_thread() -> Iterator[None]:
     """Runs code on one thread, since the last bits of float sums and matrix products vary with the thread count."""
-    from threadpoolctl import threadpool_limits
-
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with threadpool_limits(1):
+        with _thread_pools(len(sys.modules)).limit(limits=1):
             yield
     finally:
         torch.set_num_threads(threads)
 
 
+@functools.lru_cache(maxsize=1)
+def _thread_pools(modules: int) -> Any:
+    """Finding them takes milliseconds, so it is done again only after an import, which may have loaded another."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
+@contextmanager
+def in_eval_mode(holder: Module) -> Iterator[None]:
+    """Turns off dropout and batch statistics in any network within, and then back on."""
+    training = [module for module in holder.modules() if module.training]
+    for module in training:
+        vars(module)["training"] = False
+    try:
+        yield
+    finally:
+        for module in training:
+            vars(module)["training"] = True
+
+
 def fresh_copy(template: Module) -> Any:
     """An empty metric like `template` that never syncs. It shares the weights of any network within."""
     shared = [*template.parameters(), *(metric.process_group for metric in metrics_in(template))]
-    metric_copy: Any = copy.deepcopy(template, {id(item): item for item in shared}).eval()
-    for metric in metrics_in(metric_copy):
-        metric.distributed_available_fn = _never
+    metric_copy: Any = _detached(copy.deepcopy(template, {id(item): item for item in shared}).eval())
     metric_copy.reset()
     return metric_copy
+
+
+def light_copy(template: Module) -> Any:
+    """A `fresh_copy` that is quick to make, since it shares whole networks, tokenisers and other such objects."""
+
+    def copied(module: Any) -> Any:
+        if module is None or not (isinstance(module, Metric) or metrics_in(module)):
+            return module
+        twin = copy.copy(module)
+        own = vars(twin)
+        own.update({name: item.clone() for name, item in own.items() if type(item) is torch.Tensor})
+        own.update({name: copy.copy(item) for name, item in own.items() if isinstance(item, (list, dict, set))})
+        own["_modules"].update({name: copied(child) for name, child in own["_modules"].items()})
+        own["training"] = False
+        return twin
+
+    metric_copy = _detached(copied(template))
+    for metric in metrics_in(metric_copy):
+        Metric.reset(metric)  # a class's own `reset` may keep a state, as FID's does
+    return metric_copy
+
+
+def _detached(holder: Module) -> Module:
+    """Keeps each metric within from syncing, and from sharing its states with one whose first batch looks alike."""
+    for module in holder.modules():
+        if isinstance(module, Metric):
+            module.distributed_available_fn = _never
+        elif isinstance(module, MetricCollection):
+            without_compute_groups(module)
+    return holder
 
 
 def metrics_in(holder: Module) -> list[Metric]:

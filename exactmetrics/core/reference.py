@@ -1,0 +1,52 @@
+"""Joins the two sets of rows of a metric such as FID, which compares generated samples with a reference set.
+
+The two may be fed in different ways, say one under `track` and the other with `index=`, so each is reconciled alone.
+"""
+
+import numpy as np
+import torch
+
+from ..distributed import Peers
+from .identity.marks import Mark
+from .identity.reconcile import Coverage, Ledger, Reconciled
+from .state import columns
+from .state.columns import ID, KEYS, SUBROW
+from .state.reduction import reduced
+from .state.streams import StreamState
+from .units import Job
+
+_ID_KIND = "kind of id"
+
+
+def together(reference: Reconciled, rest: Reconciled, peers: Peers, holds_rows: bool) -> Reconciled:
+    """Collective. As if all rows had been in one state."""
+    if not (reference.ledger.rows and rest.ledger.rows):
+        return reference if reference.ledger.rows else rest
+    first, second = reference.ledger, rest.ledger
+    if holds_rows and len({(each.mode, each.has_ids, each.facts.get(_ID_KIND)) for each in (first, second)}) > 1:
+        first, second = _numbered(first, "reference", peers), _numbered(second, "rest", peers)
+    owned, marks = first.owned + second.owned, reference.marks | rest.marks
+    ledger = second._replace(
+        streams={key: number for number, key in enumerate({**second.streams, **first.streams})},
+        owned=owned,
+        totals=reduced(owned, second.specs, Mark.WEIGHTED in marks, [0], peers)[0],
+        rows=first.rows + second.rows,
+        samples=first.samples + second.samples,
+    )
+    counts = (None if a is None or b is None else a + b for a, b in zip(reference.coverage, rest.coverage, strict=True))
+    warnings = list(dict.fromkeys(reference.warnings + rest.warnings))
+    return Reconciled(rest.summary, ledger, Coverage._make(counts), marks, warnings)
+
+
+def _numbered(ledger: Ledger, part: str, peers: Peers) -> Ledger:
+    """The same rows, as if `index=` had given each its place in their order."""
+    where = Job(ledger, peers, []).with_weights()._whereabouts()
+    places = np.flatnonzero(where["rank"] == peers.rank)
+    ids, owned = torch.from_numpy(places[np.argsort(where["row"][places])]), list[StreamState]()
+    for stream in ledger.owned:
+        chunks = []
+        for chunk in stream.chunks:
+            own, ids = ids[: columns.length(chunk)], ids[columns.length(chunk) :]
+            chunks.append({**{name: each for name, each in chunk.items() if name not in (*KEYS, SUBROW)}, ID: own})
+        owned.append(stream.holding(chunks)._replace(mode="indexed", key=(part,)))
+    return ledger._replace(mode="indexed", streams={(part,): 0}, owned=owned)
