@@ -274,9 +274,6 @@ class Exact(Forwarding):
             raise InputError(f"This state is of another configuration. Build the metric with reduce={not self.reduce}.")
         return state
 
-    def _stock_twin(self) -> Any:
-        return fresh_copy(self.metric)
-
     def _why_no_interval(self) -> str | None:
         inner = metrics_in(self._template)
         if any(isinstance(each, (MaxMetric, MinMetric)) for each in inner):

@@ -1,73 +1,25 @@
 """Exact on stock metrics of every domain: their value for the whole dataset, with the same bits for any split."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
-import torch
 import torchmetrics as tm
 from torchmetrics import audio, clustering, detection, image, nominal, segmentation, text
 
 import exactmetrics as em
 from tests.helpers import alone, assert_close, bits, feed
+from tests.wrappers.stock import (
+    answers,
+    labels,
+    panoptic,
+    pictures,
+    points,
+    queries,
+    sentences,
+    signals,
+    sounds,
+    translations,
+)
 
-N = 11
-WORDS = ["the", "cat", "sat", "on", "a", "mat", "dog", "ran"]
-
-
-def sentence(rng):
-    return " ".join(rng.choice(WORDS, rng.integers(4, 9)))
-
-
-def sentences(rng):
-    return {name: [sentence(rng) for _ in range(N)] for name in ("preds", "target")}
-
-
-def translations(rng):
-    preds = [sentence(rng) for _ in range(N)]
-    return {"preds": preds, "target": [[f"{p} mat", sentence(rng)][: rng.integers(1, 3)] for p in preds]}
-
-
-def answers(rng):
-    def truth(number):
-        return {"id": str(number), "answers": {"text": [sentence(rng)], "answer_start": [0]}}
-
-    preds = [{"id": str(number), "prediction_text": sentence(rng)} for number in range(N)]
-    return {"preds": preds, "target": [truth(number) for number in range(N)]}
-
-
-def signals(*shape):
-    def data(rng):
-        target = torch.from_numpy(rng.random((N, *shape))).float()
-        return {"preds": (target + 0.2 * torch.from_numpy(rng.random(target.shape)).float()) / 1.2, "target": target}
-
-    return data
-
-
-def labels(*shape):
-    return lambda rng: {name: torch.from_numpy(rng.integers(0, 3, (N, *shape))) for name in ("preds", "target")}
-
-
-def points(rng):
-    return {"data": torch.from_numpy(rng.normal(size=(N, 4))).float(), "labels": torch.arange(N) % 3}
-
-
-def queries(rng):
-    return {"preds": signals()(rng)["preds"], "target": torch.arange(N) % 2, "indexes": torch.arange(N) % 3}
-
-
-def panoptic(rng):
-    target = torch.from_numpy(rng.integers(0, 2, (N, 5, 5, 2)))
-    return {
-        "preds": torch.where(torch.from_numpy(rng.random(target.shape)) < 0.1, 1 - target, target),
-        "target": target,
-    }
-
-
-pictures, sounds = signals(3, 16, 16), signals(2, 64)
 best_order = audio.PermutationInvariantTraining
 
 STOCK = {
@@ -135,13 +87,3 @@ def test_without_replay_the_right_samples_count(name):
     )
     assert_close(results[0], alone(make(), inputs), 1e-5)
     assert bits(results) == [bits(results[0])] * 3
-
-
-def test_mean_average_precision():
-    """In a process of its own, which alone sees the torchvision that `make test` puts beside the environment."""
-    root = Path(__file__).parents[2]
-    path = os.pathsep.join([str(root), str(Path(sys.prefix) / "vision")])
-    script = [sys.executable, "-m", "tests.wrappers.coco"]
-    result = subprocess.run(script, env={**os.environ, "PYTHONPATH": path}, capture_output=True, text=True, timeout=120)
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.endswith("agrees with pycocotools\n")

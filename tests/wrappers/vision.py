@@ -1,11 +1,14 @@
-"""Exact on TorchMetrics' MeanAveragePrecision, against pycocotools called directly. A test runs this as a script.
+"""The classes that need torchvision, against replay and against pycocotools. A test runs this as a script.
 
-TorchMetrics needs torchvision only for `box_convert`, which is plain Python. PyPI's torchvision is built for
+TorchMetrics needs only torchvision's boxes and backbones, which are plain Python. PyPI's torchvision is built for
 CUDA, so beside a CPU build of torch its compiled library does not load, and its import then trips over two
 operators that the library would have declared. They are declared here, without any kernel: calling one raises.
 """
 
 import importlib.util
+import json
+import tempfile
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -65,24 +68,91 @@ def by_pycocotools(preds, target):
 THRESHOLDS = {"iou_thresholds": np.linspace(0.5, 0.95, 10).tolist(), "rec_thresholds": np.linspace(0, 1, 101).tolist()}
 
 
+def boxes(rng):
+    return scenes(7)
+
+
+def outlines(rng):
+    def filled(image):
+        masks = torch.zeros(len(image["boxes"]), 28, 28, dtype=torch.bool)
+        for mask, (left, top, right, bottom) in zip(masks, (image["boxes"] // 8).clamp(0).long().tolist(), strict=True):
+            mask[top:bottom, left:right] = True
+        return {**image, "masks": masks}
+
+    return {name: list(map(filled, images)) for name, images in scenes(7).items()}
+
+
+def photos(rng):
+    return {name: torch.from_numpy(rng.random((7, 3, 32, 32))).float() for name in ("img1", "img2")}
+
+
+CASES = [
+    ("CompleteIntersectionOverUnion", {}, boxes),
+    ("DistanceIntersectionOverUnion", {"respect_labels": False}, boxes),
+    ("GeneralizedIntersectionOverUnion", {"iou_threshold": 0.5}, boxes),
+    ("IntersectionOverUnion", {"class_metrics": True}, boxes),
+    ("MeanAveragePrecision", {"class_metrics": True}, boxes),
+    ("MeanAveragePrecision", {"iou_type": ("bbox", "segm")}, outlines),
+    ("LearnedPerceptualImagePatchSimilarity", {"net_type": "squeeze", "normalize": True}, photos),
+]
+
+
+def prove(make, stock, inputs):
+    """The class is reduced, and has the value of a replay in one chunk and in three."""
+    import exactmetrics as em
+    from tests.helpers import alone, assert_close
+
+    assert make().reduce
+    reduced = alone(make(), inputs)
+    for size in 3, None:
+        assert_close(reduced, alone(em.Exact(stock(), chunk_size=size), inputs), 1e-5)
+
+
+def with_random_weights():
+    """LPIPS would download its backbone."""
+    import torchvision
+
+    def build(weights):
+        torch.manual_seed(0)
+        return torchvision.models.squeezenet.squeezenet1_1()
+
+    torchvision.models.squeezenet1_1 = build
+
+
 def main():
     import_torchvision()  # before TorchMetrics, which imports it if it is there
+    with_random_weights()
 
+    import pytest
     from torchmetrics.detection import MeanAveragePrecision
 
     import exactmetrics as em
     from tests.helpers import alone, assert_close, feed
+    from tests.wrappers.stock import made
 
-    def make(**options):
-        return em.Exact(MeanAveragePrecision(backend="pycocotools", **THRESHOLDS), **options)
+    warnings.simplefilter("error", em.InexactWarning)
+    for case in CASES:
+        prove(*made(case))
 
     inputs = scenes(13)
-    result, stats = alone(make(), inputs), by_pycocotools(**inputs)
-    assert 0.1 < result["map"] < 0.9
-    assert_close([result[name] for name in ("map", "map_50", "map_75", "mar_100")], stats[[0, 1, 2, 8]], 1e-6)
-    em.testing.assert_rank_invariant(make, **inputs)
-    streamed = em.testing.simulate(3, lambda rank: feed(make(replay=False), inputs, rank, 3, batch_size=2).compute())
-    assert streamed[0]["mar_100"] == result["mar_100"]
+    stats = by_pycocotools(**inputs)
+    for make in lambda: em.MeanAveragePrecision(**THRESHOLDS), lambda: em.Exact(MeanAveragePrecision(**THRESHOLDS)):
+        result = alone(metric := make(), inputs)
+        assert 0.1 < result["map"] < 0.9
+        assert_close([result[name] for name in ("map", "map_50", "map_75", "mar_100")], stats[[0, 1, 2, 8]], 1e-6)
+        em.testing.assert_rank_invariant(make, **inputs)
+        for holder in metric, metric.metric:
+            with tempfile.TemporaryDirectory() as folder:
+                holder.tm_to_coco(f"{folder}/run")
+                written = json.loads(Path(folder, "run_preds.json").read_text())
+            assert len(written) == sum(len(image["boxes"]) for image in inputs["preds"])
+
+    def streamed(rank):
+        metric = feed(em.Exact(MeanAveragePrecision(**THRESHOLDS), replay=False), inputs, rank, 3, batch_size=2)
+        with pytest.warns(em.InexactWarning, match="order of its samples"):  # since scores tie
+            return metric.compute()
+
+    assert em.testing.simulate(3, streamed)[0]["mar_100"] == result["mar_100"]
     print("agrees with pycocotools")
 
 
