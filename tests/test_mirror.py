@@ -43,7 +43,8 @@ def test_every_public_path():
                 if not NOT_EXACT.match(f"{stock.__module__}.{name}"):
                     chooses_by_task = "task" in inspect.signature(stock.__new__).parameters
                     assert issubclass(item, em.ExactMetric) or (chooses_by_task and item is not stock), (path, name)
-                    assert getattr(em, name) is item
+                    if hasattr(ours, "__path__"):  # what a domain exports is at the top level too
+                        assert getattr(em, name) is item
     assert paths > 870
 
 

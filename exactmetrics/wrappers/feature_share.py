@@ -37,12 +37,13 @@ class FeatureShare(MetricCollection, wrappers.FeatureShare):
 
     @contextmanager
     def _one_batch(self) -> Iterator[None]:
+        shared: _SharedNetwork = vars(self)["_shared"]
         with super()._one_batch():
-            self._shared.features = {}
+            shared.features = {}
             try:
                 yield
             finally:
-                self._shared.features = None
+                shared.features = None
 
 
 class _SharedNetwork(NetworkCache):

@@ -71,7 +71,7 @@ def _declared(metric: Any) -> bool | None:
     """The twin's `is_differentiable`. That of a collection or wrapper holds if it does for any metric within."""
     if "_twin_declares" not in vars(metric):
         within: list[Any]
-        if (stock := stock_class(type(metric))) is not None:
+        if (stock := stock_class(metric.__class__)) is not None:
             within = [stock]  # no twin is built, since its states can be large
         else:
             twin = metric._stock_twin()
@@ -90,7 +90,7 @@ def gradient_of_forward(metric: Any, args: tuple[Any, ...], kwargs: dict[str, An
         return None
     if not (sources := requiring_grad(*args, *kwargs.values())):
         return None
-    if asked or built_in_class(type(metric)).__name__ not in _RELEASED_WITHOUT_GRADIENT:
+    if asked or built_in_class(metric.__class__).__name__ not in _RELEASED_WITHOUT_GRADIENT:
         return ForwardGradient(metric, sources)
     if not metric._warned_of_gradient:
         warn(
@@ -189,7 +189,7 @@ class ForwardGradient(Gradient):
 
     def __init__(self, metric: Any, sources: list[Tensor]) -> None:
         super().__init__(metric._known_as(), sources)
-        self._metric, self._built_in = metric, built_in_class(type(metric))
+        self._metric, self._built_in = metric, built_in_class(metric.__class__)
         self._updates: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
 
     def note_update(self, update: Callable[..., None], args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
