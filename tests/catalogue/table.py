@@ -1,5 +1,5 @@
 """The one table of all public metrics. Each test in this folder runs over every row."""
 
-from tests.catalogue import classification, nominal, retrieval, sums, wrappers
+from tests.catalogue import classification, image, nominal, retrieval, sums, wrappers
 
-TABLE = [*classification.ROWS, *sums.ROWS, *retrieval.ROWS, *wrappers.ROWS, *nominal.ROWS]
+TABLE = [*classification.ROWS, *sums.ROWS, *retrieval.ROWS, *wrappers.ROWS, *nominal.ROWS, *image.ROWS]

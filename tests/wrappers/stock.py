@@ -40,6 +40,18 @@ def signals(*shape, names=("preds", "target")):
     return data
 
 
+def uneven(*shape):
+    """The first samples are faint and the others are not, so each alone has another range and other blocks."""
+
+    def data(rng):
+        scale = torch.where(torch.arange(N) < 4, 0.02, 1).reshape(N, 1, 1, 1)
+        inputs = {name: each * scale for name, each in signals(*shape)(rng).items()}
+        inputs["preds"][4:, ..., 8:] *= 0.2
+        return inputs
+
+    return data
+
+
 def labels(*shape):
     return lambda rng: {name: torch.from_numpy(rng.integers(0, 3, (N, *shape))) for name in ("preds", "target")}
 
@@ -147,8 +159,8 @@ REDUCED = [
 LOOK_AT_THE_BATCH = [
     ("GeneralizedDiceScore", indices, masks),
     ("MultiScaleStructuralSimilarityIndexMeasure", scales, pictures),
-    ("PeakSignalNoiseRatioWithBlockedEffect", in_range, signals(1, 16, 16)),
-    ("StructuralSimilarityIndexMeasure", {}, pictures),
+    ("PeakSignalNoiseRatioWithBlockedEffect", in_range, uneven(1, 16, 16)),
+    ("StructuralSimilarityIndexMeasure", {}, uneven(3, 16, 16)),
 ]
 REPLAYED = [
     *LOOK_AT_THE_BATCH,

@@ -72,6 +72,11 @@ def boxes(rng):
     return scenes(7)
 
 
+def boxes_in_every_image(rng):
+    """TorchMetrics' IoU by class fails on an image without objects."""
+    return {name: [each for number, each in enumerate(images) if number % 4] for name, images in scenes(10).items()}
+
+
 def outlines(rng):
     def filled(image):
         masks = torch.zeros(len(image["boxes"]), 28, 28, dtype=torch.bool)
@@ -90,7 +95,7 @@ CASES = [
     ("CompleteIntersectionOverUnion", {}, boxes),
     ("DistanceIntersectionOverUnion", {"respect_labels": False}, boxes),
     ("GeneralizedIntersectionOverUnion", {"iou_threshold": 0.5}, boxes),
-    ("IntersectionOverUnion", {"class_metrics": True}, boxes),
+    ("IntersectionOverUnion", {"class_metrics": True}, boxes_in_every_image),
     ("MeanAveragePrecision", {"class_metrics": True}, boxes),
     ("MeanAveragePrecision", {"iou_type": ("bbox", "segm")}, outlines),
     ("LearnedPerceptualImagePatchSimilarity", {"net_type": "squeeze", "normalize": True}, photos),

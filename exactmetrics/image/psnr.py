@@ -1,0 +1,127 @@
+"""The peak signal-to-noise ratio."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from .._mirror import mirror
+from ..core import Data, ExactMetric, RowKeywords, Sum
+from ..core.inputs import as_tensor
+from ..core.options import one_of, positive_number
+from ..errors import InputError, ShapeError, warn
+from ..kernels.dispatch import where_float64_works
+from ..kernels.row_sums import row_sums
+
+
+class PeakSignalNoiseRatio(ExactMetric):
+    """10 log(data_range**2 / mean squared error). Equal images give infinity. Batches may differ in image size.
+
+    Args:
+        data_range: the distance from the least possible value to the greatest; or those two, to which the inputs are
+            then clamped.
+        base: of the logarithm.
+        reduction: with `dim`, how the ratios are combined: their mean, their sum, or all of them in id order.
+        dim: the axes over which one mean squared error is taken. By default there is one for the whole dataset; papers
+            mostly report the mean of each image's ratio, `dim=(1, 2, 3)`. With axis 0, an update is one sample.
+        **kwargs: the keywords of every `ExactMetric`.
+
+    Examples:
+        >>> PeakSignalNoiseRatio(data_range=1.0)([[0.5, 0.5]], [[0.6, 0.4]])
+        tensor(20., dtype=torch.float64)
+    """
+
+    higher_is_better = True
+    plot_lower_bound = 0.0
+
+    def __init__(
+        self,
+        data_range: float | tuple[float, float],
+        base: float = 10.0,
+        reduction: Literal["elementwise_mean", "sum", "none"] | None = "elementwise_mean",
+        dim: int | tuple[int, ...] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.data_range, self.base = _checked_range(data_range), positive_number(base, "base")
+        self.reduction = one_of(reduction, ("elementwise_mean", "sum", "none", None), "reduction")
+        self.dim = tuple(dim) if isinstance(dim, Sequence) else dim
+        if dim is None and reduction != "elementwise_mean":
+            warn(f"Without `dim` there is only one ratio, so `reduction={reduction}` has no effect.", UserWarning)
+
+    def update(self, preds: Any, target: Any, **rows: Unpack[RowKeywords]) -> None:
+        """Adds a batch of images, or of any other signals, and their references of the same shape."""
+        preds, target = (torch.atleast_1d(as_tensor(*each)) for each in ((preds, "preds"), (target, "target")))
+        if preds.shape != target.shape:
+            raise ShapeError(
+                f"`preds` has shape {tuple(preds.shape)} but `target` has shape {tuple(target.shape)}. "
+                "They must be the same: nothing is broadcast."
+            )
+        axes = self._axes(preds.ndim)
+        if self.dim is not None and 0 in axes and len(preds):
+            self._warn_if_several_samples(preds)
+            preds, target, axes = preds[None], target[None], [axis + 1 for axis in axes]
+        terms = self._terms(self._squared_errors(preds, target), [axis for axis in axes if axis])
+        self.accumulate(terms, preds=preds, target=target, **rows)
+
+    def _axes(self, ndim: int) -> list[int]:
+        if self.dim is None or self.dim == ():
+            return list(range(ndim))
+        given = self.dim if isinstance(self.dim, tuple) else (self.dim,)
+        if not all(-ndim <= axis < ndim for axis in given):
+            raise InputError(f"`dim` is {self.dim}, but the inputs have only the axes 0 to {ndim - 1}.")
+        return sorted({axis % ndim for axis in given})
+
+    def _warn_if_several_samples(self, preds: Tensor) -> None:
+        """A first axis that is not the batch's belongs to a single image, such as its channels."""
+        tracked = self._tracked_samples()
+        if len(preds) > 1 and (preds.ndim > 3 if tracked is None else tracked == len(preds)):
+            warn(
+                f"{self._known_as()}: dim={self.dim} takes one error over a whole batch, so the value depends on the "
+                "batch size and the ranks. Leave axis 0 out of `dim`, or pass dim=None for the whole dataset."
+            )
+
+    def _squared_errors(self, preds: Tensor, target: Tensor) -> Tensor:
+        errors, target = where_float64_works(preds).to(torch.float64, copy=True), where_float64_works(target)
+        if isinstance(self.data_range, tuple):
+            errors, target = errors.clamp_(*self.data_range), target.double().clamp(*self.data_range)
+        return errors.sub_(target).mul_(errors)
+
+    def _terms(self, errors: Tensor, axes: list[int]) -> dict[str, Any]:
+        others = [axis for axis in range(errors.ndim) if axis not in axes]
+        size, shape = math.prod(errors.shape[axis] for axis in axes), [errors.shape[axis] for axis in others]
+        rows = errors.permute(*others, *axes).reshape(math.prod(shape), size)
+        sums = (row_sums(rows) if size else rows.sum(1)).reshape(shape[0], math.prod(shape[1:]))
+        if self.dim is None:
+            return {"error": Sum(sums), "size": Sum(torch.full_like(sums, size))}
+        ratios = self._ratio(sums / size)
+        return {"ratio": ratios if self.lists_samples() else Sum(ratios)}
+
+    def _ratio(self, error: Tensor) -> Tensor:
+        low, high = self.data_range if isinstance(self.data_range, tuple) else (0, self.data_range)
+        return (2 * math.log(high - low) - error.log()) * (10 / math.log(self.base))
+
+    def finish(self, data: Data) -> Tensor:
+        if self.dim is None:
+            return self._ratio(data["error"] / data["size"])
+        if self.lists_samples():
+            ratios = data.ordered("ratio")["ratio"]
+            return ratios.flatten() if isinstance(ratios, Tensor) else torch.cat(ratios)
+        return data["ratio"] if self.reduction == "sum" else data.mean("ratio")
+
+    def lists_samples(self) -> bool:
+        return self.dim is not None and self.reduction in ("none", None)
+
+
+def _checked_range(data_range: Any) -> float | tuple[float, float]:
+    if not isinstance(data_range, (tuple, list)):
+        return positive_number(data_range.item() if isinstance(data_range, Tensor) else data_range, "data_range")
+    if len(data_range) != 2 or not -math.inf < data_range[0] < data_range[1] < math.inf:
+        raise InputError(f"`data_range` must be a number or a pair (least, greatest), got {data_range!r}.")
+    return float(data_range[0]), float(data_range[1])
+
+
+mirror(globals())
