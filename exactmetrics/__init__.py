@@ -37,6 +37,7 @@ if _typing.TYPE_CHECKING:
     from .core import Units as Units
     from .distributed import all_gather as all_gather
     from .loaders import *  # noqa: F403
+    from .metric import Metric as Metric
     from .nominal import *  # noqa: F403
     from .regression import *  # noqa: F403
     from .retrieval import *  # noqa: F403

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+import torchmetrics
 from torch import Tensor
 from typing_extensions import Unpack
 
@@ -23,11 +24,16 @@ from .errors import InputError, warn
 from .kernels.arrays import host
 from .kernels.dispatch import can_read, send, widest_float
 from .kernels.floats import rounded
+from .metric import Metric
 from .wrappers.running import Running
 
 __all__ = ["CatMetric", "MaxMetric", "MeanMetric", "MinMetric", "RunningMean", "RunningSum", "SumMetric"]
 
 NanStrategy = Literal["error", "warn", "ignore", "disable"] | float
+
+
+class BaseAggregator(torchmetrics.aggregation.BaseAggregator, Metric):
+    """TorchMetrics' base for an aggregator of your own, as a `Metric`: exact, or with a warning that it is not."""
 
 
 class _NanError(InputError, RuntimeError):

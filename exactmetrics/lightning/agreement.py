@@ -16,6 +16,7 @@ import torch
 from torchmetrics import Metric
 
 from ..core import ExactMetric
+from ..core.custom.states import exact_part, exact_parts
 from ..distributed import Peers, connect
 from ..errors import SyncError
 from . import internals
@@ -155,13 +156,13 @@ class Agreement:
 
 def _longest_timeout(metrics: dict[str, Metric]) -> float | None:
     """How long any of the metrics would wait for the other ranks; None for as long as the process group does."""
-    timeouts = [metric.timeout for metric in metrics.values() if isinstance(metric, ExactMetric)]
+    timeouts = [part.timeout for part in map(exact_part, metrics.values()) if part is not None]
     return max(timeout or _USUAL_TIMEOUT for timeout in timeouts) if any(timeouts) else None
 
 
 def _exact_parts(entry: Entry) -> list[ExactMetric]:
     """The logged metric if it is exact, or the exact ones that it wraps."""
-    return [] if entry.metric is None else [each for each in entry.metric.modules() if isinstance(each, ExactMetric)]
+    return [] if entry.metric is None else exact_parts(entry.metric)
 
 
 def _members(entry: Entry) -> list[int]:

@@ -8,6 +8,7 @@ from typing import Any
 from torchmetrics import Metric
 
 from ..core import ExactMetric
+from ..core.custom.states import exact_part, exact_parts
 from ..core.identity.cursor import Cursor, Pass
 from ..core.rows import update_listener
 from . import internals
@@ -30,7 +31,7 @@ class Followers:
 
     def search(self) -> None:
         known = self._paths
-        self._paths = {metric: path for path, metric in self.find().items() if isinstance(metric, ExactMetric)}
+        self._paths = {part: path for path, metric in self.find().items() if (part := exact_part(metric)) is not None}
         for metric in known.keys() - self._paths.keys():
             if metric._cursor is self._cursor:
                 metric._follow(None)
@@ -42,9 +43,8 @@ class Followers:
     def adopt(self, holder: Metric) -> None:
         """Tells a new metric of the passes that it has missed, so that all ranks report the same ones."""
         for origin in self.passes:
-            for metric in holder.modules():
-                if isinstance(metric, ExactMetric):
-                    _begin_if_empty(metric, origin)
+            for metric in exact_parts(holder):
+                _begin_if_empty(metric, origin)
 
     def end_pass(self) -> None:
         """Records the last pass in metrics that a reset left empty here, so all ranks report the same passes."""

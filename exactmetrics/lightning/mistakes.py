@@ -11,6 +11,7 @@ from .._nested import leaves
 from ..analysis import Estimate, Slices
 from ..analysis.subjects import result_listener
 from ..core import ExactMetric
+from ..core.custom.states import exact_parts
 from ..core.identity.cursor import Pass
 from ..errors import warn
 from .internals import Entry
@@ -139,8 +140,8 @@ class SharedMetrics:
         names = {
             metric: entry.name
             for entry in entries
-            for metric in (() if entry.metric is None else entry.metric.modules())
-            if isinstance(metric, ExactMetric) and metric in updated
+            for metric in (() if entry.metric is None else exact_parts(entry.metric))
+            if metric in updated
         }
         for metric, name in names.items():
             earlier = self._logged.setdefault(metric, [])

@@ -29,6 +29,7 @@ class Layout(NamedTuple):
         batch_size: the most rows in an item; None if the items are indices, and 0 if no bound holds on every rank.
         last_size: the rows in the last item.
         order: the indices of one process by position, if they were listed.
+        shuffled: whether a distributed sampler shuffles them, alike on every rank.
     """
 
     positions: Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -42,6 +43,7 @@ class Layout(NamedTuple):
     batch_size: int | None = None
     last_size: int = 1
     order: np.ndarray | None = None
+    shuffled: bool = False
 
 
 def untrackable(reason: str) -> InputError:

@@ -4,6 +4,7 @@ from torch.nn import Module, ModuleList, Sequential
 from torchmetrics import MetricCollection
 
 from ..core import ExactMetric
+from ..core.custom.states import exact_part
 
 
 def metrics_with_paths(*holders: Module) -> list[tuple[ExactMetric, str | None]]:
@@ -22,8 +23,8 @@ def metrics_with_paths(*holders: Module) -> list[tuple[ExactMetric, str | None]]
     for holder in holders:
         modules = dict(holder.named_modules())
         for path, module in modules.items():
-            if isinstance(module, ExactMetric) and found.get(id(module), (module, None))[1] is None:
-                found[id(module)] = module, None if _is_positional(path, modules) else _with_affixes(path, modules)
+            if (metric := exact_part(module)) is not None and found.get(id(module), (metric, None))[1] is None:
+                found[id(module)] = metric, None if _is_positional(path, modules) else _with_affixes(path, modules)
     return list(found.values())
 
 

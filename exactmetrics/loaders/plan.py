@@ -25,7 +25,7 @@ class SamplerPlan:
         self.source = Source(
             length(dataset), _subset_checksum(dataset), layout.shard, layout.rows, layout.checksum, layout.random
         )
-        self.padded = layout.padded
+        self.padded, self.shuffled = layout.padded, layout.random or layout.shuffled
         self.trimmed = trim or layout.batch_size in (None, 1)  # a batch of one sample is never partly padding
 
     def __getitem__(self, step: int) -> Placement:

@@ -26,7 +26,7 @@ class PreshardedPlan:
         cursor: gives the cursor, for its batch.
     """
 
-    padded = trimmed = False
+    padded = trimmed = shuffled = False
 
     def __init__(self, loader: Any, recording: Recording | None, cursor: Callable[[], Cursor | None]) -> None:
         if internals.accelerate_pads_stream(loader) or (

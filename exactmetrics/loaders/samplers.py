@@ -54,6 +54,7 @@ def _distributed(sampler: Any) -> Layout:
         shard=(rank, ranks),
         padded=sampler.total_size > size,
         padding_from=size // ranks,
+        shuffled=bool(sampler.shuffle),
     )
 
 
@@ -61,7 +62,9 @@ def _distributed_wrapper(sampler: Any) -> Layout:
     """Lightning's wrappers list what another sampler gives, and shard that list as if it were the dataset."""
     inner, drawn = internals.inside_wrapper(sampler)
     every_index_once = SAMPLERS.get(kind_of(inner)) in (_sequential, _shuffled) and has_rule(inner)
-    return _distributed(sampler)._replace(checksum=None if every_index_once else checksum_in_chunks(drawn or []))
+    checksum = None if every_index_once else checksum_in_chunks(drawn or [])
+    shuffled = bool(sampler.shuffle) or SAMPLERS.get(kind_of(inner)) is _shuffled
+    return _distributed(sampler)._replace(checksum=checksum, shuffled=shuffled)
 
 
 def _batched(sampler: Any, inner: Layout) -> Layout:

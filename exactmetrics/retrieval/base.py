@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
+from torchmetrics.retrieval import base as stock
 from typing_extensions import Unpack
 
 from ..core import Data, ExactMetric, Job, RowKeywords, Units
@@ -19,6 +20,7 @@ from ..core.state import columns, config
 from ..core.state.columns import WEIGHT
 from ..errors import InexactWarning, InputError
 from ..kernels.arrays import host
+from ..metric import Metric
 from ..search.pairs import places
 from ._engine import averages, formulas
 from ._engine.formulas import EMPTY_ACTIONS, Hits
@@ -30,6 +32,10 @@ _WHICH_ID = (
     "`indexes` says which query a row belongs to, as in TorchMetrics, and repeats. `index` is the row's own id, by "
     "which copies are dropped, and does not."
 )
+
+
+class RetrievalMetric(stock.RetrievalMetric, Metric):
+    """TorchMetrics' base for a subclass with its own `_metric`, as a `Metric`: exact, or else with a warning."""
 
 
 def _asks_for_indexes(update: Callable[..., None]) -> Callable[..., None]:

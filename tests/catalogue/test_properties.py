@@ -17,10 +17,11 @@ from tests.catalogue.table import TABLE
 from tests.helpers import alone, assert_close, bits, count, feed, take
 
 every_row = pytest.mark.parametrize("row", TABLE, ids=str)
+BASES = (em.ExactMetric, em.Statistic, em.Metric, em.aggregation.BaseAggregator)
 PUBLIC = [
     item
     for item in (getattr(em, name) for name in em.__all__)
-    if isinstance(item, type) and issubclass(item, torch.nn.Module) and item not in (em.ExactMetric, em.Statistic)
+    if isinstance(item, type) and issubclass(item, torch.nn.Module) and item not in BASES
     if item.__module__.startswith("exactmetrics") and not hasattr(item, "_stock_class")  # those have their own table
     if not issubclass(item, Container)  # they hold no rows, and have theirs in tests/containers
 ]

@@ -56,7 +56,7 @@ def test_mistakes_in_a_new_metric_are_named():
         given(Reduced(), [1, 2])
     with pytest.raises(em.InputError, match="2 rows but `the batch's total` has 1"):
         given(Filtered(), [1, 2])
-    with pytest.raises(em.InputError, match=r"em\.Exact"):
+    with pytest.raises(em.InputError, match=r"em\.Metric"):
         Total().add_state("seen", torch.tensor(0))
 
 

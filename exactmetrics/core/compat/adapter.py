@@ -138,7 +138,7 @@ class TorchMetricsAdapter(Metric):
     def add_state(self, name: str, *args: Any, **kwargs: Any) -> None:
         raise InputError(
             f"add_state({name!r}) would hold a state that is not kept exact. Return a Sum or a Count from "
-            "contribute(), or write a stock torchmetrics.Metric and wrap it in em.Exact."
+            "contribute(), or subclass em.Metric, which takes add_state as TorchMetrics does."
         )
 
     # The registered state.

@@ -1,5 +1,6 @@
 """What a tracked loop tells its metrics: which loader is running, how far it has come, and which batch is in hand."""
 
+import copy
 import itertools
 import math
 from collections.abc import Callable
@@ -71,11 +72,13 @@ class Plan(Protocol):
     Attributes:
         padded: whether the sampler pads the pass on any rank. All ranks give the same answer.
         trimmed: whether the padding has been taken out of every batch that also has real rows.
+        shuffled: whether the sampler is known to give its samples in a random order.
     """
 
     source: Source
     padded: bool
     trimmed: bool
+    shuffled: bool
 
     def __getitem__(self, step: int) -> Placement: ...
 
@@ -205,6 +208,15 @@ class Cursor:
             self._plain = None if notable else (len(placement.indices), placement.checksum)
             self._placement = placement
         return self._placement
+
+    def without_padding(self) -> "Cursor":
+        """A view of the batch in hand as `trim=True` would have loaded it, for updates whose padding has been cut."""
+        placement, view = self.placement(), copy.copy(self)
+        view._plan = copy.copy(self.plan)
+        view._plan.trimmed, view._find_fault = True, self.collate_fault
+        if len(placement.positions):
+            view._placement = placement._replace(indices=placement.ids, real=None)
+        return view
 
     def plain(self) -> Samples | None:
         """The samples of the batch in hand, if their count and checksum are all that a state needs to note."""

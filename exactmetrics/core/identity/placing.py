@@ -26,7 +26,7 @@ from .probes import FIRST_ROWS, NO_ID, Probe, rows_to_note
 from .reordering import is_shuffled_field
 from .scalars import Scalars
 
-_USE_TRIM = "Pass trim=True to track() or ExactEvaluation(), which takes the padding out before a batch is loaded"
+USE_TRIM = "Pass trim=True to track() or ExactEvaluation(), which takes the padding out before a batch is loaded"
 
 
 def tracked_stream(
@@ -181,7 +181,7 @@ def _refusal(rows: int, size: int, fault: str | None, needs_ids: bool, missed_ba
     if needs_ids:
         message = f"{cause}. This metric lists its samples in id order, so it must know whose each row is: {fix}."
     else:
-        message = f"{cause}, so the sampler's padding cannot be told from the samples. {_USE_TRIM}; or {fix}."
+        message = f"{cause}, so the sampler's padding cannot be told from the samples. {USE_TRIM}; or {fix}."
     if fault is None and rows > size and rows % size == 0 and rows // size == world_size():
         message += " Do not gather other ranks' rows first."
     if fault is None and missed_batch:

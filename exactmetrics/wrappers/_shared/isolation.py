@@ -12,6 +12,7 @@ from torch.nn import Module
 from torchmetrics import Metric, MetricCollection
 
 from ...core.compat.compute_groups import without_compute_groups
+from ...core.custom.states import drop_recorder
 from ...core.random_state import seeded_random_state
 
 
@@ -93,6 +94,7 @@ def _detached(holder: Module) -> Module:
     for module in holder.modules():
         if isinstance(module, Metric):
             module.distributed_available_fn = _never
+            drop_recorder(module)
         elif isinstance(module, MetricCollection):
             without_compute_groups(module)
     return holder

@@ -1,0 +1,261 @@
+"""The exact metric that follows a tracked loop for a user's `Metric`, and notes which rows that metric was given."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._nested import Path
+from ...distributed import ALONE, Peers
+from ...distributed.transport import world_size
+from ...errors import InputError
+from ..identity.cursor import Cursor, Placement
+from ..identity.fingerprints import Fingerprints, fingerprints
+from ..identity.placing import USE_TRIM
+from ..inputs import as_owner
+from ..metric import ExactMetric
+from ..state.append import appended
+from ..state.batch import Batch, Given
+from ..state.fast_append import continued
+from ..terms import Count
+from . import ordering
+from .changes import Changes
+from .cutting import Call
+from .states import Swap, exact_parts, states_of, stock_parts
+
+
+class History:
+    """What the recorder knows of this rank's tracked updates, besides its state.
+
+    Attributes:
+        updates: those of a metric with list states.
+        beside_padding: the arguments that held a number for a whole batch that was partly padding.
+        repeats: whether any batch got more than one update.
+    """
+
+    def __init__(self) -> None:
+        self.changes = Changes()
+        self.updates: list[ordering.Update] = []
+        self.beside_padding: set[str] = set()
+        self.repeats = False
+        self.last_batch: tuple[int, int] | None = None
+        self.lists: dict[Path, bool] = {}  # see `Call`
+        self.numbers: dict[Path, tuple[Any, bool, bool]] = {}  # the last value, whether it varies, whether it is a size
+
+
+class Admitted(NamedTuple):
+    """An update as the user's metric is to get it."""
+
+    arguments: Mapping[Any, Any]  # by position, then by name
+    counts: bool = True  # False if the batch is all padding, which is then left as it came
+
+    def passed_to(self, function: Callable[..., Any]) -> Any:
+        named = {name: value for name, value in self.arguments.items() if isinstance(name, str)}
+        return function(*(self.arguments[place] for place in range(len(self.arguments) - len(named))), **named)
+
+
+class Recorder(ExactMetric):
+    """Keeps no input and gives no value. It is no submodule of its metric: `states.exact_part` finds it."""
+
+    def __init__(self, title: str, **options: Any) -> None:
+        super().__init__(**options)
+        self._set(_title=title, history=History(), within=None, swap=Swap())
+
+    history: History
+    within: str | None  # the call of the user's metric that is running
+    swap: Swap  # holds this rank's own states while the metric has the whole job's
+    _title: str
+
+    def reset(self) -> None:
+        super().reset()
+        self._set(history=History())
+
+    def depends_on_order(self) -> bool:
+        return bool(self.history.updates)
+
+    def _known_as(self) -> str:
+        return self._title
+
+    def _peers(self, call: str, arguments: str = "") -> Peers:
+        transport = self._transport() if self.sync_on_compute or call != "compute" else ALONE
+        transport.roll_call()
+        return Peers(transport, f"{self._title}.{call}({arguments})")
+
+    @contextmanager
+    def running(self, call: str) -> Iterator[None]:
+        outer = self.within
+        self._set(within=call)
+        try:
+            yield
+        finally:
+            self._set(within=outer)
+
+    @contextmanager
+    def admitting(self, metric: Any, arguments: Mapping[Any, Any], rows: Mapping[str, Any]) -> Iterator[Admitted]:
+        """Encloses the metric's own update. If that fails, its rows are not recorded. `rows` are the row keywords."""
+        before, cursor = self._state, self._cursor
+        try:
+            if cursor is None or cursor.draw is None:
+                self._append(Call({}, 1, {}), 1, {}, None, cursor)
+                yield Admitted(arguments)
+            else:
+                yield from self._admit_tracked(metric, arguments, rows, cursor)
+        except BaseException:
+            self._set(_state=before)
+            raise
+
+    def _admit_tracked(
+        self, metric: Any, arguments: Mapping[Any, Any], rows: Mapping[str, Any], cursor: Cursor
+    ) -> Iterator[Admitted]:
+        placement, history = cursor.placement(), self.history
+        owner = None if rows.get("owner") is None else as_owner(rows["owner"], None)
+        size = len(placement.indices) if owner is None else len(owner)
+        call = Call(arguments, size, history.lists)
+        is_mixed = placement.real is not None and len(placement.positions) > 0
+        if cursor.plan.padded and not cursor.plan.trimmed:
+            _check_can_cut(call, size, is_mixed, metric)
+        is_scalar = owner is None and not (call.columns or call.opaque)
+        lengths = [len(column) for column in call.columns.values()]
+        lines_up = not is_scalar and (size in lengths or not lengths)
+        # On several ranks, a float for each batch gets the warning that it would get from an aggregator.
+        given: Given = (
+            "number" if is_scalar and world_size() > 1 and any(map(_is_float, call.numbers.values())) else None
+        )
+        taken_whole = cursor.without_padding() if is_scalar and given is None else cursor
+        self._append(
+            call, 1 if is_scalar else size if lines_up or owner is not None else lengths[0], rows, given, taken_whole
+        )
+        if not len(placement.positions):
+            yield Admitted(arguments, counts=False)
+            return
+
+        of_whole_batch = self._numbers_of_batch(call, size)
+        if is_mixed and given is None:
+            suspects = [(name,) for name in arguments][:1] if is_scalar else of_whole_batch
+            history.beside_padding.update(_spelt(path, metric) for path in suspects)
+        places = None if is_scalar and size > 1 else np.arange(size) if owner is None else owner
+        if is_mixed and places is not None:
+            real = np.flatnonzero(np.isin(places, placement.real))  # type: ignore[arg-type]
+            arguments, places = call.cut(real), places[real]
+        batch = (self._state.number_of(cursor.origin) or 0, cursor.step)
+        history.repeats, history.last_batch = history.repeats or batch == history.last_batch, batch
+
+        several = world_size() > 1
+        parts = stock_parts(metric)
+        attributes = history.changes.before_update(parts) if several else {}
+        before = ordering.lengths(states_of(parts))
+        with _seeing_real_rows(metric, cursor, owner is None and is_scalar):
+            yield Admitted(arguments)
+        if several:
+            history.changes.after_update(parts, attributes)
+        if (several or cursor.plan.shuffled) and (after := ordering.lengths(states_of(parts))):
+            known = (lines_up or size == 1) and not cursor.plan.source.presharded and cursor.collate_fault() is None
+            samples = _samples(placement)[places] if known and places is not None else None
+            growth = {path: (before.get(path, 0), length) for path, length in after.items()}
+            update = ordering.Update(batch, samples, cursor.plan.shuffled, bool(cursor.plan.source.shard), growth)
+            history.updates.append(update)
+
+    def _append(self, call: Call, size: int, rows: Mapping[str, Any], given: Given, cursor: Cursor | None) -> None:
+        terms = {"rows": _one_for_each(size)}
+        state = None if rows or given or not size else continued(self._state, terms, None, None, cursor)
+        if state is None:
+            state = appended(self._state, _Rows(call, terms, rows, given), cursor, False, False, id(self))
+        self._set(_state=state)
+
+    def _numbers_of_batch(self, call: Call, size: int) -> list[Path]:
+        """The numbers that tell of this batch, such as its loss or its size, unlike settings, which stay the same."""
+        found = []
+        for path, value in call.numbers.items():
+            is_tensor = isinstance(value, Tensor)
+            sizes = (
+                size,
+                *(getattr(column, "shape", None) and np.prod(column.shape) for column in call.columns.values()),
+            )
+            last, varies, is_size = self.history.numbers.get(path, (None, is_tensor, True))
+            if last is not None:
+                varies = (varies and not is_tensor) or (value is not last if is_tensor else bool(value != last))
+            is_size = is_size and not is_tensor and bool(value in sizes)
+            self.history.numbers[path] = value.detach() if is_tensor and value.grad_fn else value, varies, is_size
+            found += [path] if varies or is_size else []
+        return found
+
+
+class _Rows(Batch):
+    """The rows of an update. Their fingerprints, which few updates need, are made from all its arguments."""
+
+    __slots__ = ("_call", "_order")
+
+    def __init__(self, call: Call, terms: Any, rows: Mapping[str, Any], given: Given) -> None:
+        self._call, self._order = call, np.arange(len(terms["rows"].elements))
+        super().__init__(terms, None, None, None, rows, {}, given)
+
+    def _sort(self, order: np.ndarray) -> None:
+        super()._sort(order)
+        self._order = order
+
+    def fingerprints(self, rows: np.ndarray | None) -> Fingerprints:
+        first, *others = self._call.inputs(self.size, self._order if rows is None else self._order[rows])
+        labels = (each for each in others if isinstance(each, Tensor) and each.ndim == 1 and not _is_float(each))
+        return fingerprints([first, *others], next(labels, None), None)
+
+
+@functools.lru_cache(maxsize=4)
+def _one_for_each(rows: int) -> Count:
+    return Count(torch.from_numpy(np.zeros(rows, np.int64)), 1)
+
+
+def _is_float(number: Any) -> bool:
+    return number.is_floating_point() if isinstance(number, Tensor) else np.asarray(number).dtype.kind == "f"
+
+
+def _samples(placement: Placement) -> np.ndarray:
+    """For each row of a batch, its index and its position. Those of padding mean nothing."""
+    samples = np.stack([placement.indices] * 2, 1).astype(np.int64)
+    samples[slice(None) if placement.real is None else placement.real, 1] = placement.positions
+    return samples
+
+
+def _check_can_cut(call: Call, size: int, is_mixed: bool, metric: Any) -> None:
+    """Refuses what would keep the padding from being cut. Where it can, it does so with every rank's first batch."""
+    odd = {path: len(column) for path, column in call.columns.items() if len(column) != size}
+    if call.opaque:
+        path, value = next(iter(call.opaque.items()))
+        fault = f"is a {type(value).__name__}, whose rows cannot be cut"
+    elif odd and len(odd) < len(call.columns):  # if none lines up, the core refuses the update
+        path, rows = next(iter(odd.items()))
+        fault = f"has {rows} rows where the other arguments have {size}"
+    elif call.ambiguous and is_mixed:
+        path, fault = call.ambiguous[0], f"has {size} items of {size} rows each, and either could be the samples"
+    else:
+        return
+    raise InputError(
+        f"In {type(metric).__name__}.update, `{_spelt(path, metric)}` {fault}, so the sampler's padding cannot be "
+        f"told from the samples. {USE_TRIM}."
+    )
+
+
+def _spelt(path: Path, metric: Any) -> str:
+    name, *keys = path
+    if isinstance(name, int):
+        named = [each.name for each in metric._update_signature.parameters.values() if each.kind < each.VAR_POSITIONAL]
+        name = named[name] if name < len(named) else f"args[{name - len(named)}]"
+    return name + "".join(f"[{key!r}]" for key in keys)
+
+
+@contextmanager
+def _seeing_real_rows(metric: Any, cursor: Cursor, is_whole: bool) -> Iterator[None]:
+    """Has the exact metrics within `metric` follow a batch that has lost its padding."""
+    is_cut = metric._modules and cursor.plan.padded and not cursor.plan.trimmed and not is_whole
+    inner = [part for part in exact_parts(metric)[1:] if part._cursor is cursor] if is_cut else []
+    trimmed = cursor.without_padding() if inner else None
+    for part in inner:
+        part._set(_cursor=trimmed)
+    try:
+        yield
+    finally:
+        for part in inner:
+            part._set(_cursor=cursor)
