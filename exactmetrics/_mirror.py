@@ -100,8 +100,7 @@ def _counterpart(stock: Any, name: str) -> Any:
     if package != _STOCK or domain == "utilities" or name.startswith("_"):
         return stock
     if domain == "functional" and inspect.isfunction(stock):
-        native = f"{_OURS}.functional._native"
-        return getattr(importlib.import_module(native), name, stock) if find_spec(native) else stock
+        return importlib.import_module(f"{_OURS}.functional._native").counterpart(stock, name)
     if not inspect.isclass(stock):
         return stock
     if (ours := vars(importlib.import_module(f"{_OURS}.{domain}")).get(name)) is not None:

@@ -319,11 +319,31 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
             return value
 
     def _batch_value(self, batches: list[Batch]) -> Any:
+        return self._final_value(self._data_of(batches, is_batch=True))
+
+    def _data_of(self, batches: list[Batch], is_batch: bool) -> Data | None:
         if not batches:
-            return self._final_value(None)
+            return None
         ledger = as_given([batch.as_given() for batch in batches], batches[0].specs, batches[0].facts)
-        job = Job(ledger, Peers(ALONE), [self], is_batch=True)
-        return self._final_value(Data(job, derived_units(self, job)) if job.samples else None)
+        job = Job(ledger, Peers(ALONE), [self], is_batch=is_batch)
+        return Data(job, derived_units(self, job)) if job.samples else None
+
+    @without_compile_or_autocast
+    def _value_alone(self, *inputs: Any) -> tuple[Any, dict[str, type[Warning]]]:
+        """For `functional`: what `finish` makes of these inputs (None without rows), and the warnings that go with it.
+
+        It is never collective, and leaves the metric empty.
+        """
+        captured: list[Batch] = []
+        with self._exact_lock:
+            self._set(_captured=captured)
+            try:
+                self.update(*inputs)
+            finally:
+                self._set(_captured=None)
+                self._forget()
+        data = self._data_of([batch for batch in captured if batch.size], is_batch=False)
+        return (None, {}) if data is None else (self._value_of(data, as_tensors=False), data._warnings)
 
     def _final_value(self, data: Data | None) -> Any:
         return self._deliver(type(self).undefined_value(self) if data is None else self.finish(data))

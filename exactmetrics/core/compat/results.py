@@ -12,15 +12,15 @@ from ...kernels import floats
 from ...kernels.dispatch import widest_float
 
 
-def delivered(value: Any, device: torch.device) -> Any:
+def delivered(value: Any, device: torch.device, squeeze: bool = True) -> Any:
     """Turns each number in a result into a float64 or int64 tensor on `device`.
 
-    A tensor of one element becomes a scalar, as in TorchMetrics.
+    With `squeeze`, a tensor of one element becomes a scalar, as in TorchMetrics' classes.
     """
-    return map_leaves(lambda leaf: _as_result(leaf, device), value)
+    return map_leaves(lambda leaf: _as_result(leaf, device, squeeze), value)
 
 
-def _as_result(value: Any, device: torch.device) -> Any:
+def _as_result(value: Any, device: torch.device, squeeze: bool) -> Any:
     if value is None or isinstance(value, str):
         return value
     if not isinstance(value, Tensor):
@@ -30,4 +30,4 @@ def _as_result(value: Any, device: torch.device) -> Any:
     elif not value.is_complex():
         value = value.to(torch.int64)
     value = value.to(device)
-    return value.squeeze() if value.ndim and value.numel() == 1 else value
+    return value.squeeze() if squeeze and value.ndim and value.numel() == 1 else value
