@@ -48,6 +48,7 @@ STOCK_OPTIONS = (
     "sync_on_compute",
 )
 _NEAR_MISSES = {"sample_weights": "sample_weight", "slice": "slices", "clusters": "cluster"}
+_LARGE_BATCH = 2**16  # elements
 _ACCUMULATING = ("update", "contribute", "accumulate")
 
 
@@ -295,6 +296,8 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
             state = appended(self._state, batch, self._cursor, self.compute_on_cpu, self.lists_samples(), id(self))
             if self._captured is not None:
                 self._captured.append(batch)
+        if type(preds) is Tensor and preds.numel() > _LARGE_BATCH:
+            state = state.after_large_batch(preds.numel())
         self.__dict__["_state"] = state
 
     @torch.jit.unused

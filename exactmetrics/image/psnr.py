@@ -16,6 +16,8 @@ from ..errors import InputError, ShapeError, warn
 from ..kernels.dispatch import where_float64_works
 from ..kernels.row_sums import row_sums
 
+_PIECE_ELEMENTS = 2**18  # that are held in float64 at a time
+
 
 class PeakSignalNoiseRatio(ExactMetric):
     """10 log(data_range**2 / mean squared error). Equal images give infinity. Batches may differ in image size.
@@ -64,7 +66,7 @@ class PeakSignalNoiseRatio(ExactMetric):
         if self.dim is not None and 0 in axes and len(preds):
             self._warn_if_several_samples(preds)
             preds, target, axes = preds[None], target[None], [axis + 1 for axis in axes]
-        terms = self._terms(self._squared_errors(preds, target), [axis for axis in axes if axis])
+        terms = self._terms(preds, target, [axis for axis in axes if axis])
         self.accumulate(terms, preds=preds, target=target, **rows)
 
     def _axes(self, ndim: int) -> list[int]:
@@ -84,21 +86,21 @@ class PeakSignalNoiseRatio(ExactMetric):
                 "batch size and the ranks. Leave axis 0 out of `dim`, or pass dim=None for the whole dataset."
             )
 
+    def _terms(self, preds: Tensor, target: Tensor, axes: list[int]) -> dict[str, Any]:
+        step = max(1, _PIECE_ELEMENTS // max(1, preds.shape[1:].numel()))
+        pieces = zip(preds.split(step), target.split(step), strict=True)
+        sums = torch.cat([_sums(self._squared_errors(*piece), axes) for piece in pieces])
+        size = math.prod(preds.shape[axis] for axis in axes)
+        if self.dim is None:
+            return {"error": Sum(sums), "size": Sum(torch.full_like(sums, size))}
+        ratios = self._ratio(sums / size)
+        return {"ratio": ratios if self.lists_samples() else Sum(ratios)}
+
     def _squared_errors(self, preds: Tensor, target: Tensor) -> Tensor:
         errors, target = where_float64_works(preds).to(torch.float64, copy=True), where_float64_works(target)
         if isinstance(self.data_range, tuple):
             errors, target = errors.clamp_(*self.data_range), target.double().clamp(*self.data_range)
         return errors.sub_(target).mul_(errors)
-
-    def _terms(self, errors: Tensor, axes: list[int]) -> dict[str, Any]:
-        others = [axis for axis in range(errors.ndim) if axis not in axes]
-        size, shape = math.prod(errors.shape[axis] for axis in axes), [errors.shape[axis] for axis in others]
-        rows = errors.permute(*others, *axes).reshape(math.prod(shape), size)
-        sums = (row_sums(rows) if size else rows.sum(1)).reshape(shape[0], math.prod(shape[1:]))
-        if self.dim is None:
-            return {"error": Sum(sums), "size": Sum(torch.full_like(sums, size))}
-        ratios = self._ratio(sums / size)
-        return {"ratio": ratios if self.lists_samples() else Sum(ratios)}
 
     def _ratio(self, error: Tensor) -> Tensor:
         low, high = self.data_range if isinstance(self.data_range, tuple) else (0, self.data_range)
@@ -114,6 +116,14 @@ class PeakSignalNoiseRatio(ExactMetric):
 
     def lists_samples(self) -> bool:
         return self.dim is not None and self.reduction in ("none", None)
+
+
+def _sums(errors: Tensor, axes: list[int]) -> Tensor:
+    """Over the axes, in a fixed order. The result has a row for each sample."""
+    others = [axis for axis in range(errors.ndim) if axis not in axes]
+    size, shape = math.prod(errors.shape[axis] for axis in axes), [errors.shape[axis] for axis in others]
+    rows = errors.permute(*others, *axes).reshape(math.prod(shape), size)
+    return (row_sums(rows).clone() if size else rows.sum(1)).reshape(shape[0], math.prod(shape[1:]))
 
 
 def _checked_range(data_range: Any) -> float | tuple[float, float]:

@@ -3,6 +3,7 @@ import torch
 import torchmetrics as tm
 
 import exactmetrics as em
+from exactmetrics.core.state.totalling import Pending
 from tests.helpers import assert_close, bits, feed
 
 PREDS, TARGET = torch.rand(2, 6, 3, 4, 5, generator=torch.Generator().manual_seed(0))
@@ -36,6 +37,14 @@ def test_one_error_for_a_whole_batch_warns():
         em.PeakSignalNoiseRatio(1.0, dim=(0, 2, 3)).update(PREDS, TARGET)
     with pytest.warns(em.InexactWarning, match="depends on the batch size"):
         feed(em.PeakSignalNoiseRatio(1.0, dim=0), {"preds": PREDS[:, 0], "target": TARGET[:, 0]}, 0, 1, batch_size=3)
+
+
+def test_a_large_batch_has_the_bits_of_its_images_and_leaves_nothing_pending():
+    preds, target = torch.rand(2, 5, 3, 200, 200, generator=torch.Generator().manual_seed(0))
+    whole, single = em.PeakSignalNoiseRatio(1.0), em.PeakSignalNoiseRatio(1.0)
+    whole.update(preds, target)
+    assert not any(isinstance(total, Pending) for total in whole._state.streams[0].totals.values())
+    assert whole.compute() == feed(single, {"preds": preds, "target": target}, batch_size=1).compute()
 
 
 def test_equal_images_give_infinity():

@@ -4,6 +4,7 @@ A state is immutable: an update makes a new one. So a failed call leaves the old
 free, and the members of a `MetricCollection` can share one.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -74,6 +75,15 @@ class State(NamedTuple):
     def with_stream(self, stream: StreamState) -> "State":
         live = {**self.live, stream.key: stream}
         return State(self.mode, self.specs, self.facts, self.closed, live, self.passes, self.begun, self.reference)
+
+    def after_large_batch(self, elements: int) -> "State":
+        """With nothing pending, if totalling is little work beside a batch of so many elements.
+
+        A small tensor that outlives a large batch can keep the allocator from reusing that batch's memory.
+        """
+        if elements < 64 * sum(math.prod(spec.shape) for spec in self.specs.values()):
+            return self
+        return self._replace(live={key: stream._replace(totals=stream.sums()) for key, stream in self.live.items()})
 
     def merge(self, other: "State") -> "State":
         """This state and another, as if they had been those of two ranks."""

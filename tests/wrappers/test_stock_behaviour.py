@@ -1,0 +1,203 @@
+"""A wrapped metric keeps what the stock one has besides `update` and `compute`, and sheds its faults."""
+
+import pickle
+import time
+from contextlib import nullcontext
+from datetime import timedelta
+
+import numpy as np
+import pytest
+import torch
+import torchmetrics as tm
+import transformers
+from torch.utils.data import DataLoader, DistributedSampler
+from torchmetrics.image.fid import FrechetInceptionDistance
+from torchmetrics.image.inception import InceptionScore
+from torchmetrics.segmentation import MeanIoU
+
+import exactmetrics as em
+from exactmetrics.distributed import Peers
+from exactmetrics.wrappers._shared import replay
+from tests.helpers import alone, assert_close, bits, feed
+from tests.wrappers.stock import Features, one_hot, pictures
+
+pytestmark = pytest.mark.filterwarnings("ignore:Metric `")
+simulate = em.testing.simulate
+REAL, FAKE = torch.from_numpy(np.random.default_rng(0).integers(0, 255, (2, 14, 3, 4, 4), np.uint8))
+FID = {"input_img_size": (3, 4, 4)}
+
+
+def test_a_collections_members_stay_apart_after_a_first_batch_on_which_they_agree():
+    def make(**options):
+        members = {name: tm.JaccardIndex("binary", threshold=cut) for name, cut in (("low", 0.3), ("high", 0.7))}
+        return tm.MetricCollection(members, **options)
+
+    metrics = em.Exact(make()), make(compute_groups=False)
+    for metric in metrics:
+        metric.update(torch.zeros(1, 2, 2), torch.zeros(1, 2, 2).long())
+        metric.update(torch.tensor([[[0.5, 0.9, 0.0]]]), torch.tensor([[[1, 1, 0]]]))
+    assert metrics[0].compute() == metrics[1].compute() == {"low": 1, "high": 0.5}
+
+
+def test_streaming_keeps_the_attributes_that_an_update_sets():
+    inputs = one_hot(np.random.default_rng(0))
+    metric = feed(em.Exact(MeanIoU(), replay=False), inputs, batch_size=2)
+    assert_close(metric.compute(), alone(MeanIoU(), inputs), 1e-6)
+
+
+def test_streaming_warns_where_the_order_matters():
+    def evaluate(rank):
+        metric = feed(em.Exact(InceptionScore(Features(), splits=3), replay=False), {"imgs": REAL // 40}, rank, 2)
+        with pytest.warns(em.InexactWarning, match="order of its samples.*reduce=True"):
+            metric.compute()
+
+    simulate(2, evaluate)
+
+
+class Letters:
+    """A tokeniser for BERTScore."""
+
+    def __call__(self, texts, *args, **options):
+        ids = torch.tensor([[1, *(ord(letter) % 30 + 2 for letter in text.ljust(4)), 1] for text in texts])
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+def test_bert_score_with_several_references_scores_every_sample():
+    size = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=32, **size)).eval()
+    options = {"model": model, "user_tokenizer": Letters(), "max_length": 6}
+    inputs = {"preds": [f"a{n}" for n in range(70)], "target": [[f"b{n}", f"a{n // 2}"] for n in range(70)]}
+    expected = alone(tm.text.BERTScore(**options), inputs)
+    assert len(expected["f1"]) == 70
+    for metric in em.BERTScore(**options), em.Exact(tm.text.BERTScore(**options)):
+        assert_close(feed(metric, inputs, batch_size=16).compute(), expected, 1e-5)
+
+
+def test_a_checkpoint_with_the_stock_metrics_network_loads_strictly():
+    stock = torch.nn.ModuleDict({"fid": FrechetInceptionDistance(Features(), **FID)})
+    stock["fid"].inception.weight.data.mul_(3)
+    for metric in (
+        em.FrechetInceptionDistance(Features(), **FID),
+        em.Exact(FrechetInceptionDistance(Features(), **FID)),
+    ):
+        ours = torch.nn.ModuleDict({"fid": metric})
+        ours.load_state_dict(stock.state_dict())
+        assert metric.inception.weight.tolist() == [3, 6, 9]
+        ours.load_state_dict(ours.state_dict())
+
+
+def test_attributes_reach_the_metric():
+    inputs = pictures(np.random.default_rng(0))
+    expected = alone(tm.image.StructuralSimilarityIndexMeasure(data_range=1.0, k2=0.5), inputs)
+    stock = tm.image.StructuralSimilarityIndexMeasure(data_range=1.0)
+    for metric in em.StructuralSimilarityIndexMeasure(data_range=1.0), em.Exact(stock):
+        metric.k2 = 0.5
+        assert metric.k2 == metric.metric.k2 == 0.5
+        assert_close(alone(metric, inputs), expected, 1e-6)
+        assert metric.total == metric.metric.total == 7
+        with pytest.raises(em.InputError, match="`total` is a state"):
+            metric.total = 0
+
+
+# Real and generated images.
+
+every_fid = pytest.mark.parametrize(
+    "make",
+    [
+        lambda **options: em.FrechetInceptionDistance(Features(), **FID, **options),
+        lambda **options: em.Exact(FrechetInceptionDistance(Features(), **FID, **options)),
+    ],
+    ids=["reduced", "replayed"],
+)
+
+
+def stock_fid(real, fake):
+    metric = FrechetInceptionDistance(Features().eval(), **FID)
+    metric.update(real, real=True)
+    metric.update(fake, real=False)
+    return metric.compute()
+
+
+def with_real_images(metric, rank=0, ranks=1):
+    for rows in em.track(DataLoader(range(14), 3, sampler=DistributedSampler(REAL, ranks, rank)), metric):
+        metric.update(REAL[rows], real=True)
+    return metric
+
+
+@every_fid
+@pytest.mark.parametrize("with_ids", [False, True])
+def test_real_images_in_the_loop_and_generated_ones_after_it(make, with_ids):
+    def evaluate(rank, ranks):
+        metric, rows = with_real_images(make(), rank, ranks), torch.arange(12).chunk(ranks)[rank]
+        metric.update(FAKE[rows] // 2, real=False, **{"index": rows} if with_ids else {})
+        return metric.compute()
+
+    assert_close(evaluate(0, 1), stock_fid(REAL, FAKE[:12] // 2), 1e-5)
+    with nullcontext() if with_ids else pytest.warns(em.InexactWarning, match="nothing to say who they are"):
+        assert bits(simulate(3, lambda rank: evaluate(rank, 3))) == [bits(evaluate(0, 1))] * 3
+
+
+@every_fid
+def test_real_features_outlast_a_reset_if_asked_to(make):
+    def evaluate(rank, ranks):
+        metric, values = with_real_images(make(reset_real_features=False), rank, ranks), []
+        for divisor in 2, 3:
+            for rows in em.track(DataLoader(range(14), 3, sampler=DistributedSampler(FAKE, ranks, rank)), metric):
+                metric.update(FAKE[rows] // divisor, real=False)
+            values.append(metric.compute())
+            metric.reset()
+        return values
+
+    assert_close(evaluate(0, 1), [stock_fid(REAL, FAKE // divisor) for divisor in (2, 3)], 1e-5)
+    assert bits(simulate(3, lambda rank: evaluate(rank, 3))) == [bits(evaluate(0, 1))] * 3
+    forgetful = with_real_images(make())
+    forgetful.reset()
+    forgetful.update(FAKE, real=False)
+    with pytest.raises(RuntimeError, match="More than one sample"):
+        forgetful.compute()
+
+
+@every_fid
+def test_real_features_are_stored_and_merged(make):
+    first, second = (with_real_images(make(), rank, 2) for rank in range(2))
+    merged, restored = pickle.loads(pickle.dumps(first)), make()
+    merged.merge_state(second)
+    restored.restore(merged.snapshot())
+    restored.update(FAKE // 2, real=False)
+    assert_close(restored.compute(), stock_fid(REAL, FAKE // 2), 1e-5)
+
+
+# Long replays.
+
+
+class Slow(tm.MeanMetric):
+    def compute(self):
+        time.sleep(4)
+        return super().compute()
+
+
+def slow_replay(rank):
+    group = torch.distributed.new_group(timeout=timedelta(seconds=2))
+    metric = em.Exact(Slow(), timeout=60, process_group=group)
+    metric.update([float(rank)], index=[rank])
+    return metric.compute().item()
+
+
+def test_a_replay_may_outlast_the_groups_timeout(pool):
+    assert pool.run(2, slow_replay) == [0.5, 0.5]
+
+
+def test_rows_reach_rank_0_in_bounded_pieces(monkeypatch):
+    monkeypatch.setattr(replay, "_PIECE_ELEMENTS", 400)
+    received, on_first_rank = [], Peers.on_first_rank
+
+    def recording(self, value):
+        parts = on_first_rank(self, value)
+        received.append(sum(column.numel() for rank in parts for part in rank for column in part.values()))
+        return parts
+
+    monkeypatch.setattr(Peers, "on_first_rank", recording)
+    inputs = {"value": torch.arange(5000.0).reshape(100, 50)}
+    results = simulate(3, lambda rank: feed(em.Exact(tm.CatMetric()), inputs, rank, 3).compute())
+    assert torch.equal(results[2].float(), inputs["value"])
+    assert sum(received) == 5000 and max(received) <= 400
