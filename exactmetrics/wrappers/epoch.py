@@ -7,16 +7,14 @@ from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 from typing_extensions import Unpack
 
 from ..core import Data, ExactMetric, Job, RowKeywords, Units
-from ..core.inputs import as_column, as_tensor, same_rows
+from ..core.inputs import same_rows
 from ..core.repetition import check_whole
-from ..core.state.columns import WEIGHT, Column, join, take_all, weights
+from ..core.state.columns import WEIGHT, take_all, weights
 from ..errors import InputError
-from ._shared.arguments import plain_copy
+from ._epoch_columns import comparable, for_function, stored
 from ._shared.isolation import one_thread, repeatable
 
 
@@ -27,10 +25,13 @@ class EpochMetric(ExactMetric):
     raises on any rank, `compute` raises on all.
 
     Args:
-        fn: takes two CPU tensors (lists, for strings and for rows of unequal shape) and returns numbers, arrays or
-            tensors, or tuples and dicts of them. If its first parameter is named `y_true` or `labels_true`, as in
-            scikit-learn, it gets the target first. If it has a parameter `sample_weight`, it gets the weights there;
-            otherwise rows are repeated by their weights, which must be whole numbers.
+        fn: takes two CPU tensors (lists, for rows of unequal shape) and returns numbers, arrays or tensors, or tuples
+            and dicts of them. Strings, None, dicts and lists of tuples, such as spans, arrive as they went in.
+            If its first parameter is named `y_true` or `labels_true`, as in scikit-learn, it gets the target first. If
+            it has a parameter `sample_weight`, it gets the weights there; otherwise rows are repeated by their weights,
+            which must be whole numbers.
+        as_lists: whether `fn` gets no tensors at all. Lists of numbers then arrive as they went in too, and tensors
+            and arrays as lists. Needed if `fn` puts numbers in a set or a dict, where tensors never match.
         **kwargs: the keywords of every `ExactMetric`.
 
     Examples:
@@ -39,21 +40,26 @@ class EpochMetric(ExactMetric):
         tensor(0.5000, dtype=torch.float64)
     """
 
-    def __init__(self, fn: Callable[[Any, Any], Any], **kwargs: Any) -> None:
+    as_lists = False  # for pickles from before there was such an argument
+
+    def __init__(self, fn: Callable[[Any, Any], Any], *, as_lists: bool = False, **kwargs: Any) -> None:
         super().__init__(**{"compute_with_cache": False, **kwargs})  # `fn` may depend on more than its arguments
         if not callable(fn):
             raise InputError(f"EpochMetric takes a function fn(preds, target), got {fn!r}.")
         if hasattr(fn, "compute") and hasattr(fn, "update"):
             raise InputError(f"EpochMetric takes a function, got the metric {type(fn).__name__}. Wrap that in Exact.")
-        self.fn = fn
+        if not isinstance(as_lists, bool):
+            raise InputError(f"`as_lists` must be True or False, got {as_lists!r}.")
+        self.fn, self.as_lists = fn, as_lists
 
     def update(self, preds: Any, target: Any, **rows: Unpack[RowKeywords]) -> None:
         """Adds a batch: tensors, arrays, or lists whose items may differ in length."""
-        kept = {"preds": _column(preds, "preds"), "target": _column(target, "target")}
+        kept = {"preds": stored(preds, "preds", self.as_lists), "target": stored(target, "target", self.as_lists)}
         same_rows(**kept)
         if (given := rows.get("sample_weight")) is not None and "sample_weight" not in _parameters(self.fn):
             check_whole(given, self)
-        self.accumulate(kept, target=kept["target"], **rows)
+        inputs, targets = (None, kept["target"]) if self.as_lists else comparable(**kept)
+        self.accumulate(kept, preds=inputs, target=targets, **rows)
 
     def derive(self, job: Job) -> Units:
         parameters, keywords = _parameters(self.fn), {}
@@ -63,7 +69,7 @@ class EpochMetric(ExactMetric):
             keywords["sample_weight"] = rows.pop(WEIGHT)
         else:
             rows = job.ordered("preds", "target")
-        preds, target = map(_for_fn, rows.values())
+        preds, target = for_function(rows["preds"], rows["target"], self.as_lists)
         inputs = (target, preds) if parameters[:1] in (["y_true"], ["labels_true"]) else (preds, target)
         with repeatable(self.device), nullcontext() if job.is_batch else one_thread():
             value = self.fn(*inputs, **keywords)
@@ -75,34 +81,10 @@ class EpochMetric(ExactMetric):
         return copy.deepcopy(data.facts["value"])
 
     def update_key(self) -> tuple[Any, ...]:
-        return ("inputs",)
+        return ("inputs", self.as_lists)
 
     def depends_on_order(self) -> bool:
         return True
-
-
-def _column(value: Any, name: str) -> Column:
-    """A list of rows stays one for now: whether they are of one shape depends on the other batches too."""
-    if not isinstance(value, (list, tuple)) or not any(
-        isinstance(row, (list, tuple, dict)) or getattr(row, "ndim", 0) for row in value
-    ):
-        return as_column(value, name)
-    rows = []
-    for row in value:
-        try:
-            rows.append(as_tensor(row, name))
-        except InputError:
-            rows.append(plain_copy(row, name))
-    return rows
-
-
-def _for_fn(column: Any) -> Any:
-    """A copy, since `fn` may write to it; in one tensor if possible, and in a dtype that NumPy has."""
-    if isinstance(column, Tensor):
-        return column.float() if column.dtype == torch.bfloat16 else column  # `ordered` has copied it
-    if all(isinstance(row, Tensor) and row.shape == column[0].shape for row in column):
-        return _for_fn(join([row[None].clone() for row in column]))
-    return [_for_fn(row.clone()) if isinstance(row, Tensor) else plain_copy(row, "a row") for row in column]
 
 
 def _parameters(fn: Callable[..., Any]) -> list[str]:

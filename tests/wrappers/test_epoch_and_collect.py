@@ -53,6 +53,96 @@ def test_rows_of_unequal_length():
     em.testing.assert_rank_invariant(lambda: em.EpochMetric(matches), [torch.tensor(row) for row in preds], preds)
 
 
+def arrivals(preds, target, **options):
+    """What the function gets, which is the same from one batch, from padded batches and from overlapping ones."""
+
+    def evaluate(rank, ranks, size, tracked):
+        got = []
+        metric = em.EpochMetric(lambda *columns: got.append(columns) or 0, **options)
+        ids = range(len(preds))
+        loader = DataLoader(ids, size, sampler=DistributedSampler(ids, ranks, rank, shuffle=False))
+        for rows in em.track(loader, metric) if tracked else loader:
+            metric.update([preds[n] for n in rows], [target[n] for n in rows], index=None if tracked else rows)
+        metric.compute()
+        metric.restore(metric.snapshot())
+        metric.compute()
+        assert repr(got[0]) == repr(got[1])
+        return got[0]
+
+    splits = [(1, len(preds), True), (1, 1, False), (2, 2, True), (2, 2, False), (3, 1, True)]
+    found = [each for split in splits for each in simulate(split[0], lambda rank, on=split: evaluate(rank, *on))]
+    assert len(set(map(repr, found))) == 1
+    return found[0]
+
+
+SPANS = [[(0, 2), (3, 5)], [(1, 2)], []]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        SPANS,
+        [[(0, 2)], [(1, 2)], [(4, 5)]],
+        [[("PER", 0, 2)], [], []],
+        [["O"], [], ["B", "I"]],
+        [("O",), (), ("B", "I")],
+        [[["a"]], [[]], []],
+        ["42", None, "7"],
+        [None, None, None],
+        [1, None, 3],
+        [0.5, 2.5, None],
+        ["42", 7, {"answer": [1]}],
+    ],
+    ids=repr,
+)
+def test_what_is_not_a_list_of_numbers_arrives_as_it_went_in(column):
+    assert repr(arrivals(column, column[::-1])) == repr((column, column[::-1]))
+
+
+def test_recall_of_spans():
+    def recall(preds, target):
+        return sum(len(set(p) & set(t)) for p, t in zip(preds, target, strict=True)) / sum(map(len, target))
+
+    assert em.EpochMetric(recall)(SPANS, SPANS) == 1
+    assert em.EpochMetric(recall)(np.array(SPANS, dtype=object), SPANS) == 1
+    assert em.EpochMetric(recall, as_lists=True)(torch.tensor([[1, 2], [3, 4]]), [[2], [4, 5, 6]]) == 0.5
+    assert repr(arrivals([[], [], []], SPANS)) == repr(([[], [], []], SPANS))
+
+
+@pytest.mark.parametrize(
+    ("column", "tensors"),
+    [
+        ([1, 2.5, 3], torch.tensor([1, 2.5, 3], dtype=torch.float64)),
+        ([(1, 2), (3, 4), (5, 6)], torch.tensor([[1, 2], [3, 4], [5, 6]])),
+        ([[], [], []], torch.empty(3, 0, dtype=torch.float64)),
+        ([[1], [], [2, 3]], [torch.tensor([1]), torch.empty(0, dtype=torch.float64), torch.tensor([2, 3])]),
+        ([[1], None, [2, 3]], [torch.tensor([1]), None, torch.tensor([2, 3])]),
+        ([1, 2.5, None], [1.0, 2.5, None]),
+    ],
+    ids=repr,
+)
+def test_lists_of_numbers_become_tensors_unless_asked(column, tensors):
+    assert repr(arrivals(column, column)) == repr((tensors, tensors))
+    assert repr(arrivals(column, column, as_lists=True)) == repr((column, column))
+
+
+def test_a_collection_keeps_lists_and_tensors_apart():
+    def is_tuple(preds, target):
+        return isinstance(preds[0], tuple)
+
+    both = em.MetricCollection({"a": em.EpochMetric(is_tuple), "b": em.EpochMetric(is_tuple, as_lists=True)})
+    both.update([(1, 2)], [0])
+    assert both.compute() == {"a": False, "b": True}
+
+
+def test_copies_with_different_targets_are_found_among_numbers_and_none():
+    metric = em.EpochMetric(lambda preds, target: len(preds))
+    metric.update([1, 2], [1, None], index=[0, 1])
+    metric.update([1], [2], index=[0])
+    with pytest.raises(em.CoverageError, match="different targets"):
+        metric.compute()
+
+
 def test_every_rank_returns_the_first_ranks_result():
     def evaluate(rank):
         return alone(em.EpochMetric(lambda preds, target: rank + 5), {"preds": [1], "target": [1], "index": [rank]})
@@ -83,6 +173,10 @@ def test_an_exception_on_one_rank_is_raised_on_all(pool, failing):
 def test_what_is_no_function_of_the_data_is_refused():
     with pytest.raises(em.InputError, match="Exact"):
         em.EpochMetric(em.MeanMetric())
+    with pytest.raises(em.InputError, match="True or False"):
+        em.EpochMetric(max, as_lists="no")
+    with pytest.raises(em.InputError, match="holds a set"):
+        em.EpochMetric(max).update([{1}, None], [0, 1])
     with pytest.raises(em.InputError, match="returned None"):
         em.EpochMetric(lambda preds, target: None)([1], [1])
 
