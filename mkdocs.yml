@@ -14,6 +14,7 @@ nav:
       - inputs.md
       - statistics.md
       - lightning.md
+      - huggingface.md
       - frameworks.md
       - from-torchmetrics.md
       - resuming.md

@@ -13,6 +13,7 @@ from typing_extensions import Unpack
 
 from .._uncompiled import uncompiled
 from ..distributed import ALONE, Peers, Transport, connect
+from ..distributed.transport import alone, is_alone
 from ..errors import ExactMetricsError, InputError, warn
 from .compat import twins
 from .compat.adapter import TorchMetricsAdapter, stored_in
@@ -24,6 +25,7 @@ from .data import Data
 from .evaluation import Derived, Evaluation, derived_units, evaluate, is_derive_hook, overrides_unknown_to, request
 from .hints import AnalysisHints
 from .identity.cursor import Cursor
+from .identity.marks import Mark
 from .identity.reconcile import Coverage, as_given, reconcile
 from .inputs import as_pair
 from .options import no_argument, one_of, positive_number, whole_number
@@ -431,6 +433,9 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
         wanted = self.distributed_available_fn
         if getattr(wanted, "__module__", "") != "torchmetrics.metric" and not wanted():
             return ALONE
+        if is_alone() and any(Mark.DISTRIBUTED in stream.marks for stream in self._state.streams):
+            with alone(False):  # these rows came before, and are only this rank's share
+                return connect(self.process_group, self.timeout, self.device)
         return connect(self.process_group, self.timeout, self.device)
 
     def _peers(self, call: str, arguments: str = "") -> Peers:

@@ -60,8 +60,23 @@ class Transport:
 
 ALONE = Transport()
 
-# Set in the threads that `simulate` starts.
+# Set in the threads that `simulate` starts, and by `alone`.
 simulated: ContextVar[Transport | None] = ContextVar("simulated", default=None)
+
+
+@contextmanager
+def alone(wanted: bool = True) -> Iterator[None]:
+    """Has this process act as the whole job, for code that is given every rank's rows. False undoes an outer call."""
+    current = simulated.get()
+    token = simulated.set(ALONE if wanted else None if current is ALONE else current)
+    try:
+        yield
+    finally:
+        simulated.reset(token)
+
+
+def is_alone() -> bool:
+    return simulated.get() is ALONE
 
 
 def connect(group: Any = None, timeout: float | None = None, device: torch.device | None = None) -> Transport:
@@ -92,7 +107,7 @@ def world_size() -> int:
 
 def has_process_group() -> bool:
     """Whether this process is one of several real ranks."""
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1 and not is_alone()
 
 
 _pickled: "weakref.WeakValueDictionary[str, dist.ProcessGroup]" = weakref.WeakValueDictionary()

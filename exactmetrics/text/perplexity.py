@@ -56,7 +56,7 @@ class Perplexity(ExactMetric):
         if self.validate_args or can_read(target):
             outside = counted & ((target < 0) | (target >= vocabulary))
             refuse(outside, target, f"`target` must lie in 0 to {vocabulary - 1}", "Name padding as ignore_index.")
-        loss = _token_losses(preds, target, counted)
+        loss = token_losses(preds, target, counted)
         if self.validate_args:
             refuse(
                 counted & loss.isnan(),
@@ -73,7 +73,7 @@ class Perplexity(ExactMetric):
             return math.inf
 
 
-def _token_losses(logits: Tensor, target: Tensor, counted: Tensor) -> Tensor:
+def token_losses(logits: Tensor, target: Tensor, counted: Tensor) -> Tensor:
     """-log softmax at the target, for the counted tokens at least. A token's loss depends only on its own logits."""
     length, vocabulary = logits.shape[1:]
     loss = torch.zeros(target.numel(), dtype=torch.float64, device=logits.device)

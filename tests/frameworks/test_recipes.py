@@ -33,7 +33,6 @@ def reference():
         ("Plain PyTorch", 3, 2),
         ("Accelerate", 2, 11),
         ("Accelerate with ids", 2, 11),
-        ("Hugging Face Trainer", 2, 11),
         ("Ignite", 2, 0),
         ("Lightning Fabric", 2, 1),
         ("Iterable datasets", 3, 0),
@@ -47,6 +46,15 @@ def test_recipe(pool, reference, heading, ranks, duplicates):
         return metric.compute().item(), metric.coverage()[:2]
 
     assert pool.run(ranks, run) == [(reference, (37, duplicates))] * ranks
+
+
+def test_the_trainers_page(pool):
+    def run(rank):
+        results = run_recipe("huggingface")["results"]
+        return results["eval_loss"], results["eval_accuracy"], results["eval_f1"]
+
+    first, second = pool.run(2, run)
+    assert first == second == pytest.approx(pool.run(1, run)[0], rel=1e-5)  # its model's logits vary with the batch
 
 
 def test_two_torchrun_nodes(tmp_path, reference):
@@ -158,11 +166,12 @@ def test_accelerate_loaders_that_lose_rows_or_need_ids(pool):
     assert pool.run(2, run) == [list(range(23))] * 2
 
 
-def test_the_trainer_recipe_trains_a_transformer_and_keeps_its_best_checkpoint(pool, tmp_path):
+def test_the_pasted_trainer_trains_a_transformer_and_keeps_its_best_checkpoint(pool, tmp_path):
     def run(rank):
         import transformers
 
-        make_trainer = run_recipe("frameworks", "Hugging Face Trainer")["ExactTrainer"]
+        from tests.frameworks.pasted_trainer import ExactTrainer
+
         seed_all(0)
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
         model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=9, num_labels=3, **sizes))
@@ -178,7 +187,7 @@ def test_the_trainer_recipe_trains_a_transformer_and_keeps_its_best_checkpoint(p
             disable_tqdm=True,
         )
         metric = em.AveragePrecision(task="multiclass", num_classes=3, from_logits=True)
-        trainer = make_trainer(model, arguments, train_dataset=data, eval_dataset=data, metric=metric)
+        trainer = ExactTrainer(model, arguments, train_dataset=data, eval_dataset=data, metric=metric)
         trainer.train()
         with torch.no_grad():
             scores = torch.cat([model.eval()(row["input_ids"][None]).logits for row in data]).double().softmax(1)

@@ -79,7 +79,7 @@ def reconcile(state: State, peers: Peers, request: Request, earlier: Ledger | No
         marks |= spot_check(streams, summary, peers, request.keep_first)
     elif summary.mode == "indexed" and not request.keep_first and copies:
         warnings += duplicates.too_many(streams, summary, copies, peers)
-    if request.whole_job and Mark.DISTRIBUTED in marks and world_size() == 1:
+    if request.whole_job and Mark.DISTRIBUTED in marks and world_size() == peers.size == 1:
         warnings.append(
             "its rows came while several ranks were running, but the process group is gone, so this is the value of "
             "this rank's rows alone. Call compute() before destroy_process_group()."
