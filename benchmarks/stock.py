@@ -1,0 +1,101 @@
+"""What exactness costs for the classes that run TorchMetrics' own code, and what importing the package costs."""
+
+import random
+import statistics
+import subprocess
+import sys
+from functools import partial
+
+import torch
+import torchmetrics
+import torchmetrics.segmentation
+from torch.utils.data import DataLoader
+
+import exactmetrics as em
+from benchmarks.measure import Case, compare
+
+
+def images(rows):
+    target = torch.rand(rows, 3, 128, 128)
+    return torch.rand_like(target).mul_(0.1).add_(target, alpha=0.9), target
+
+
+def masks(rows):
+    return torch.randint(19, (2, rows, 128, 128))
+
+
+def sounds(rows):
+    return torch.randn(2, rows, 16_000)
+
+
+def sentences(rows):
+    return ([" ".join(random.choices("abcdefghij", k=20)) for _ in range(rows)] for _ in range(2))
+
+
+WORK = {  # the metric from a package, one batch, and the number of samples
+    "SSIM, 3 x 128 x 128": (
+        lambda package: package.image.StructuralSimilarityIndexMeasure(data_range=1.0),
+        images,
+        320,
+    ),
+    "PSNR, 3 x 128 x 128": (lambda package: package.image.PeakSignalNoiseRatio(1.0), images, 1600),
+    "mean IoU, 19 classes, 128 x 128": (
+        lambda package: package.segmentation.MeanIoU(19, input_format="index"),
+        masks,
+        320,
+    ),
+    "SI-SDR, 16,000 values": (lambda package: package.audio.ScaleInvariantSignalDistortionRatio(), sounds, 3200),
+    "word error rate, 20 words": (lambda package: package.text.WordErrorRate(), sentences, 3200),
+}
+
+
+def loop(make, batch, samples):
+    """The batches are made as they are needed, so the peak shows what the metric keeps."""
+    torch.manual_seed(0)
+    random.seed(0)
+    metric, loader = make(), DataLoader(range(samples), 16)
+    for rows in em.track(loader, metric) if isinstance(metric, em.ExactMetric) else loader:
+        metric.update(*batch(len(rows)))
+    return float(metric.compute())
+
+
+def stock_case(title):
+    make, batch, samples = WORK[title]
+    peers = {"stock": lambda: make(torchmetrics), "replayed": lambda: em.Exact(make(torchmetrics))}
+    return Case(
+        title,
+        lambda scale: (batch, int(samples * scale)),
+        partial(loop, partial(make, em)),
+        {name: partial(loop, peer) for name, peer in peers.items()},
+        tolerance=1e-3,
+    )
+
+
+def stock(repeats):
+    """Under `track`, in batches of 16, beside TorchMetrics' class and beside that class under `Exact`."""
+    yield "Work", "Samples", "Ours", "TorchMetrics", "`Exact`, replaying", "Ours at ten times the samples"
+    for title, (*_, samples) in WORK.items():
+        timings = [*compare(stock_case, title, repeats).values(), compare(stock_case, title, 1, 10, ["ours"])["ours"]]
+        yield title, f"{samples:,}", *(f"{each.seconds:.2f} s, {each.megabytes:,.0f} MB" for each in timings)
+
+
+IMPORTS = [
+    "import exactmetrics",
+    "from exactmetrics import Accuracy, MetricCollection",
+    "from exactmetrics.image import StructuralSimilarityIndexMeasure",
+    "from exactmetrics.functional import accuracy",
+]
+
+
+def imports(repeats):
+    """The time that an import takes once TorchMetrics is loaded."""
+    yield "Statement", "Time"
+    for statement in IMPORTS:
+        program = (
+            f"import time, torchmetrics; start = time.perf_counter(); {statement}; print(time.perf_counter() - start)"
+        )
+        times = [float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(repeats)]
+        yield f"`{statement}`", f"{statistics.median(times):.2f} s"
+
+
+STUDIES = {study.__name__: study for study in (stock, imports)}
