@@ -32,20 +32,20 @@ def sentences(rows):
     return ([" ".join(random.choices("abcdefghij", k=20)) for _ in range(rows)] for _ in range(2))
 
 
-WORK = {  # the metric from a package, one batch, and the number of samples
+WORK = {  # the metric from either library, one batch, and the number of samples
     "SSIM, 3 x 128 x 128": (
-        lambda package: package.image.StructuralSimilarityIndexMeasure(data_range=1.0),
+        lambda lib: lib.image.StructuralSimilarityIndexMeasure(data_range=1.0),
         images,
         320,
     ),
-    "PSNR, 3 x 128 x 128": (lambda package: package.image.PeakSignalNoiseRatio(1.0), images, 1600),
+    "PSNR, 3 x 128 x 128": (lambda lib: lib.image.PeakSignalNoiseRatio(1.0), images, 1600),
     "mean IoU, 19 classes, 128 x 128": (
-        lambda package: package.segmentation.MeanIoU(19, input_format="index"),
+        lambda lib: lib.segmentation.MeanIoU(19, input_format="index"),
         masks,
         320,
     ),
-    "SI-SDR, 16,000 values": (lambda package: package.audio.ScaleInvariantSignalDistortionRatio(), sounds, 3200),
-    "word error rate, 20 words": (lambda package: package.text.WordErrorRate(), sentences, 3200),
+    "SI-SDR, 16,000 values": (lambda lib: lib.audio.ScaleInvariantSignalDistortionRatio(), sounds, 3200),
+    "word error rate, 20 words": (lambda lib: lib.text.WordErrorRate(), sentences, 3200),
 }
 
 
@@ -91,9 +91,7 @@ def imports(repeats):
     """The time that an import takes once TorchMetrics is loaded."""
     yield "Statement", "Time"
     for statement in IMPORTS:
-        program = (
-            f"import time, torchmetrics; start = time.perf_counter(); {statement}; print(time.perf_counter() - start)"
-        )
+        program = f"import time, torchmetrics; start = time.time(); {statement}; print(time.time() - start)"
         times = [float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(repeats)]
         yield f"`{statement}`", f"{statistics.median(times):.2f} s"
 

@@ -27,10 +27,12 @@ def test_examples_run(page, pool, tmp_path):
     pool.run(1, run, page, tmp_path)
 
 
-def test_the_catalogue_names_every_metric():
+def test_the_catalogue_names_every_metric_that_is_not_generated():
     page = (ROOT / "docs/from-torchmetrics.md").read_text()
     metrics = [name for name in em.__all__ if hasattr(getattr(em, name), "compute") and name != "ExactMetric"]
-    assert [name for name in metrics if f"`{re.sub('^(Binary|Multiclass|Multilabel)', '', name)}`" not in page] == []
+    metrics = [name for name in metrics if not hasattr(getattr(em, name), "_stock_class")]
+    tasks = re.compile("^(Binary|Multiclass|Multilabel)")
+    assert [name for name in metrics if f"`{name}`" not in page and f"`{tasks.sub('', name)}`" not in page] == []
 
 
 def test_the_quoted_messages_exist():

@@ -12,6 +12,7 @@ from tests.catalogue.table import TABLE
 from tests.catalogue.test_statistics import by_unit, has_no_interval, random_weights, takes_real_weights
 from tests.helpers import alone, assert_close, bits, feed
 from tests.kernels.test_versions import CASES, check_versions_agree
+from tests.wrappers import stock
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU for each rank")
@@ -116,6 +117,17 @@ def test_statistics_on_the_gpu_agree_with_the_cpu(row):
         return found
 
     assert_close(evaluate("cuda"), evaluate("cpu"))
+
+
+@needs_gpu
+@pytest.mark.parametrize("case", stock.REDUCED + stock.REPLAYED, ids=lambda case: case[0])
+@pytest.mark.filterwarnings("ignore:Metric `", "ignore:Sparse invariant")
+def test_the_generated_classes_on_the_gpu(case):
+    make, _, inputs = stock.made(case)
+    expected = alone(make(), inputs)
+    found = [feed(make().cuda(), on("cuda", inputs), way=way, batch_size=3).compute() for way in WAYS[1:]]
+    assert bits(found[0]) == bits(found[1])
+    assert_close(found[0], expected, 1e-3)  # convolutions may run in TF32
 
 
 @needs_gpu
