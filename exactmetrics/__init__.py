@@ -22,10 +22,28 @@ _mirror.install()
 _pickles.register_former_modules()
 
 if _typing.TYPE_CHECKING:
+    from . import audio as audio
+    from . import classification as classification
+    from . import clustering as clustering
+    from . import detection as detection
+    from . import functional as functional
+    from . import image as image
+    from . import multimodal as multimodal
+    from . import nominal as nominal
+    from . import regression as regression
+    from . import retrieval as retrieval
+    from . import segmentation as segmentation
+    from . import shape as shape
     from . import testing as testing
+    from . import text as text
+    from . import video as video
+    from . import wrappers as wrappers
     from .aggregation import *  # noqa: F403
+    from .aggregation import BaseAggregator as BaseAggregator
     from .analysis import *  # noqa: F403
+    from .audio import *  # noqa: F403
     from .classification import *  # noqa: F403
+    from .clustering import *  # noqa: F403
     from .collections import *  # noqa: F403
     from .core import Count as Count
     from .core import Coverage as Coverage
@@ -35,13 +53,19 @@ if _typing.TYPE_CHECKING:
     from .core import RowKeywords as RowKeywords
     from .core import Sum as Sum
     from .core import Units as Units
+    from .detection import *  # noqa: F403
     from .distributed import all_gather as all_gather
+    from .image import *  # noqa: F403
     from .loaders import *  # noqa: F403
     from .metric import Metric as Metric
+    from .multimodal import *  # noqa: F403
     from .nominal import *  # noqa: F403
     from .regression import *  # noqa: F403
     from .retrieval import *  # noqa: F403
+    from .segmentation import *  # noqa: F403
+    from .shape import *  # noqa: F403
     from .text import *  # noqa: F403
+    from .video import *  # noqa: F403
     from .wrappers import *  # noqa: F403
 else:
     _HOMES = {

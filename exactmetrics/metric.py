@@ -209,6 +209,9 @@ class _Unequal(KeysView[str]):
 
 
 if TYPE_CHECKING:  # so that an annotation takes any metric, as `isinstance` does
+    from torchmetrics.metric import CompositionalMetric as CompositionalMetric
+    from torchmetrics.metric import jit_distributed_available as jit_distributed_available
+
     Metric = torchmetrics.Metric  # type: ignore[assignment, misc]
 else:
     mirror(globals())

@@ -1,0 +1,36 @@
+# Written by `python -m tests.stubs.make`.
+# mypy: ignore-errors
+# pyright: reportIncompatibleMethodOverride=false, reportIncompatibleVariableOverride=false
+from exactmetrics.classification.accuracy import Accuracy as Accuracy, BinaryAccuracy as BinaryAccuracy, MulticlassAccuracy as MulticlassAccuracy, MultilabelAccuracy as MultilabelAccuracy
+from exactmetrics.classification.auroc import AUROC as AUROC, BinaryAUROC as BinaryAUROC, MulticlassAUROC as MulticlassAUROC, MultilabelAUROC as MultilabelAUROC
+from exactmetrics.classification.average_precision import AveragePrecision as AveragePrecision, BinaryAveragePrecision as BinaryAveragePrecision, MulticlassAveragePrecision as MulticlassAveragePrecision, MultilabelAveragePrecision as MultilabelAveragePrecision
+from exactmetrics.classification.calibration_error import BinaryCalibrationError as BinaryCalibrationError, CalibrationError as CalibrationError, MulticlassCalibrationError as MulticlassCalibrationError
+from exactmetrics.classification.cohen_kappa import BinaryCohenKappa as BinaryCohenKappa, CohenKappa as CohenKappa, MulticlassCohenKappa as MulticlassCohenKappa
+from exactmetrics.classification.confusion_matrix import BinaryConfusionMatrix as BinaryConfusionMatrix, ConfusionMatrix as ConfusionMatrix, MulticlassConfusionMatrix as MulticlassConfusionMatrix, MultilabelConfusionMatrix as MultilabelConfusionMatrix
+from exactmetrics.classification.eer import BinaryEER as BinaryEER, EER as EER, MulticlassEER as MulticlassEER, MultilabelEER as MultilabelEER
+from exactmetrics.classification.exact_match import ExactMatch as ExactMatch, MulticlassExactMatch as MulticlassExactMatch, MultilabelExactMatch as MultilabelExactMatch
+from exactmetrics.classification.f_beta import BinaryF1Score as BinaryF1Score, BinaryFBetaScore as BinaryFBetaScore, F1Score as F1Score, FBetaScore as FBetaScore, MulticlassF1Score as MulticlassF1Score, MulticlassFBetaScore as MulticlassFBetaScore, MultilabelF1Score as MultilabelF1Score, MultilabelFBetaScore as MultilabelFBetaScore
+from exactmetrics.classification.hamming import BinaryHammingDistance as BinaryHammingDistance, HammingDistance as HammingDistance, MulticlassHammingDistance as MulticlassHammingDistance, MultilabelHammingDistance as MultilabelHammingDistance
+from exactmetrics.classification.hinge import BinaryHingeLoss as BinaryHingeLoss, HingeLoss as HingeLoss, MulticlassHingeLoss as MulticlassHingeLoss
+from exactmetrics.classification.jaccard import BinaryJaccardIndex as BinaryJaccardIndex, JaccardIndex as JaccardIndex, MulticlassJaccardIndex as MulticlassJaccardIndex, MultilabelJaccardIndex as MultilabelJaccardIndex
+from exactmetrics.classification.logauc import BinaryLogAUC as BinaryLogAUC, LogAUC as LogAUC, MulticlassLogAUC as MulticlassLogAUC, MultilabelLogAUC as MultilabelLogAUC
+from exactmetrics.classification.matthews_corrcoef import BinaryMatthewsCorrCoef as BinaryMatthewsCorrCoef, MatthewsCorrCoef as MatthewsCorrCoef, MulticlassMatthewsCorrCoef as MulticlassMatthewsCorrCoef, MultilabelMatthewsCorrCoef as MultilabelMatthewsCorrCoef
+from exactmetrics.classification.negative_predictive_value import BinaryNegativePredictiveValue as BinaryNegativePredictiveValue, MulticlassNegativePredictiveValue as MulticlassNegativePredictiveValue, MultilabelNegativePredictiveValue as MultilabelNegativePredictiveValue, NegativePredictiveValue as NegativePredictiveValue
+from exactmetrics.classification.precision_fixed_recall import BinaryPrecisionAtFixedRecall as BinaryPrecisionAtFixedRecall, MulticlassPrecisionAtFixedRecall as MulticlassPrecisionAtFixedRecall, MultilabelPrecisionAtFixedRecall as MultilabelPrecisionAtFixedRecall, PrecisionAtFixedRecall as PrecisionAtFixedRecall
+from exactmetrics.classification.precision_recall import BinaryPrecision as BinaryPrecision, BinaryRecall as BinaryRecall, MulticlassPrecision as MulticlassPrecision, MulticlassRecall as MulticlassRecall, MultilabelPrecision as MultilabelPrecision, MultilabelRecall as MultilabelRecall, Precision as Precision, Recall as Recall
+from exactmetrics.classification.precision_recall_curve import BinaryPrecisionRecallCurve as BinaryPrecisionRecallCurve, MulticlassPrecisionRecallCurve as MulticlassPrecisionRecallCurve, MultilabelPrecisionRecallCurve as MultilabelPrecisionRecallCurve, PrecisionRecallCurve as PrecisionRecallCurve
+from exactmetrics.classification.recall_fixed_precision import BinaryRecallAtFixedPrecision as BinaryRecallAtFixedPrecision, MulticlassRecallAtFixedPrecision as MulticlassRecallAtFixedPrecision, MultilabelRecallAtFixedPrecision as MultilabelRecallAtFixedPrecision, RecallAtFixedPrecision as RecallAtFixedPrecision
+from exactmetrics.classification.roc import BinaryROC as BinaryROC, MulticlassROC as MulticlassROC, MultilabelROC as MultilabelROC, ROC as ROC
+from exactmetrics.classification.sensitivity_specificity import BinarySensitivityAtSpecificity as BinarySensitivityAtSpecificity, MulticlassSensitivityAtSpecificity as MulticlassSensitivityAtSpecificity, MultilabelSensitivityAtSpecificity as MultilabelSensitivityAtSpecificity, SensitivityAtSpecificity as SensitivityAtSpecificity
+from exactmetrics.classification.specificity import BinarySpecificity as BinarySpecificity, MulticlassSpecificity as MulticlassSpecificity, MultilabelSpecificity as MultilabelSpecificity, Specificity as Specificity
+from exactmetrics.classification.specificity_sensitivity import BinarySpecificityAtSensitivity as BinarySpecificityAtSensitivity, MulticlassSpecificityAtSensitivity as MulticlassSpecificityAtSensitivity, MultilabelSpecificityAtSensitivity as MultilabelSpecificityAtSensitivity, SpecificityAtSensitivity as SpecificityAtSensitivity
+from exactmetrics.classification.stat_scores import BinaryStatScores as BinaryStatScores, MulticlassStatScores as MulticlassStatScores, MultilabelStatScores as MultilabelStatScores, StatScores as StatScores
+import torchmetrics.classification as stock
+from exactmetrics._stub_bases import ExactCalls, StockMetric
+class BinaryFairness(ExactCalls, stock.BinaryFairness, StockMetric): ...
+class BinaryGroupStatRates(ExactCalls, stock.BinaryGroupStatRates, StockMetric): ...
+class MultilabelCoverageError(ExactCalls, stock.MultilabelCoverageError, StockMetric): ...
+class MultilabelRankingAveragePrecision(ExactCalls, stock.MultilabelRankingAveragePrecision, StockMetric): ...
+class MultilabelRankingLoss(ExactCalls, stock.MultilabelRankingLoss, StockMetric): ...
+from types import ModuleType
+def __getattr__(name: str) -> ModuleType: ...

@@ -1,0 +1,4 @@
+# Written by `python -m tests.stubs.make`.
+from torchmetrics.functional.classification import *
+from types import ModuleType
+def __getattr__(name: str) -> ModuleType: ...
