@@ -17,6 +17,7 @@ nav:
       - huggingface.md
       - frameworks.md
       - from-torchmetrics.md
+      - functional.md
       - resuming.md
       - gathering.md
       - errors.md
