@@ -36,6 +36,7 @@ class _DealtPlan:
     """A `Plan` in which a sample's id is its position in the stream. It holds only the batch in hand."""
 
     padded = trimmed = True
+    shuffled = False
 
     def __init__(self, shard: int, shards: int) -> None:
         self.source = Source(-1, 0, (shard, shards), 1, None, False)  # the rows are counted when the stream has ended

@@ -270,6 +270,29 @@ def test_streams_of_unequal_length_on_each_rank(pool, logits):
     assert results["test_accuracy"] == sk.accuracy_score(LABELS, logits.argmax(1))
 
 
+class OwnStates(em.Metric):
+    def __init__(self):
+        super().__init__()
+        self.add_state("rows", torch.tensor(0), dist_reduce_fx="sum")
+        self.add_state("labels", [], dist_reduce_fx="cat")
+
+    def update(self, preds, target):
+        self.rows += len(target)
+        self.labels.append(target)
+
+    def compute(self):
+        return {"rows": self.rows, "labels": torchmetrics.utilities.dim_zero_cat(self.labels)}
+
+
+def test_a_metric_with_its_own_states(pool):
+    def job(size):
+        made = trainer(bert(num_labels=3), size, metrics=OwnStates())
+        found = map(made.evaluate, (sentences(), Stream(sentences())))
+        return [(each["eval_rows"], each["eval_labels"]) for each in found]
+
+    assert on_any_split(pool, job) == [(13, LABELS.tolist())] * 2
+
+
 def test_unlabelled_samples(pool, logits):
     data = [{"input_ids": each["input_ids"]} for each in sentences()]
 
