@@ -13,7 +13,7 @@ from .core.custom import computing, updating
 from .core.custom.recorder import Recorder
 from .core.custom.states import stock_parts, syncs_by_itself
 from .core.options import one_of, positive_number
-from .core.rows import ROW_KEYWORDS, update_listener
+from .core.rows import update_listener
 from .distributed.transport import world_size
 
 __all__ = ["Metric"]
@@ -113,8 +113,9 @@ class Metric(torchmetrics.Metric):
         return updating.forward(self, recorder, super().forward, args, kwargs, rows)
 
     def _filter_kwargs(self, **kwargs: Any) -> dict[str, Any]:
-        """A collection would drop the row keywords without a word."""
-        return {**super()._filter_kwargs(**kwargs), **{name: kwargs[name] for name in ROW_KEYWORDS if name in kwargs}}
+        """The keywords that a collection passes on: also those that say which samples the rows are."""
+        rows = {name: kwargs[name] for name in updating.HONOURED if name in kwargs}
+        return {**super()._filter_kwargs(**kwargs), **rows}
 
     def reset(self) -> None:
         """Puts the states back to their defaults, and forgets which rows came."""

@@ -12,6 +12,9 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics import Metric
 
 from ._nested import map_leaves
+from .core.containers import followers_within
+from .core.custom.recorder import Recorder
+from .core.custom.states import exact_part
 from .core.inputs import same_rows
 from .core.state import columns
 from .distributed import Peers, codec, connect
@@ -50,8 +53,8 @@ def assert_rank_invariant(make_metric: Callable[[], Any], *data: Any, **named_da
     """Raises `AssertionError`, naming the first split that gives other bits than one process does.
 
     The splits have from 1 to about 7 simulated ranks, padded, shuffled, uneven and empty shards, and several batch
-    sizes. An exact metric is fed both under `track` and with `index=`. A stock TorchMetrics metric is fed as
-    it would be in a plain loop, padding and all.
+    sizes. An exact metric is fed both under `track` and with `index=`, and a subclass of `Metric` under `track`. A
+    stock TorchMetrics metric is fed as it would be in a plain loop, padding and all.
 
     Args:
         make_metric: builds a fresh metric or collection.
@@ -72,7 +75,10 @@ def assert_rank_invariant(make_metric: Callable[[], Any], *data: Any, **named_da
     if samples < 1:
         raise InputError("assert_rank_invariant(make_metric, *data) needs the arguments of update, with some rows.")
     ways: Any = ["indexed"] if "index" in named_data else ["tracked", "indexed"]
-    ways = ways if exact_metrics(make_metric()) else ["anonymous"]
+    if not exact_metrics(example := make_metric()):
+        ways = ["anonymous"]
+    elif any(isinstance(each, Recorder) for each in followers_within(example)):  # a `Metric` takes no index=
+        ways = ["tracked"]
 
     def evaluate(split: _Split, rank: int) -> Any:
         metric, loader = _joined_to_simulation(make_metric()), split.loader(samples, rank)
@@ -125,7 +131,7 @@ def _joined_to_simulation(holder: Any) -> Any:
     def gather(tensor: Tensor, group: Any = None) -> list[Tensor]:
         return Peers(connect()).gather(tensor)
 
-    within_exact = {id(module) for metric in exact_metrics(holder) for module in metric.modules()}
+    within_exact = {id(inner) for each in holder.modules() if exact_part(each) is not None for inner in each.modules()}
     for module in holder.modules():
         if isinstance(module, Metric) and id(module) not in within_exact:
             module.dist_sync_fn, module.distributed_available_fn = gather, lambda: True

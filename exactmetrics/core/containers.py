@@ -17,6 +17,7 @@ from .._pickles import by_public_name
 from ..distributed.transport import world_size
 from ..errors import warn
 from .compat.stock_wrappers import HoldsExactMetrics
+from .custom.states import exact_part
 from .metric import ExactMetric
 from .rows import ROW_KEYWORDS
 
@@ -66,8 +67,8 @@ class Container(HoldsExactMetrics, Module):
                 f"Did you mean `{right}`?",
                 UserWarning,
             )
-        stock = [metric for metric in metrics if not isinstance(metric, ExactMetric)]
-        if stock and world_size() > 1 and any(map(_is_tracked, exact_within(self))):
+        stock = [metric for metric in metrics if exact_part(metric) is None]
+        if stock and world_size() > 1 and any(map(is_tracked, followers_within(self))):
             for name in {type(metric).__name__ for metric in stock}:
                 warn(f"The {name} in this {type(self).__name__} is not tracked, so it counts padding. {FOR_STOCK}")
         return {name: value for name, value in keywords.items() if name not in misspelt}
@@ -138,6 +139,11 @@ def exact_within(holder: Module) -> list[ExactMetric]:
     return [metric for metric in innermost_metrics(holder) if isinstance(metric, ExactMetric)]
 
 
+def followers_within(holder: Module) -> list[ExactMetric]:
+    """What follows a tracked loop in `holder`: its exact metrics, and the recorder of each `exactmetrics.Metric`."""
+    return [part for metric in innermost_metrics(holder) if (part := exact_part(metric)) is not None]
+
+
 def _taken_keywords(holder: Module, names: Collection[str]) -> list[tuple[Metric, set[str]]]:
     """Each metric at which an update's keywords end up, with those of the `names` that it takes."""
     if isinstance(holder, Metric) and not _passes_keywords_on(holder):
@@ -172,7 +178,7 @@ def _misspelt_keywords(holder: Module, names: Collection[str]) -> dict[str, str]
     return misspelt
 
 
-def _is_tracked(metric: ExactMetric) -> bool:
+def is_tracked(metric: ExactMetric) -> bool:
     return metric._cursor is not None and metric._cursor.draw is not None
 
 

@@ -15,6 +15,9 @@ __all__ = ["Count", "Max", "Sum", "Term", "moments", "weighted"]
 
 _WEIGHTED = Spec("weighted", None, 2)
 
+# Of all sums and extremes of a metric under `Exact(reduce=True)`. An exact total takes a kilobyte for each.
+MOST_REDUCED_ELEMENTS = 2**16
+
 
 class Count(Term):
     """Counts how many elements fall in each of `size` bins. The total is int64, of shape (size,).

@@ -9,10 +9,11 @@ from torch.nn import ModuleList
 from torchmetrics import Metric, wrappers
 
 from .._mirror import mirror
-from ..core.containers import FOR_STOCK, Wrapper, exact_within, innermost_metrics
+from ..core.containers import FOR_STOCK, Wrapper, exact_within, followers_within, innermost_metrics
 from ..core.options import whole_number
 from ..core.state.state import State
 from ..errors import InputError
+from .exact import Exact
 
 
 class BootStrapper(Wrapper, wrappers.BootStrapper):
@@ -20,7 +21,8 @@ class BootStrapper(Wrapper, wrappers.BootStrapper):
 
     One copy of an exact metric keeps what each sample adds, and `compute` resamples that as `interval` does with
     `seed=0`: whole clusters if `cluster=` was given. A replicate on which the metric is undefined is NaN in `"raw"`,
-    and is left out of the other results. Around a stock metric this is TorchMetrics' wrapper, with random draws.
+    and is left out of the other results. A subclass of `exactmetrics.Metric` is put in `Exact` first, which keeps its
+    inputs. Around a stock metric this is TorchMetrics' wrapper, with random draws.
 
     Args:
         base_metric: the metric to copy. The copy of an exact one is in `base_metric`.
@@ -51,6 +53,8 @@ class BootStrapper(Wrapper, wrappers.BootStrapper):
         sampling_strategy: str = "poisson",
         **kwargs: Any,
     ) -> None:
+        if isinstance(base_metric, Metric) and followers_within(base_metric) and not exact_within(base_metric):
+            base_metric = Exact(base_metric)
         exact = isinstance(base_metric, Metric) and bool(exact_within(base_metric))
         super().__init__(
             base_metric, 0 if exact else num_bootstraps, mean, std, quantile, raw, sampling_strategy, **kwargs

@@ -7,7 +7,7 @@ from torch import Tensor
 from torchmetrics import Metric, wrappers
 
 from .._mirror import mirror
-from ..core.containers import Wrapper, exact_within
+from ..core.containers import Wrapper, followers_within
 from ..errors import InputError
 
 Extremes = tuple[Tensor, Tensor]  # the smallest value and the largest
@@ -55,7 +55,7 @@ class MinMaxMetric(Wrapper, wrappers.MinMaxMetric):
         with self._one_batch():
             # TorchMetrics' forward discards all earlier rows, so programs that call it need no reset() after compute().
             # Tracked rows and rows with ids stay: a repeated sample among those gets a warning of its own.
-            exact = exact_within(self)
+            exact = followers_within(self)
             if self._was_computed and all(each._cursor is None and each._state.mode != "indexed" for each in exact):
                 self._base_metric.reset()
             value = self._scalar(self._base_metric(*args, **kwargs))
@@ -66,7 +66,7 @@ class MinMaxMetric(Wrapper, wrappers.MinMaxMetric):
         """The metric's value, which joins the extremes. Collective."""
         value = self._scalar(self._base_metric.compute())
         extremes, self._was_computed = _including(value, (self.min_val, self.max_val)), True
-        last_passes = [origin for metric in exact_within(self) for _, origin in metric._state.passes[-1:]]
+        last_passes = [origin for metric in followers_within(self) for _, origin in metric._state.passes[-1:]]
         if not any(origin.is_sanity_check for origin in last_passes):  # its few batches depend on the split
             (self.min_val, self.max_val), self._with_batches = extremes, _including(value, self._with_batches)
         return _reported(value, extremes)

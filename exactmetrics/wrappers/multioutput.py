@@ -1,6 +1,6 @@
 """A copy of a metric for each output of a model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmetrics import Metric, wrappers
 
 from .._mirror import mirror
-from ..core.containers import Wrapper, exact_within
+from ..core.containers import Wrapper, exact_within, followers_within
 from ..core.inputs import as_ids, as_owner, as_tensor, has_rows, same_rows
 from ..core.rows import pop_row_keywords
 from ..core.state.annotations import ANNOTATIONS
@@ -51,7 +51,7 @@ class MultioutputWrapper(Wrapper, wrappers.MultioutputWrapper):
 
     def _get_args_kwargs_by_output(self, *args: Any, **kwargs: Any) -> list[Any]:
         if not exact_within(self):
-            return super()._get_args_kwargs_by_output(*args, **kwargs)
+            return self._stock_calls(args, kwargs)
         rows = {name: value for name, value in pop_row_keywords(kwargs).items() if value is not None}
         given = {**{f"argument {place}": value for place, value in enumerate(args, 1)}, **kwargs}
         tensors = {name: _as_input(value, name) for name, value in given.items() if has_rows(value)}
@@ -65,6 +65,18 @@ class MultioutputWrapper(Wrapper, wrappers.MultioutputWrapper):
                 inputs, own_rows = _without_nans(inputs, own_rows, metric)  # type: ignore[arg-type]
             values = list({**given, **inputs}.values())
             calls.append((values[: len(args)], {**dict(zip(kwargs, values[len(args) :], strict=True)), **own_rows}))
+        return calls
+
+    def _stock_calls(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """TorchMetrics' own. A tracked `exactmetrics.Metric` is also told whose rows are left once the NaNs are out."""
+        calls: list[Any] = super()._get_args_kwargs_by_output(*args, **kwargs)
+        samples = next((each._tracked_samples() for each in followers_within(self)), None)
+        tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        if not (self.remove_nans and tensors and len(tensors[0]) == samples):
+            return calls
+        for output, (_, keywords) in enumerate(calls):
+            if (missing := _has_nan(each.select(self.output_dim, output) for each in tensors)).any():
+                keywords["owner"] = np.flatnonzero(~missing)
         return calls
 
     def _selected(self, tensor: Tensor, output: int, name: str) -> Tensor:
@@ -81,11 +93,14 @@ def _as_input(value: Any, name: str) -> Tensor:
     return value if type(value) is Tensor else as_tensor(value, name)  # a tensor keeps its graph
 
 
+def _has_nan(tensors: Iterable[Tensor]) -> np.ndarray:
+    """For each row, whether any of the tensors has a NaN there."""
+    return np.logical_or.reduce([host(tensor.isnan().unsqueeze(-1).flatten(1).any(1)) for tensor in tensors])
+
+
 def _without_nans(inputs: dict[str, Tensor], rows: dict[str, Any], metric: Metric) -> tuple[Any, dict[str, Any]]:
     """The rows that have no NaN, and row keywords that say which samples they are."""
-    size, missing = same_rows(**inputs), np.False_
-    for tensor in inputs.values():
-        missing = missing | host(tensor.isnan().unsqueeze(-1).flatten(1).any(1))
+    size, missing = same_rows(**inputs), _has_nan(inputs.values())
     if not missing.any():
         return inputs, rows
     kept, tracked = np.flatnonzero(~missing), exact_within(metric)[0]._tracked_samples()

@@ -10,7 +10,9 @@ from torchmetrics import Metric, wrappers
 from torchmetrics.wrappers.abstract import WrapperMetric
 
 from .._mirror import mirror
-from ..core.containers import FOR_STOCK, Wrapper, exact_within, innermost_metrics
+from ..core import ExactMetric
+from ..core.containers import FOR_STOCK, Wrapper, exact_within, followers_within, innermost_metrics, is_tracked
+from ..core.custom.computing import states_as_they_are
 from ..core.state import storage
 from ..core.state.state import State
 from ..core.state.window import joined
@@ -41,6 +43,7 @@ class Running(Wrapper, wrappers.Running):
     """
 
     _window: tuple[tuple[State, ...], ...] = ()  # for each update, oldest first, what it gave each exact metric
+    _was_tracked = False  # around an `exactmetrics.Metric`, whether any update since `reset` was
 
     def __init__(self, base_metric: Metric, window: int = 5) -> None:
         if not (isinstance(base_metric, Metric) and exact_within(base_metric)):
@@ -55,6 +58,7 @@ class Running(Wrapper, wrappers.Running):
     def update(self, *args: Any, **kwargs: Any) -> None:
         """Adds a batch, and forgets the oldest if the window is full."""
         if not exact_within(self):
+            self._note_tracking()
             return super().update(*args, **kwargs)
         return self._add(self.base_metric.update, args, kwargs)
 
@@ -62,8 +66,13 @@ class Running(Wrapper, wrappers.Running):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Accumulates like `update`, and returns the value of this batch."""
         if not exact_within(self):
+            self._note_tracking()
             return self._step_value(super().forward(*args, **kwargs))
         return self._step_value(self._add(self.base_metric, args, kwargs))
+
+    def _note_tracking(self) -> None:
+        # Lightning's callback follows a training epoch too, but places none of its batches.
+        self._was_tracked = self._was_tracked or any(map(is_tracked, followers_within(self)))
 
     def _add(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._one_batch():
@@ -81,7 +90,12 @@ class Running(Wrapper, wrappers.Running):
 
     def compute(self) -> Any:
         """The metric's value on the window. Collective."""
-        return self._analysed().compute() if exact_within(self) else super().compute()
+        if exact_within(self):
+            return self._analysed().compute()
+        with states_as_they_are(self.base_metric):
+            value = super().compute()
+        self._warn_if_split(followers_within(self) if self._was_tracked else [])
+        return value
 
     def _analysed(self) -> Metric:
         """The metric, holding the rows of the whole window."""
@@ -89,20 +103,23 @@ class Running(Wrapper, wrappers.Running):
             metrics = exact_within(self)
             for place, metric in enumerate(metrics):
                 metric._set(_state=joined(update[place] for update in self._window), _last_derived=None)
-        evaluated = [each for each in metrics if each._state.mode in ("tracked", "indexed") and each.sync_on_compute]
-        if self._num_vals_seen > self.window and evaluated and evaluated[0]._transport().size > 1:
+        if self._num_vals_seen > self.window:
+            self._warn_if_split([each for each in metrics if each._state.mode in ("tracked", "indexed")])
+        return self.base_metric
+
+    def _warn_if_split(self, evaluated: list[ExactMetric]) -> None:
+        if any(each.sync_on_compute and each._transport().size > 1 for each in evaluated):
             warn(
                 f"{type(self).__name__} holds the last {self.window} updates of each rank, so which samples count "
                 "depends on the number of ranks and on the batch size. To evaluate a dataset, use the metric without a "
                 "window. For a running value in training, do not track the loop, and leave out index=."
             )
-        return self.base_metric
 
     def reset(self) -> None:
         """Empties the window."""
         super().reset()
         self.base_metric.reset()
-        self._window = ()
+        self._window, self._was_tracked = (), False
 
     def persistent(self, mode: bool = False) -> None:
         """Whether `state_dict` holds the window."""

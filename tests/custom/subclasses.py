@@ -72,6 +72,22 @@ class Counts:
         return {"accuracy": self.correct / self.total, "top": self.top, "classes": self.smoothed}
 
 
+class Accuracy:
+    full_state_update = False
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.add_state("correct", torch.tensor(0), dist_reduce_fx="sum")
+        self.add_state("total", torch.tensor(0), dist_reduce_fx="sum")
+
+    def update(self, preds, target):
+        self.correct += ((preds > 0.5) == target).sum()
+        self.total += len(target)
+
+    def compute(self):
+        return self.correct / self.total
+
+
 class SquaredError:
     full_state_update = False
 
@@ -86,6 +102,29 @@ class SquaredError:
 
     def compute(self):
         return self.error / self.total
+
+
+class PythonNumbers:
+    """Its states become Python numbers, and it has a `reset` and a `forward` that do not call its base's."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.add_state("correct", torch.tensor(0), dist_reduce_fx="sum")
+        self.add_state("total", torch.tensor(0), dist_reduce_fx="sum")
+        self.reset()
+
+    def reset(self):
+        self.correct = self.total = 0
+
+    def update(self, preds, target):
+        self.correct += ((preds > 0.5) == target).sum().item()
+        self.total += len(target)
+
+    def forward(self, preds, target):
+        self.update(preds, target)
+
+    def compute(self):
+        return float(self.correct) / float(self.total)
 
 
 class Lists:

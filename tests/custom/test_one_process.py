@@ -129,6 +129,27 @@ def test_a_failed_forward_loses_nothing():
     assert metric.compute() == fed(ours(SquaredError), loader()).compute()
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize(
+    "calls",
+    [
+        lambda preds, target: [(preds[target == 1], target[target == 1])],
+        lambda preds, target: [(preds.repeat(3), target.repeat(3))],
+        lambda preds, target: [(preds, target), (1 - preds, target)],
+        lambda preds, target: list(zip(preds.split(1), target.split(1), strict=True)),
+        lambda preds, target: [(preds, target)] * (len(preds) == 5),
+    ],
+    ids=["filtered", "flattened", "two views", "one at a time", "skipped"],
+)
+def test_any_tracked_loop_gives_the_stock_value(calls, shuffle):
+    metric, reference = ours(SquaredError), stock(SquaredError)
+    for rows in em.track(loader(shuffle=shuffle), metric):
+        for arguments in calls(*pair(rows)):
+            metric.update(*arguments)
+            reference.update(*arguments)
+    assert bits(metric.compute()) == bits(reference.compute())
+
+
 def test_a_second_pass_without_reset_warns():
     with pytest.warns(em.InexactWarning, match="Hits: This metric holds a second pass"):
         fed(fed(Hits(), loader()), loader()).compute()
@@ -148,9 +169,8 @@ def test_isinstance():
 @pytest.mark.parametrize("keyword", ["index", "sample_weight", "cluster"])
 def test_row_keywords_that_need_the_samples(keyword):
     given = {keyword: torch.arange(len(PREDS)) + 1}
-    for metric in (Hits(), torchmetrics.MetricCollection([Hits()])):
-        with pytest.raises(em.InputError, match=rf"cannot honour `{keyword}=`.*em.Exact\(metric\)"):
-            metric.update(PREDS, TARGET, **given)
+    with pytest.raises(em.InputError, match=rf"cannot honour `{keyword}=`.*em.Exact\(metric\)"):
+        Hits().update(PREDS, TARGET, **given)
     exact = em.Exact(Hits())
     exact.update(PREDS, TARGET, **given)
     assert exact.compute() == ((PREDS > 0.5) * (given[keyword] if keyword == "sample_weight" else 1)).sum()

@@ -15,9 +15,11 @@ from tests.custom.subclasses import (
     PREDS,
     SIZE,
     TARGET,
+    Accuracy,
     Counts,
     Holder,
     Lists,
+    PythonNumbers,
     SquaredError,
     fed,
     loader,
@@ -25,6 +27,7 @@ from tests.custom.subclasses import (
     one_process,
     ours,
     pair,
+    stock,
     with_warnings,
 )
 from tests.frameworks.modules import Trainable, agreed, module, trainer
@@ -40,7 +43,7 @@ def values(ranks, make, arguments=pair, call="update", trim=False, **options):
     return simulate(ranks, run)
 
 
-@pytest.mark.parametrize("body", [Counts, Lists, Holder])
+@pytest.mark.parametrize("body", [Counts, PythonNumbers, Lists, Holder])
 @pytest.mark.parametrize(
     ("ranks", "size", "options"),
     [
@@ -114,9 +117,17 @@ class Forms:
         return self.joined, list(self.batches), self.columns
 
 
-def test_states_come_as_from_the_stock_sync():
-    assert values(2, lambda: ours(Forms)) == [bits((PREDS, PREDS.split(5), 2))] * 2
-    assert values(3, lambda: ours(Forms), size=2) == [bits((PREDS[:2], list(PREDS[:2]), 2))] * 3
+def test_lists_come_as_in_one_process():
+    assert values(2, lambda: ours(Forms)) == [bits((PREDS.split(5), PREDS.split(5), 2))] * 2
+    assert values(3, lambda: ours(Forms), size=2) == [bits((list(PREDS[:2]), list(PREDS[:2]), 2))] * 3
+
+
+def test_a_compute_that_needs_the_tensor_of_the_stock_sync():
+    class Synced(Forms):
+        def compute(self):
+            return self.joined.cumsum(0)
+
+    assert values(2, lambda: ours(Synced)) == [bits(PREDS.cumsum(0))] * 2
 
 
 def test_a_compute_that_needs_the_list_and_resets():
@@ -273,6 +284,7 @@ class Attribute(Counts):
     [
         (SquaredError, "`error` is a sum of floats", True),
         (with_state(zero, "sum", lambda s, p: s + (p * 2**23).round().sum()), "`state` is a sum of floats", True),
+        (with_state(lambda: torch.zeros(2**16 + 1), "sum", lambda s, p: s + p.sum(), torch.max), "of floats", False),
         (Batches, "`total` counts the calls of update", False),
         (with_state(zero, "mean", lambda s, p: s + p.sum()), "`state` is averaged", False),
         (with_state(zero, lambda x: x.sum(0), lambda s, p: s + p.sum()), "`state` has a dist_reduce_fx", False),
@@ -289,6 +301,50 @@ def test_one_warning_with_a_fix_that_works(body, reason, reduce):
     options = {"reduce": True} if reduce else {}
     alone, *others = (values(ranks, lambda: em.Exact(ours(body), **options)) for ranks in (1, 3))
     assert others == [alone * 3]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "read", "name"),
+    [
+        (lambda rows: [PREDS[rows].sum()], lambda loss: loss, "args[0]"),
+        (lambda rows: [PREDS[rows], len(rows)], lambda preds, size: preds.mean() * size, "args[1]"),
+        (lambda rows: [Output(*pair(rows))], lambda output: output.preds.sum(), "args[0]"),
+    ],
+)
+def test_the_fix_names_the_arguments_that_exact_could_not_split(arguments, read, name):
+    class Loss(with_state(zero, "sum", None)):
+        def update(self, *args):
+            self.state += read(*args)
+
+    for _, (message,) in simulate(2, lambda rank: with_warnings(fed(ours(Loss), loader(rank, 2, 20), arguments))):
+        assert f"a row for each sample in place of `{name}`, and use em.Exact(Loss(...), reduce=True)." in message
+
+
+def test_forward_without_a_full_state_update():
+    def quick(body):
+        return ours(type("Quick", (body,), {"full_state_update": False}))
+
+    assert values(2, lambda: quick(Lists), call="forward", shuffle=True) == [bits(one_process(Lists))] * 2
+    for _, (message,) in simulate(2, lambda rank: with_warnings(fed(quick(Counts), loader(rank, 2), call="forward"))):
+        assert "forward adds the default of `smoothed` once for each batch" in message
+    assert values(2, lambda: em.Exact(quick(Counts), reduce=True), call="forward") == values(
+        2, lambda: em.Exact(ours(Counts))
+    )
+
+
+def test_the_check_for_users():
+    em.testing.assert_rank_invariant(lambda: ours(Holder), PREDS[:9], TARGET[:9])
+    em.testing.assert_rank_invariant(lambda: em.Exact(ours(SquaredError), reduce=True), PREDS[:9], TARGET[:9])
+    with pytest.raises(AssertionError, match=r"With 2 ranks.*is a sum of floats"):
+        em.testing.assert_rank_invariant(lambda: ours(SquaredError), PREDS, TARGET)
+
+
+@pytest.mark.parametrize("reduce", [False, True])
+def test_exact_leaves_no_trace_of_tracking_in_a_snapshot(reduce):
+    tracked, fresh = (em.Exact(ours(SquaredError), reduce=reduce) for _ in range(2))
+    fresh.restore(fed(tracked, loader()).snapshot())
+    assert fresh.compute() == tracked.compute()
+    assert_close(fresh.compute(), one_process(SquaredError), 1e-6)
 
 
 def test_a_float_sum_is_close_and_exact_takes_it_without_replay():
@@ -374,14 +430,11 @@ def test_real_ranks(pool):
 
 
 def test_lightning(pool):
-    class Accuracy(Counts):
-        def compute(self):
-            return super().compute()["accuracy"]
-
     class Steps(Trainable):
         def __init__(self):
             super().__init__()
             self.train_error, self.accuracy, self.rare = ours(SquaredError), ours(Accuracy), ours(Accuracy)
+            self.best, self.error = em.MinMaxMetric(ours(Accuracy)), em.Exact(ours(SquaredError), reduce=True)
             self.history = []
 
         def training_step(self, rows, batch_idx):
@@ -392,12 +445,20 @@ def test_lightning(pool):
         def validation_step(self, rows, batch_idx):
             self.accuracy(*pair(rows))
             self.log("accuracy", self.accuracy)
+            self.best.update(*pair(rows))
+            self.error.update(*pair(rows))
+            self.log("error", self.error)
             if self.global_rank == 0:  # the other rank has to compute it too
                 self.rare.update(*pair(rows))
                 self.log("rare", self.rare)
 
+        def on_validation_epoch_end(self):
+            self.log("best", self.best.compute()["max"])
+            self.best.reset()
+
         def on_validation_end(self):
-            self.history.append([self.trainer.callback_metrics[name].item() for name in ("accuracy", "rare")])
+            logged = self.trainer.callback_metrics
+            self.history.append([logged[name].item() for name in ("accuracy", "best", "rare", "error")])
 
     def run(rank):
         model = module(Steps)
@@ -405,4 +466,6 @@ def test_lightning(pool):
         return model.history[1:]
 
     correct = (PREDS > 0.5) == TARGET
-    assert agreed(pool, run) == [[correct.float().mean().item(), correct[::2].float().mean().item()]] * 2
+    accuracy, rare = correct.float().mean().item(), correct[::2].float().mean().item()
+    error = fed(em.Exact(stock(SquaredError), reduce=True), loader()).compute().item()
+    assert agreed(pool, run) == [[accuracy, accuracy, rare, error]] * 2

@@ -1,6 +1,7 @@
 """`compute` and `sync` of a user's `Metric`, where its rows are tracked or there are several ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from ..._uncompiled import uncompiled
@@ -8,7 +9,7 @@ from ...errors import ExactMetricsError, warn
 from . import merging
 from .merging import Merged
 from .recorder import Recorder
-from .states import exact_parts, stock_parts, syncs_by_itself
+from .states import exact_part, exact_parts, stock_parts, syncs_by_itself
 
 Compute = Callable[[], Any]  # the user's `compute`, in the stock wrapper
 
@@ -42,12 +43,20 @@ def sync(metric: Any, recorder: Recorder) -> None:
     with recorder._peers("sync") as peers:
         merged = merging.merged_batch(metric, peers) if recorder.within else merging.merged(metric, recorder, peers)
     attributes = {**merged.attributes, **merging.as_synced(merged.attributes, metric)}
-    if recorder.within:  # `forward` puts this rank's states back by itself
+    if recorder.within:  # `forward` and `Running` put this rank's states back by themselves
         vars(metric).update({name: value for name, value in attributes.items() if name in metric._defaults})
         return
     _take(metric, recorder, merged._replace(attributes=attributes))
     vars(metric).update(_is_synced=True, _cache={})
     _warn(recorder, merged)
+
+
+@contextmanager
+def states_as_they_are(metric: Any) -> Iterator[None]:
+    """For `Running`, which fills the states by itself. They are merged by their reductions, without any warning."""
+    recorder = exact_part(metric)
+    with recorder.running("window") if isinstance(recorder, Recorder) else nullcontext():
+        yield
 
 
 def _as_it_is(metric: Any, compute: Compute) -> Any:
@@ -71,13 +80,14 @@ def _value_of_all(metric: Any, recorder: Recorder, merged: Merged, compute: Comp
     if syncs_by_itself(metric):
         vars(metric)["_computed"] = None
         return compute()
-    if synced := merging.as_synced(merged.attributes, metric):
-        try:
-            return _value_with(metric, recorder, merged._replace(attributes={**merged.attributes, **synced}), compute)
-        except (TypeError, RuntimeError):  # as from `torch.cat(self.preds)`, which needs the list that one process has
-            if len(exact_parts(metric)) > 1:  # their collectives must not be repeated
-                raise
-    return _value_with(metric, recorder, merged, compute)
+    try:
+        return _value_with(metric, recorder, merged, compute)
+    except (AttributeError, TypeError):
+        # Code that has only ever run on several ranks may expect the one tensor that the stock sync makes of a list.
+        synced = merging.as_synced(merged.attributes, metric)
+        if not synced or len(exact_parts(metric)) > 1:  # the collectives of inner metrics must not be repeated
+            raise
+    return _value_with(metric, recorder, merged._replace(attributes={**merged.attributes, **synced}), compute)
 
 
 def _value_with(metric: Any, recorder: Recorder, merged: Merged, compute: Compute) -> Any:

@@ -46,7 +46,7 @@ class Call:
         self.numbers: dict[Path, Any] = {}
         self.opaque: dict[Path, Any] = {}
         self.ambiguous: list[Path] = []
-        self._opened: set[Path] = set()
+        self._opened: dict[Path, Any] = {}
         for name, value in arguments.items():
             self._sort((name,), value)
 
@@ -64,7 +64,7 @@ class Call:
         elif (fields := _fields(value)) is None:
             self.opaque[path] = value
         else:
-            self._opened.add(path)
+            self._opened[path] = value
             for key, field in fields.items():
                 self._sort((*path, key), field)
 
@@ -80,6 +80,12 @@ class Call:
         elif path not in self._learnt:
             self.ambiguous.append(path)
         return self._learnt.get(path, True) or not holds_batches
+
+    def not_by_row(self) -> list[Path]:
+        """What is neither a column of the update's size, a dict nor a number. `Exact` cannot take that apart."""
+        unequal = len({len(column) for column in self.columns.values()}) > 1
+        odd = [path for path, column in self.columns.items() if unequal and len(column) != self._size]
+        return [*self.opaque, *odd, *(path for path, value in self._opened.items() if not isinstance(value, Mapping))]
 
     def cut(self, rows: np.ndarray) -> dict[Any, Any]:
         """The arguments with only these rows. The caller's own objects stay as they are."""

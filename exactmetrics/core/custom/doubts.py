@@ -4,12 +4,14 @@ import functools
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..identity.marks import Mark
 from ..identity.reconcile import Reconciled
+from ..terms import MOST_REDUCED_ELEMENTS
 from .changes import call_counters
 from .shares import Share, state_tensor
-from .states import holds_metrics, syncs_by_itself
+from .states import holds_metrics, states_of, syncs_by_itself
 
 _UNTRACKED = (
     "its rows came on several ranks without being tracked, so a sampler's padding counts. Loop over em.track(loader, "
@@ -26,7 +28,6 @@ class Doubts:
         self._is_tracked = outcome.summary.mode == "tracked"
         self._sums: list[str] = []  # what `reduce=True` mends
         self._others: list[str] = []
-        self._can_reduce = not holds_metrics(metric)
 
     def _found(self, kind: str) -> list[str]:
         return list(dict.fromkeys(name for share in self._shares for name in share.findings[kind]))
@@ -45,6 +46,8 @@ class Doubts:
             self._others.append(f"`{path}` is averaged over the ranks")
         elif reduction == "sum" and (path in self._found("fractional") or not _adds_exactly(path, values)):
             self._sums.append(f"`{path}` is a sum of floats")
+        elif path in self._found("restarted"):
+            self._sums.append(f"forward adds the default of `{path}` once for each batch")
         elif reduction == "sum" and self._counts_batches(path):
             self._others.append(f"`{path}` counts the calls of update")
 
@@ -55,10 +58,8 @@ class Doubts:
 
     def warnings(self) -> list[str]:
         is_untracked = Mark.UNGUARDED in self._outcome.marks
-        if (
-            self._outcome.summary.mode == "anonymous" and not is_untracked
-        ):  # a training epoch, in which every row counts
-            return []
+        if self._outcome.summary.mode == "anonymous" and not is_untracked:
+            return []  # a training epoch, in which every row counts
         messages = [_UNTRACKED] * is_untracked
         if names := self._found("beside_padding"):
             messages.append(
@@ -78,12 +79,20 @@ class Doubts:
         if self._is_tracked or not is_untracked:
             others += [f"`{name}` was changed outside update" for name in self._found("foreign")]
         if reasons := self._sums + others:
-            option = "" if others or not self._can_reduce else ", reduce=True"
             messages.append(
                 f"its value may depend on how the samples were split among the ranks: {'; '.join(reasons)}. "
-                f"For the same bits on any split, use em.Exact({type(self._metric).__name__}(...){option})."
+                f"For the same bits on any split, {self._fix()}."
             )
         return messages
+
+    def _fix(self) -> str:
+        states = (held.value for held in states_of({"": self._metric}).values())
+        is_small = sum(state.numel() for state in states if isinstance(state, Tensor)) <= MOST_REDUCED_ELEMENTS
+        can_reduce = is_small and not (self._others or self._found("settings") or holds_metrics(self._metric))
+        wrap = f"use em.Exact({type(self._metric).__name__}(...){', reduce=True' if can_reduce else ''})"
+        if names := self._found("not_by_row"):
+            return f"have update take tensors with a row for each sample in place of `{'`, `'.join(names)}`, and {wrap}"
+        return wrap
 
 
 def _adds_exactly(path: str, values: list[Any]) -> bool:

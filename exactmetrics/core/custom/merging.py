@@ -99,13 +99,9 @@ def _reduced(path: str, held: Held, tensors: list[Tensor]) -> Tensor:
             f"one shape, or use em.Exact({type(held.metric).__name__}(...))."
         )
     stack = torch.stack(torch.broadcast_tensors(*tensors))
-    if held.reduction == "sum" and _starts_above_zero(held) and len(tensors) > 1:
+    if held.is_sum_from_nonzero and len(tensors) > 1:
         stack[1:] -= held.default.to(stack)  # as in one process, the starting value counts once
     return stack if held.function is None else held.function(stack)
-
-
-def _starts_above_zero(held: Held) -> bool:
-    return isinstance(held.default, Tensor) and held.default.dtype != torch.bool and bool(held.default.any())
 
 
 def as_synced(attributes: dict[str, Any], metric: Any) -> dict[str, Tensor]:

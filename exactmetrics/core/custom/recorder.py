@@ -1,6 +1,7 @@
 """The exact metric that follows a tracked loop for a user's `Metric`, and notes which rows that metric was given."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -34,17 +35,34 @@ class History:
     Attributes:
         updates: those of a metric with list states.
         beside_padding: the arguments that held a number for a whole batch that was partly padding.
+        not_by_row: the arguments that `Exact` could not split into samples.
         repeats: whether any batch got more than one update.
+        merges_batches: whether the stock `forward` has added a fresh metric's states for each batch.
     """
 
     def __init__(self) -> None:
         self.changes = Changes()
         self.updates: list[ordering.Update] = []
-        self.beside_padding: set[str] = set()
-        self.repeats = False
+        self.beside_padding: set[Path] = set()
+        self.not_by_row: set[Path] = set()
+        self.repeats = self.merges_batches = False
         self.last_batch: tuple[int, int] | None = None
         self.lists: dict[Path, bool] = {}  # see `Call`
-        self.numbers: dict[Path, tuple[Any, bool, bool]] = {}  # the last value, whether it varies, whether it is a size
+        self._numbers: dict[Path, tuple[Any, bool, bool]] = {}  # the last value, if it varies, if it is a size
+
+    def note_numbers(self, call: Call, size: int) -> None:
+        sizes = {size, *(math.prod(column.shape) for column in call.columns.values() if hasattr(column, "shape"))}
+        for path, value in call.numbers.items():
+            last, varies, is_size = self._numbers.get(path, (None, False, True))
+            if isinstance(value, Tensor):  # to read it would wait for its device
+                self._numbers[path] = value.detach() if value.grad_fn else value, value is not last, False
+            else:
+                varies = varies or (last is not None and bool(value != last))
+                self._numbers[path] = value, varies, is_size and any(value == each for each in sizes)
+
+    def numbers_of_batches(self) -> list[Path]:
+        """The numbers that describe a batch, such as its loss or its size, unlike settings, which stay the same."""
+        return [path for path, (_, varies, is_size) in self._numbers.items() if varies or is_size]
 
 
 class Admitted(NamedTuple):
@@ -133,10 +151,12 @@ class Recorder(ExactMetric):
             yield Admitted(arguments, counts=False)
             return
 
-        of_whole_batch = self._numbers_of_batch(call, size)
+        history.note_numbers(call, size)
+        history.not_by_row.update(call.numbers if is_scalar else call.not_by_row())
         if is_mixed and given is None:
-            suspects = [(name,) for name in arguments][:1] if is_scalar else of_whole_batch
-            history.beside_padding.update(_spelt(path, metric) for path in suspects)
+            of_batch = [path for path in history.numbers_of_batches() if path in call.numbers]
+            suspects = [(name,) for name in arguments][:1] if is_scalar else of_batch
+            history.beside_padding.update(suspects)
         places = None if is_scalar and size > 1 else np.arange(size) if owner is None else owner
         if is_mixed and places is not None:
             real = np.flatnonzero(np.isin(places, placement.real))  # type: ignore[arg-type]
@@ -165,23 +185,6 @@ class Recorder(ExactMetric):
         if state is None:
             state = appended(self._state, _Rows(call, terms, rows, given), cursor, False, False, id(self))
         self._set(_state=state)
-
-    def _numbers_of_batch(self, call: Call, size: int) -> list[Path]:
-        """The numbers that tell of this batch, such as its loss or its size, unlike settings, which stay the same."""
-        found = []
-        for path, value in call.numbers.items():
-            is_tensor = isinstance(value, Tensor)
-            sizes = (
-                size,
-                *(getattr(column, "shape", None) and np.prod(column.shape) for column in call.columns.values()),
-            )
-            last, varies, is_size = self.history.numbers.get(path, (None, is_tensor, True))
-            if last is not None:
-                varies = (varies and not is_tensor) or (value is not last if is_tensor else bool(value != last))
-            is_size = is_size and not is_tensor and bool(value in sizes)
-            self.history.numbers[path] = value.detach() if is_tensor and value.grad_fn else value, varies, is_size
-            found += [path] if varies or is_size else []
-        return found
 
 
 class _Rows(Batch):
@@ -233,12 +236,12 @@ def _check_can_cut(call: Call, size: int, is_mixed: bool, metric: Any) -> None:
     else:
         return
     raise InputError(
-        f"In {type(metric).__name__}.update, `{_spelt(path, metric)}` {fault}, so the sampler's padding cannot be "
+        f"In {type(metric).__name__}.update, `{spelt(path, metric)}` {fault}, so the sampler's padding cannot be "
         f"told from the samples. {USE_TRIM}."
     )
 
 
-def _spelt(path: Path, metric: Any) -> str:
+def spelt(path: Path, metric: Any) -> str:
     name, *keys = path
     if isinstance(name, int):
         named = [each.name for each in metric._update_signature.parameters.values() if each.kind < each.VAR_POSITIONAL]

@@ -15,7 +15,7 @@ from ...errors import InputError
 from ...kernels.dispatch import is_host
 from ..state import config
 from . import ordering
-from .recorder import Recorder
+from .recorder import Recorder, spelt
 from .states import attributes_of, states_of
 
 _PICKLED = "pickled by exactmetrics"  # the one key of a dict that stands for an object which the codec cannot send
@@ -54,9 +54,11 @@ def share_of(parts: dict[str, Any], recorder: Recorder | None, partly_replica: b
         accumulating=sorted(accumulating),
         foreign=sorted(changes.foreign),
         fractional=changes.fractional(),
-        beside_padding=sorted(history.beside_padding),
+        beside_padding=sorted(spelt(path, parts[""]) for path in history.beside_padding),
+        not_by_row=sorted(spelt(path, parts[""]) for path in {*history.not_by_row, *history.numbers_of_batches()}),
         partly_replica=[""] * partly_replica,
         repeats=[""] * history.repeats,
+        restarted=[path for path, held in states.items() if history.merges_batches and held.is_sum_from_nonzero],
     )
     return share
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import torchmetrics
 from torch import Tensor
 from torch.nn import Module
@@ -58,6 +59,11 @@ class Held(NamedTuple):
         """The name of its `dist_reduce_fx`, "custom" for a function of the user's, or None."""
         named = (name for function, name in _REDUCTIONS.items() if function is self.function)
         return None if self.function is None else next(named, "custom")
+
+    @property
+    def is_sum_from_nonzero(self) -> bool:
+        is_sum = self.reduction == "sum" and isinstance(self.default, Tensor) and self.default.dtype != torch.bool
+        return is_sum and bool(self.default.any())
 
 
 def stock_parts(metric: Module) -> dict[str, Any]:

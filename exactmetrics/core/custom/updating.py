@@ -1,5 +1,6 @@
 """`update` and `forward` of a user's `Metric`, where its rows are tracked or there are several ranks."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +13,7 @@ from .states import holds_metrics, saved_states, set_aside
 
 Keywords = dict[str, Any]
 
-_HONOURED = ("owner", "part")  # the other row keywords need each sample's inputs
+HONOURED = ("owner", "part")  # the other row keywords need each sample's inputs
 
 
 def pop_row_keywords(metric: Any, kwargs: Keywords) -> Keywords:
@@ -20,11 +21,13 @@ def pop_row_keywords(metric: Any, kwargs: Keywords) -> Keywords:
     if kwargs.keys().isdisjoint(ROW_KEYWORDS):
         return {}
     parameters = metric._update_signature.parameters
-    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        return {}
-    taken = {name: kwargs.pop(name) for name in ROW_KEYWORDS if name in kwargs and name not in parameters}
+    ours = [name for name in ROW_KEYWORDS if name in kwargs and name not in parameters]
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):  # it may read any key that it spells out
+        spelt_out = getattr(getattr(inspect.unwrap(type(metric).update), "__code__", None), "co_consts", ())
+        ours = [name for name in ours if name == "owner" and name not in spelt_out]
+    taken = {name: kwargs.pop(name) for name in ours}
     rows = {name: value for name, value in taken.items() if value is not None}
-    if refused := [name for name in rows if name not in _HONOURED]:
+    if refused := [name for name in rows if name not in HONOURED]:
         raise InputError(
             f"{type(metric).__name__} adds whole batches to its own states, so it cannot honour `{refused[0]}=`. Use "
             "em.Exact(metric, reduce=True) if its states are sums, and otherwise em.Exact(metric)."
@@ -56,6 +59,7 @@ def forward(
             except BaseException:  # it would have lost the states, and left syncing switched off
                 vars(metric).update(before)
                 raise
+            recorder.history.merges_batches |= metric.full_state_update is False and not metric.dist_sync_on_step
         else:
             with set_aside(metric):
                 admitted.passed_to(metric.update)

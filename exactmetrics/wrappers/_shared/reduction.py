@@ -17,6 +17,7 @@ from torch import Tensor
 from ..._nested import leaves
 from ...core import Data, Max, Sum
 from ...core.state.columns import Chunk
+from ...core.terms import MOST_REDUCED_ELEMENTS
 from ...errors import InputError, warn
 from ...kernels.dispatch import send, where_float64_works, widest_float
 from . import packing, stock_states, table
@@ -28,7 +29,6 @@ from .stock_states import Slot
 REDUCED = "way of accumulating"  # a fact of every reduced state
 _SHAPE, _ATTRIBUTES = "shape of the state ", "set of attributes that update changes"  # further facts
 _FORMS, _BYTES = "forms", "bytes"  # the columns of the list states; see `packing`
-_MOST_ELEMENTS = 2**16  # of all sums and extremes; an exact total takes a kilobyte for each
 _REPLAY = "Leave out reduce=True, and the inputs are kept and replayed."
 
 _thread_settings = threading.RLock()  # the thread count is the whole process's
@@ -163,8 +163,8 @@ def _terms(template: Any, slots: list[Slot], seen: list[dict[str, Any]]) -> tupl
         terms[slot.key] = (Sum if slot.kind == "sum" else Max)(
             -values if slot.kind == "min" else values, per_column=True
         )
-    if (elements := sum(term.spec.columns for term in terms.values())) > _MOST_ELEMENTS:
-        raise _refusal(template, f"its states have {elements:,} elements, and the limit is {_MOST_ELEMENTS:,}")
+    if (elements := sum(term.spec.columns for term in terms.values())) > MOST_REDUCED_ELEMENTS:
+        raise _refusal(template, f"its states have {elements:,} elements, and the limit is {MOST_REDUCED_ELEMENTS:,}")
     if lists := [slot.key for slot in slots if slot.kind == "list"]:
         terms[_FORMS], terms[_BYTES] = packing.packed([{key: each[key] for key in lists} for each in seen])
     if not terms:
