@@ -337,6 +337,9 @@ def test_the_check_for_users():
     em.testing.assert_rank_invariant(lambda: em.Exact(ours(SquaredError), reduce=True), PREDS[:9], TARGET[:9])
     with pytest.raises(AssertionError, match=r"With 2 ranks.*is a sum of floats"):
         em.testing.assert_rank_invariant(lambda: ours(SquaredError), PREDS, TARGET)
+    above_mean = with_state(zero, "sum", lambda state, preds: state + (preds > preds.mean()).sum())
+    with pytest.raises(AssertionError, match="but one process gets"):
+        em.testing.assert_rank_invariant(lambda: ours(above_mean), PREDS, TARGET)
 
 
 @pytest.mark.parametrize("reduce", [False, True])
@@ -409,6 +412,15 @@ def test_the_other_bases():
     assert values(2, Largest) == [bits(PREDS.max())] * 2
 
 
+@pytest.mark.parametrize("reduce", [False, True])
+def test_exact_around_python_numbers_and_an_own_reset(reduce):
+    def run(rank):
+        metric = em.Exact(ours(PythonNumbers), reduce=reduce)
+        return float(fed(metric, loader(rank, 2), call="forward").compute())
+
+    assert simulate(2, run) == [one_process(PythonNumbers)] * 2
+
+
 # Real processes.
 
 
@@ -427,6 +439,10 @@ def test_real_ranks(pool):
 
     expected = [bits(one_process(body, size)) for body in (Counts, Lists, Holder) for size in (SIZE, 2)]
     assert agreed(pool, run, 3) == expected
+
+
+def test_lists_stay_lists_in_a_process_group_of_one(pool):
+    assert pool.run(1, lambda rank: bits(fed(ours(Forms), loader()).compute())) == [bits(one_process(Forms))]
 
 
 def test_lightning(pool):

@@ -458,3 +458,24 @@ def test_without_transformers(monkeypatch):
     monkeypatch.delitem(sys.modules, "exactmetrics.huggingface")
     with pytest.raises(ImportError, match="install the `transformers` extra"):
         __import__("exactmetrics.huggingface")
+
+
+def test_a_subclass_of_metric(pool, logits):
+    class Guesses(em.Metric):
+        def __init__(self):
+            super().__init__()
+            self.add_state("guesses", [], dist_reduce_fx="cat")
+
+        def update(self, preds, target):
+            self.guesses.append(preds.argmax(1))
+
+        def compute(self):
+            return torch.cat(self.guesses)
+
+    def job(size):
+        made = trainer(bert(num_labels=3), size, metrics={"guesses": Guesses()})
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", em.InexactWarning)
+            return [made.evaluate(data)["eval_guesses"] for data in (sentences(), Stream(sentences()))]
+
+    assert on_any_split(pool, job) == [logits.argmax(1).tolist()] * 2

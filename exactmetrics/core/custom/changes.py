@@ -1,4 +1,4 @@
-"""Watches tracked updates for what merging the states cannot make right. Nothing here waits for a device but once."""
+"""Watches tracked updates for what merging the states cannot make right. Only the first update waits for a GPU."""
 
 import ast
 import inspect

@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from ..._uncompiled import uncompiled
+from ...distributed.transport import world_size
 from ...errors import ExactMetricsError, warn
 from . import merging
 from .merging import Merged
@@ -26,7 +27,7 @@ def value_of(metric: Any, recorder: Recorder, compute: Compute) -> Any:
         merged = merging.merged(metric, recorder, peers)
     try:
         with recorder.running("compute"):
-            value = (_value_alone if is_alone else _value_of_all)(metric, recorder, merged, compute)
+            value = _merged_value(metric, recorder, merged, compute)
     except ExactMetricsError:  # from the collectives of a metric within this one, and so raised on every rank
         raise
     except Exception:
@@ -34,6 +35,8 @@ def value_of(metric: Any, recorder: Recorder, compute: Compute) -> Any:
             raise
     with recorder._peers("compute", "at its end"):
         recorder._set(_last=(value, ()))
+    if is_alone and metric.compute_with_cache and metric.update_called:  # `compute` may have called `reset`
+        vars(metric)["_computed"] = value
     _warn(recorder, merged)
     return value
 
@@ -68,26 +71,18 @@ def _as_it_is(metric: Any, compute: Compute) -> Any:
         vars(metric)["_to_sync"] = to_sync
 
 
-def _value_alone(metric: Any, recorder: Recorder, merged: Merged, compute: Compute) -> Any:
-    if not merged.attributes:
-        return compute()
-    value = _value_with(metric, recorder, merged, compute)
-    vars(metric)["_computed"] = value if metric.compute_with_cache else None
-    return value
-
-
-def _value_of_all(metric: Any, recorder: Recorder, merged: Merged, compute: Compute) -> Any:
-    if syncs_by_itself(metric):
+def _merged_value(metric: Any, recorder: Recorder, merged: Merged, compute: Compute) -> Any:
+    if syncs_by_itself(metric) or (not metric.sync_on_compute and world_size() > 1):
         vars(metric)["_computed"] = None
         return compute()
     try:
         return _value_with(metric, recorder, merged, compute)
     except (AttributeError, TypeError):
-        # Code that has only ever run on several ranks may expect the one tensor that the stock sync makes of a list.
-        synced = merging.as_synced(merged.attributes, metric)
+        # Code that has only ever run in a process group may expect the one tensor that the stock sync makes of a list.
+        synced = merging.as_synced({**metric.metric_state, **merged.attributes}, metric)
         if not synced or len(exact_parts(metric)) > 1:  # the collectives of inner metrics must not be repeated
             raise
-    return _value_with(metric, recorder, merged._replace(attributes={**merged.attributes, **synced}), compute)
+        return _value_with(metric, recorder, merged._replace(attributes={**merged.attributes, **synced}), compute)
 
 
 def _value_with(metric: Any, recorder: Recorder, merged: Merged, compute: Compute) -> Any:

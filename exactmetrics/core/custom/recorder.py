@@ -1,7 +1,6 @@
 """The exact metric that follows a tracked loop for a user's `Metric`, and notes which rows that metric was given."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from ..._nested import Path
 from ...distributed import ALONE, Peers
 from ...distributed.transport import world_size
 from ...errors import InputError
-from ..identity.cursor import Cursor, Placement
+from ..identity.cursor import Cursor
 from ..identity.fingerprints import Fingerprints, fingerprints
 from ..identity.placing import USE_TRIM
 from ..inputs import as_owner
@@ -23,46 +22,9 @@ from ..state.append import appended
 from ..state.batch import Batch, Given
 from ..state.fast_append import continued
 from ..terms import Count
-from . import ordering
-from .changes import Changes
 from .cutting import Call
-from .states import Swap, exact_parts, states_of, stock_parts
-
-
-class History:
-    """What the recorder knows of this rank's tracked updates, besides its state.
-
-    Attributes:
-        updates: those of a metric with list states.
-        beside_padding: the arguments that held a number for a whole batch that was partly padding.
-        not_by_row: the arguments that `Exact` could not split into samples.
-        repeats: whether any batch got more than one update.
-        merges_batches: whether the stock `forward` has added a fresh metric's states for each batch.
-    """
-
-    def __init__(self) -> None:
-        self.changes = Changes()
-        self.updates: list[ordering.Update] = []
-        self.beside_padding: set[Path] = set()
-        self.not_by_row: set[Path] = set()
-        self.repeats = self.merges_batches = False
-        self.last_batch: tuple[int, int] | None = None
-        self.lists: dict[Path, bool] = {}  # see `Call`
-        self._numbers: dict[Path, tuple[Any, bool, bool]] = {}  # the last value, if it varies, if it is a size
-
-    def note_numbers(self, call: Call, size: int) -> None:
-        sizes = {size, *(math.prod(column.shape) for column in call.columns.values() if hasattr(column, "shape"))}
-        for path, value in call.numbers.items():
-            last, varies, is_size = self._numbers.get(path, (None, False, True))
-            if isinstance(value, Tensor):  # to read it would wait for its device
-                self._numbers[path] = value.detach() if value.grad_fn else value, value is not last, False
-            else:
-                varies = varies or (last is not None and bool(value != last))
-                self._numbers[path] = value, varies, is_size and any(value == each for each in sizes)
-
-    def numbers_of_batches(self) -> list[Path]:
-        """The numbers that describe a batch, such as its loss or its size, unlike settings, which stay the same."""
-        return [path for path, (_, varies, is_size) in self._numbers.items() if varies or is_size]
+from .history import History
+from .states import Swap, exact_parts
 
 
 class Admitted(NamedTuple):
@@ -129,55 +91,39 @@ class Recorder(ExactMetric):
     def _admit_tracked(
         self, metric: Any, arguments: Mapping[Any, Any], rows: Mapping[str, Any], cursor: Cursor
     ) -> Iterator[Admitted]:
-        placement, history = cursor.placement(), self.history
+        placement = cursor.placement()
         owner = None if rows.get("owner") is None else as_owner(rows["owner"], None)
         size = len(placement.indices) if owner is None else len(owner)
-        call = Call(arguments, size, history.lists)
-        is_mixed = placement.real is not None and len(placement.positions) > 0
+        call = Call(arguments, size, self.history.lists)
+        is_mixed = placement.real is not None and len(placement.positions) > 0  # both real rows and padding
         if cursor.plan.padded and not cursor.plan.trimmed:
             _check_can_cut(call, size, is_mixed, metric)
-        is_scalar = owner is None and not (call.columns or call.opaque)
         lengths = [len(column) for column in call.columns.values()]
+        is_scalar = owner is None and not (call.columns or call.opaque)
         lines_up = not is_scalar and (size in lengths or not lengths)
         # On several ranks, a float for each batch gets the warning that it would get from an aggregator.
-        given: Given = (
-            "number" if is_scalar and world_size() > 1 and any(map(_is_float, call.numbers.values())) else None
-        )
-        taken_whole = cursor.without_padding() if is_scalar and given is None else cursor
-        self._append(
-            call, 1 if is_scalar else size if lines_up or owner is not None else lengths[0], rows, given, taken_whole
-        )
+        is_batch_value = is_scalar and world_size() > 1 and any(map(_is_float, call.numbers.values()))
+        if is_batch_value:
+            self._append(call, 1, rows, "number", cursor)
+        elif is_scalar:
+            self._append(call, 1, rows, None, cursor.without_padding())
+        else:
+            self._append(call, size if lines_up or owner is not None else lengths[0], rows, None, cursor)
         if not len(placement.positions):
             yield Admitted(arguments, counts=False)
             return
 
-        history.note_numbers(call, size)
-        history.not_by_row.update(call.numbers if is_scalar else call.not_by_row())
-        if is_mixed and given is None:
-            of_batch = [path for path in history.numbers_of_batches() if path in call.numbers]
-            suspects = [(name,) for name in arguments][:1] if is_scalar else of_batch
-            history.beside_padding.update(suspects)
-        places = None if is_scalar and size > 1 else np.arange(size) if owner is None else owner
-        if is_mixed and places is not None:
+        self.history.note_arguments(call, size, is_scalar, has_padding=is_mixed and not is_batch_value)
+        places = np.arange(size) if owner is None else owner
+        if is_mixed and not is_scalar:
             real = np.flatnonzero(np.isin(places, placement.real))  # type: ignore[arg-type]
             arguments, places = call.cut(real), places[real]
-        batch = (self._state.number_of(cursor.origin) or 0, cursor.step)
-        history.repeats, history.last_batch = history.repeats or batch == history.last_batch, batch
-
-        several = world_size() > 1
-        parts = stock_parts(metric)
-        attributes = history.changes.before_update(parts) if several else {}
-        before = ordering.lengths(states_of(parts))
-        with _seeing_real_rows(metric, cursor, owner is None and is_scalar):
+        pass_number = self._state.number_of(cursor.origin) or 0
+        with (
+            self.history.watching(metric, cursor, pass_number, places if lines_up or size == 1 else None),
+            _seeing_real_rows(metric, cursor, is_scalar),
+        ):
             yield Admitted(arguments)
-        if several:
-            history.changes.after_update(parts, attributes)
-        if (several or cursor.plan.shuffled) and (after := ordering.lengths(states_of(parts))):
-            known = (lines_up or size == 1) and not cursor.plan.source.presharded and cursor.collate_fault() is None
-            samples = _samples(placement)[places] if known and places is not None else None
-            growth = {path: (before.get(path, 0), length) for path, length in after.items()}
-            update = ordering.Update(batch, samples, cursor.plan.shuffled, bool(cursor.plan.source.shard), growth)
-            history.updates.append(update)
 
     def _append(self, call: Call, size: int, rows: Mapping[str, Any], given: Given, cursor: Cursor | None) -> None:
         terms = {"rows": _one_for_each(size)}
@@ -213,13 +159,6 @@ def _one_for_each(rows: int) -> Count:
 
 def _is_float(number: Any) -> bool:
     return number.is_floating_point() if isinstance(number, Tensor) else np.asarray(number).dtype.kind == "f"
-
-
-def _samples(placement: Placement) -> np.ndarray:
-    """For each row of a batch, its index and its position. Those of padding mean nothing."""
-    samples = np.stack([placement.indices] * 2, 1).astype(np.int64)
-    samples[slice(None) if placement.real is None else placement.real, 1] = placement.positions
-    return samples
 
 
 def _check_can_cut(call: Call, size: int, is_mixed: bool, metric: Any) -> None:

@@ -55,7 +55,7 @@ def share_of(parts: dict[str, Any], recorder: Recorder | None, partly_replica: b
         foreign=sorted(changes.foreign),
         fractional=changes.fractional(),
         beside_padding=sorted(spelt(path, parts[""]) for path in history.beside_padding),
-        not_by_row=sorted(spelt(path, parts[""]) for path in {*history.not_by_row, *history.numbers_of_batches()}),
+        not_by_row=sorted(spelt(path, parts[""]) for path in history.not_by_row()),
         partly_replica=[""] * partly_replica,
         repeats=[""] * history.repeats,
         restarted=[path for path, held in states.items() if history.merges_batches and held.is_sum_from_nonzero],

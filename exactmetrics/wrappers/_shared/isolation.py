@@ -85,6 +85,8 @@ def light_copy(template: Module) -> Any:
 
     metric_copy = _detached(copied(template))
     for metric in metrics_in(metric_copy):
+        own = vars(metric)  # the stock `reset` fails on a state that has become a Python number
+        own.update({name: each for name, each in metric._defaults.items() if isinstance(own.get(name), (int, float))})
         Metric.reset(metric)  # a class's own `reset` may keep a state, as FID's does
     return metric_copy
 
