@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torchmetrics import Metric, wrappers
-from torchmetrics.wrappers.feature_share import NetworkCache
+from torchmetrics.wrappers.feature_share import NetworkCache as NetworkCache
 
 from .._mirror import mirror
 from .._nested import leaves

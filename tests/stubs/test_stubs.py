@@ -47,8 +47,11 @@ em.PeakSignalNoiseRation()  # [attr-defined]
 SETTINGS = """\
 [mypy]
 follow_imports = skip
-[mypy-exactmetrics.*,torchmetrics.*,torch,torch._tensor,torch.nn,torch.nn.modules,torch.nn.modules.module]
+[mypy-torchmetrics.*,torch,torch._tensor,torch.nn,torch.nn.modules,torch.nn.modules.module]
 follow_imports = silent
+[mypy-exactmetrics.*]
+follow_imports = silent
+implicit_reexport = False
 """
 ONLY_INSTALLED = """\
 import exactmetrics.image.arniqa
