@@ -13,6 +13,7 @@ from ..core.containers import FOR_STOCK, Wrapper, exact_within, followers_within
 from ..core.options import whole_number
 from ..core.state.state import State
 from ..errors import InputError
+from ..kernels.dispatch import widest_float
 from .exact import Exact
 
 
@@ -64,6 +65,8 @@ class BootStrapper(Wrapper, wrappers.BootStrapper):
         _check_resampled(base_metric)
         if quantile is not None and not ((shares := torch.as_tensor(quantile)).ndim < 2 and _within_0_and_1(shares)):
             raise InputError(f"`quantile` must be a number from 0 to 1, or a 1-D tensor of them, got {quantile!r}.")
+        if isinstance(quantile, Tensor):  # torch.quantile needs the dtype of the copies' values
+            self.quantile = quantile.to(widest_float(quantile.device))
         del self.metrics
         self.base_metric, self.num_bootstraps = (
             copy.deepcopy(base_metric),

@@ -279,9 +279,10 @@ def test_a_subclass_may_feed_the_copies_itself():
             for metric, half in zip(self.metrics, value.chunk(2), strict=True):
                 metric.update(half)
 
-    booted = Halves(em.SumMetric(), 2, raw=True)
+    booted = Halves(em.SumMetric(), 2, quantile=torch.tensor([0.25, 0.5]), raw=True)
     booted.update(torch.arange(4))
     assert booted.compute()["raw"].tolist() == [1, 5]
+    assert booted.compute()["quantile"].tolist() == [2, 3]
     booted.reset()
     assert [metric.update_count for metric in booted.metrics] == [0, 0]
 
