@@ -16,6 +16,10 @@ class ShapeError(InputError, RuntimeError):
     """The shapes of two inputs do not fit together. Programs written for TorchMetrics catch this as a RuntimeError."""
 
 
+class LabelError(InputError, RuntimeError):
+    """A label is not one of the classes. Programs written for TorchMetrics catch this as a RuntimeError."""
+
+
 class CoverageError(ExactMetricsError):
     """The rows that arrived are not the dataset's samples, once each."""
 

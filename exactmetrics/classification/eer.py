@@ -16,6 +16,7 @@ _TIED = 1e-13  # gaps between the two rates that differ by no more than this are
 
 
 class _EER(Ranked):
+    _strict = True
     _counts_at = "every score"
     _returns_thresholds = False
 

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from ..core import Count, Data, Job, Sum
 from ..core.terms import Term
-from ..errors import InputError
 from ..kernels.arrays import bits, native, tensor
 from ..kernels.dispatch import send, where_float64_works
 from ._shared import batches, logit_rules
@@ -27,6 +26,7 @@ class _HingeLoss(ClassificationMetric):
     plot_upper_bound = 1.0
     squared: bool
     multiclass_mode: HingeMode | None = None
+    _strict = _needs_scores = True
 
     @property
     def _per_class(self) -> bool:
@@ -37,8 +37,6 @@ class _HingeLoss(ClassificationMetric):
 
     def contribute(self, preds: Tensor, target: Tensor) -> dict[str, Term]:
         batch, multiclass = self._read(preds, target), self.task == "multiclass"
-        if self.validate_args and len(preds) and not preds.is_floating_point():
-            raise InputError(f"The hinge loss needs scores, but `preds` is {preds.dtype}. Pass scores as floats.")
         scores = where_float64_works(
             (batches.class_scores if multiclass else batches.scores)(batch, self.validate_args)
         )

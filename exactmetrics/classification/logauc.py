@@ -13,6 +13,7 @@ from ._shared.threshold_counts import ThresholdCounts
 
 class _LogAUC(Area):
     fpr_range: tuple[float, float]
+    _strict = True
     _area_name = "area"
     _averages = ("macro", "none", None)
 

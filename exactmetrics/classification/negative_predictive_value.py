@@ -7,6 +7,7 @@ from ._shared.counting import BinaryCounting, CountingTask, MulticlassCounting, 
 
 
 class _NegativePredictiveValue(TopKRate):
+    _strict = True
     _needs_negatives, _obeys_zero_division = True, False
 
     @property

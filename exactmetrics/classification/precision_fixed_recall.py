@@ -12,6 +12,7 @@ from ._shared.threshold_counts import ThresholdCounts
 
 class _PrecisionAtFixedRecall(OperatingPoint):
     min_recall: float
+    _strict = True
 
     def _best(self, counts: ThresholdCounts) -> int | None:
         allowed = reaches(divide(counts.tp, counts.positives), self.min_recall, counts.tp)

@@ -12,6 +12,7 @@ from ._shared.threshold_counts import ThresholdCounts
 
 class _SpecificityAtSensitivity(OperatingPoint):
     min_sensitivity: float
+    _strict = True
     _needs = ("positives", "negatives")
 
     @property

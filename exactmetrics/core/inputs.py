@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..distributed.meshes import whole_tensor
-from ..errors import InputError, ShapeError
+from ..errors import InputError, LabelError, ShapeError
 from .identity.ids import listed_ids
 from .masked_arrays import data_and_mask, has_masked_entries, warn_if_masked
 
@@ -87,7 +87,7 @@ def as_integers(value: Any, name: str, validate: bool = True) -> Tensor:
         return tensor
     whole = tensor.to(torch.int64)
     if validate and tensor.is_floating_point():
-        refuse((whole != tensor) | tensor.isinf(), tensor, f"`{name}` must hold whole numbers")
+        refuse((whole != tensor) | tensor.isinf(), tensor, f"`{name}` must hold whole numbers", error=LabelError)
     return whole
 
 
@@ -214,12 +214,12 @@ def same_rows(**inputs: Any) -> int:
     return count
 
 
-def refuse(bad: Tensor, values: Tensor, expected: str, fix: str = "") -> None:
+def refuse(bad: Tensor, values: Tensor, expected: str, fix: str = "", error: type[InputError] = InputError) -> None:
     """Raises if the mask `bad` marks any of `values`, naming the first such value and its row."""
     if bad.any():
         where = tuple(bad.nonzero()[0].tolist())
         row = f"row {where[0]} of this batch holds" if where else "got"
-        raise InputError(f"{expected}, but {row} {values[where].item()}. {fix}".rstrip())
+        raise error(f"{expected}, but {row} {values[where].item()}. {fix}".rstrip())
 
 
 def refuse_nan(values: Tensor, name: str) -> None:

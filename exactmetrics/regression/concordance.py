@@ -25,6 +25,7 @@ class ConcordanceCorrCoef(PearsonCorrCoef):
     """
 
     higher_is_better = True
+    _strict = True
 
     def finish(self, data: Data) -> np.ndarray:
         if not data.whole_weights:

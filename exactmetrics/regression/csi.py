@@ -31,6 +31,7 @@ class CriticalSuccessIndex(Regression):
     """
 
     higher_is_better = True
+    _strict = True
 
     def __init__(self, threshold: float, keep_sequence_dim: int | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -24,6 +24,7 @@ class LogCoshError(MeanDeviation):
     """
 
     _pools_maps = True
+    _strict = True
 
     def __init__(self, num_outputs: int = 1, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -18,6 +18,8 @@ class MeanSquaredLogError(MeanDeviation):
         tensor(0.2402, dtype=torch.float64)
     """
 
+    _strict = True
+
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
 

@@ -33,6 +33,7 @@ class MinkowskiDistance(DeviationFromTargets):
     """
 
     p: float
+    _strict = True
 
     def __init__(self, p: float, **kwargs: Any) -> None:
         super().__init__(**kwargs)

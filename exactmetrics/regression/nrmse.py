@@ -33,6 +33,7 @@ class NormalizedRootMeanSquaredError(Regression):
 
     higher_is_better = False
     plot_lower_bound = 0.0
+    _strict = True
 
     def __init__(
         self, normalization: Literal["mean", "range", "std", "l2"] = "mean", num_outputs: int = 1, **kwargs: Any

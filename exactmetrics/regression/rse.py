@@ -25,6 +25,7 @@ class RelativeSquaredError(ColumnMoments):
     """
 
     higher_is_better = False
+    _strict = True
 
     def __init__(self, num_outputs: int = 1, squared: bool = True, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -19,6 +19,7 @@ class SymmetricMeanAbsolutePercentageError(MeanDeviation):
     """
 
     plot_upper_bound = 2.0
+    _strict = True
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -34,6 +34,7 @@ class TweedieDevianceScore(DeviationFromTargets):
     higher_is_better = None  # type: ignore[assignment]
     power: float
     validate_args: bool
+    _strict = True
 
     def __init__(self, power: float = 0.0, *, validate_args: bool = True, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -22,6 +22,7 @@ class WeightedMeanAbsolutePercentageError(Regression):
 
     higher_is_better = False
     plot_lower_bound = 0.0
+    _strict = True
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -11,3 +11,4 @@ REGRESSION = [
     em.R2Score,
     em.SpearmanCorrCoef,
 ]
+STRICT = [em.NormalizedRootMeanSquaredError]  # those that refuse (N, 1) for (N,); see tests/catalogue/test_refusals.py

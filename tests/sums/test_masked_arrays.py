@@ -7,7 +7,7 @@ import torchmetrics
 
 import exactmetrics as em
 from tests.helpers import bits
-from tests.sums.classes import REGRESSION
+from tests.sums.classes import REGRESSION, STRICT
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -24,6 +24,8 @@ SPELLINGS = {
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_regression_metrics_apply_the_masks_of_both_sides(cls, spelling):
     other = np.ma.array([2.0, 1.0, 2.5, 4.0, 7.0, 1.0, np.nan], mask=[0, 0, 0, 0, 0, 0, 1])
+    if cls in STRICT and spelling in ("list of arrays", "column"):
+        other = other[:, None]
     assert bits(cls()(SPELLINGS[spelling], other)) == bits(cls()([1, 3, 8], [2, 2.5, 7]))
     assert bits(cls()(other, SPELLINGS[spelling], mask=VALUES > 1)) == bits(cls()([2.5, 7], [3, 8]))
 

@@ -12,6 +12,7 @@ from torchmetrics import MetricCollection
 import exactmetrics as em
 from tests.helpers import assert_close, bits
 from tests.sums.classes import REGRESSION as ALL
+from tests.sums.classes import STRICT
 
 SCALE_FREE = [em.R2Score, em.ExplainedVariance, em.PearsonCorrCoef, em.SpearmanCorrCoef]
 MULTIOUTPUT = ["raw_values", "uniform_average", "variance_weighted"]
@@ -146,10 +147,11 @@ def test_ordinary_spellings(cls):
     expected = bits(cls()(preds, target))
     for dtype in torch.float16, torch.bfloat16, torch.float64, torch.uint8, torch.int64:
         assert bits(cls()(preds.to(dtype), target.to(dtype))) == expected
-    for inputs in (preds[:, None], target), (preds, target[:, None]), (preds.tolist(), target.bool()):
+    columns = [] if cls in STRICT else [(preds[:, None], target), (preds, target[:, None])]
+    for inputs in *columns, (preds[:, None], target[:, None]), (preds.tolist(), target.bool()):
         assert bits(cls()(*inputs)) == expected
     mixed = cls()
-    mixed.update(preds[:2, None].half(), target[:2].long(), index=[2**60, -5])
+    mixed.update(preds[:2, None].half(), (target[:2, None] if cls in STRICT else target[:2]).long(), index=[2**60, -5])
     mixed.update(preds[2], target[2], index=0)
     mixed.update([7], [1], index=[9])
     mixed.update([], [], index=[])

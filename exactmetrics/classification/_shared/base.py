@@ -27,6 +27,8 @@ class ClassificationMetric(ExactMetric):
     from_logits: bool | None = None
     validate_args = True
     _averages: ClassVar[tuple[Average, ...]] = ("micro", "macro", "weighted", "none", None)
+    _strict = False  # whether it refuses the shapes and dtypes that TorchMetrics refuses, instead of converting them
+    _needs_scores = False  # false if `preds` may be labels
     _scalar = False  # true for metrics such as kappa, which have one value for all classes and no `average`
 
     def __init_subclass__(cls, task: Task | None = None, **kwargs: Any) -> None:
@@ -56,8 +58,15 @@ class ClassificationMetric(ExactMetric):
 
     def _read(self, preds: Tensor, target: Tensor) -> batches.Labelled:
         if self.task == "multiclass":
-            return batches.multiclass(preds, target, self.num_classes, self.ignore_index, self.validate_args)
-        return batches.binary(preds, target, self.num_labels, self.ignore_index, self.validate_args)
+            batch = batches.multiclass(preds, target, self.num_classes, self.ignore_index, self.validate_args)
+        else:
+            batch = batches.binary(preds, target, self.num_labels, self.ignore_index, self.validate_args)
+        if self._strict and self.validate_args and len(preds):
+            self._refuse_conversions(preds, target, batch)
+        return batch
+
+    def _refuse_conversions(self, preds: Tensor, target: Tensor, batch: batches.Labelled) -> None:
+        batches.refuse_conversions(preds, target, batch, self._needs_scores)
 
     def _batch_of_one(self, preds: Any, target: Any) -> tuple[Tensor, Tensor] | None:
         return None if self.task == "multilabel" else batches.single_sample(preds, target, self.task, self.num_classes)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...core.inputs import as_integers, as_tensor, refuse
-from ...errors import InputError, ShapeError
+from ...errors import InputError, LabelError, ShapeError
 from ...kernels.arrays import SMALL, Array, largest, native, tensor, winners
 from ...kernels.dispatch import can_read
 
@@ -72,6 +72,17 @@ def multiclass(preds: Any, target: Any, classes: int | None, ignore: int | None,
     if classes is None and preds.ndim > target.ndim:
         classes = preds.shape[1]
     return _labelled(preds, target, classes, ignore, validate)
+
+
+def refuse_conversions(preds: Tensor, target: Tensor, batch: Labelled, needs_scores: bool) -> None:
+    """Refuses what TorchMetrics refuses and `batch` was converted from: spare axes of size 1, and integer scores."""
+    if (preds.shape, target.shape) != (batch.preds.shape, batch.target.shape):
+        raise ShapeError(
+            f"`preds` and `target` have the shapes {_shapes(preds, target)}; expected "
+            f"{_shapes(batch.preds, tensor(batch.target))}. Reshape them, as with squeeze(-1)."
+        )
+    if (needs_scores or preds.ndim > target.ndim) and not preds.is_floating_point():
+        raise InputError(f"`preds` is {preds.dtype}; expected scores. Pass probabilities or logits as floats.")
 
 
 def single_sample(preds: Any, target: Any, task: str, classes: int | None) -> tuple[Tensor, Tensor] | None:
@@ -167,14 +178,16 @@ def _refuse_nan(values: Array, batch: Labelled) -> None:
     if (top := largest(values)) != top:
         counted = batch.counted if batch.counted is None or values.ndim == batch.target.ndim else batch.counted[:, None]
         fix = "Look for a diverged model or a 0/0 upstream."
-        _refuse(values != values, counted, values, "`preds` must not be NaN", fix)
+        _refuse(values != values, counted, values, "`preds` must not be NaN", fix, InputError)
 
 
-def _refuse(bad: Array, counted: Array | None, values: Array, expected: str, fix: str) -> None:
+def _refuse(
+    bad: Array, counted: Array | None, values: Array, expected: str, fix: str, error: type[InputError] = LabelError
+) -> None:
     if counted is not None:
         bad = bad & counted
     if largest(bad):
-        refuse(tensor(bad), tensor(values), expected, fix)
+        refuse(tensor(bad), tensor(values), expected, fix, error)
 
 
 def _refuse_strings(preds: Any, target: Any) -> None:

@@ -32,6 +32,7 @@ class Ranked(ClassificationMetric):
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
     thresholds: logit_rules.Thresholds | None = None
+    _needs_scores = True
     _counts_at: ClassVar[Literal["positives", "every score"]] = "positives"  # the thresholds, if no grid is given
     _returns_thresholds: ClassVar[bool] = True
 
@@ -59,6 +60,11 @@ class Ranked(ClassificationMetric):
 
     def update_key(self) -> tuple[Any, ...]:
         return *super().update_key(), self.thresholds, None if self.thresholds is None else self.from_logits
+
+    def _refuse_conversions(self, preds: Tensor, target: Tensor, batch: batches.Labelled) -> None:
+        super()._refuse_conversions(preds, target, batch)
+        if target.is_floating_point():
+            raise InputError(f"`target` is {target.dtype}; expected integer labels. Pass target.long().")
 
     def contribute(self, preds: Tensor, target: Tensor) -> dict[str, Any]:
         batch = self._read(preds, target)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...core import Count, Data, ExactMetric
 from ...core.inputs import refuse
 from ...core.options import one_of, whole_number
-from ...errors import InputError
+from ...errors import InputError, LabelError
 from ...kernels.arrays import Array, largest, native, tensor
 
 NanStrategy = Literal["replace", "drop"]
@@ -80,9 +80,8 @@ class Association(ExactMetric):
         if largest(bad[0] | bad[1]):
             for name, wrong, labels in zip(("preds", "target"), bad, given, strict=True):
                 expected = f"`{name}` must hold whole numbers from 0 to {self.num_classes - 1}"
-                refuse(
-                    tensor(wrong), tensor(labels), expected, "Number the classes from 0, and set num_classes to fit."
-                )
+                fix = "Number the classes from 0, and set num_classes to fit."
+                refuse(tensor(wrong), tensor(labels), expected, fix, LabelError)
 
     def finish(self, data: Data) -> float:
         table = data["pairs"].numpy().reshape(self.num_classes, -1)

@@ -20,6 +20,7 @@ class Regression(ExactMetric):
 
     num_outputs = 1
     _pools_maps = False  # whether masked inputs of three or more axes must be flattened to count as one output
+    _strict = False  # whether it refuses, as TorchMetrics does, shapes that differ only in axes of size 1
     _keeps_integers = False  # whether the metric tells apart integers that float64 cannot
 
     def update(self, preds: Any, target: Any, *, mask: Any = None, **rows: Unpack[RowKeywords]) -> None:
@@ -27,7 +28,7 @@ class Regression(ExactMetric):
 
         Args:
             preds: the predictions, of shape (N, ...). A single number is one sample.
-            target: the ground truth, of the same shape; (N, 1) passes for (N,).
+            target: the ground truth, of the same shape.
             mask: True (or 1) for the elements that count; the others may hold anything. It has the shape of the
                 inputs, broadcasts to it, or has one entry per sample. With a mask, the metrics that score each
                 output by itself take all valid elements of (N, H, W, ...) inputs as one output.
@@ -35,7 +36,7 @@ class Regression(ExactMetric):
         preds, preds_mask = as_tensor_and_mask(preds, "preds")
         target, target_mask = as_tensor_and_mask(target, "target")
         if preds.shape != target.shape or not preds.ndim:
-            preds, target = _same_shape(preds, target)
+            preds, target = _same_shape(preds, target, self._strict)
         if mask is None and preds_mask is None and target_mask is None:
             self._check_values(preds, target, rows)
             terms = self.contribute(preds, target)
@@ -94,10 +95,11 @@ class Regression(ExactMetric):
         return None
 
 
-def _same_shape(preds: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+def _same_shape(preds: Tensor, target: Tensor, strict: bool = False) -> tuple[Tensor, Tensor]:
     preds, target = (tensor if tensor.ndim else tensor[None] for tensor in (preds, target))
     same_rows(preds=preds, target=target)
-    if len(preds) and [n for n in preds.shape[1:] if n != 1] != [n for n in target.shape[1:] if n != 1]:
+    first, second = ([n for n in tensor.shape[1:] if strict or n != 1] for tensor in (preds, target))
+    if len(preds) and first != second:
         raise ShapeError(
             f"`preds` has shape {tuple(preds.shape)} but `target` has shape {tuple(target.shape)}. "
             "They must be the same: nothing is broadcast."

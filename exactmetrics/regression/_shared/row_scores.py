@@ -22,6 +22,7 @@ class RowScore(Regression):
     """The mean or the sum of `_scores`, or all of them in id order."""
 
     plot_lower_bound = 0.0
+    _strict = True
 
     def __init__(self, reduction: Reduction, **kwargs: Any) -> None:
         super().__init__(**kwargs)
