@@ -13,8 +13,13 @@ from .core.custom import computing, updating
 from .core.custom.recorder import Recorder
 from .core.custom.states import stock_parts, syncs_by_itself
 from .core.options import one_of, positive_number
+<<<<<<< ours
 from .core.rows import update_listener
 from .distributed.transport import world_size
+=======
+from .core.rows import ROW_KEYWORDS, update_listener
+from .distributed.transport import is_alone, world_size
+>>>>>>> theirs
 
 __all__ = ["Metric"]
 
@@ -144,6 +149,8 @@ class Metric(torchmetrics.Metric):
         distributed_available: Any = None,
     ) -> None:
         """Gives the metric the whole job's states until `unsync`. Collective."""
+        if is_alone() and ((held := self._needed_recorder()) is None or held._transport().size == 1):
+            should_sync = False  # this process was given every rank's rows
         own_way = dist_sync_fn or process_group or distributed_available or syncs_by_itself(self)
         recorder = None if own_way or not should_sync or self._is_synced else self._needed_recorder()
         if recorder is None or recorder._transport().size == 1:

@@ -343,6 +343,20 @@ def test_a_metric_that_each_rank_has_updated_still_syncs_within_compute_metrics(
     assert on_any_split(pool, job) == sk.accuracy_score(LABELS, logits.argmax(1))
 
 
+def test_own_states_count_each_sample_once_within_compute_metrics(pool):
+    def run(rank):
+        tracked, within = OwnStates(), OwnStates()
+
+        def compute_metrics(prediction):
+            within.update(prediction.predictions, torch.from_numpy(prediction.label_ids))
+            return {"within": within.compute()["rows"], "again": tracked.compute()["rows"]}
+
+        results = trainer(bert(num_labels=3), metrics=tracked, compute_metrics=compute_metrics).evaluate(sentences())
+        return results["eval_rows"], results["eval_within"], results["eval_again"]
+
+    assert pool.run(2, run) == [(13, 13, 13)] * 2
+
+
 def test_training_keeps_the_best_model_for_one_of_several_datasets(pool, tmp_path):
     def run(rank):
         torch.manual_seed(0)
