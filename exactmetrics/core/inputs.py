@@ -202,7 +202,7 @@ def same_rows(**inputs: Any) -> int:
         if value is None:
             continue
         if isinstance(value, Tensor) and not value.ndim:
-            raise InputError(f"`{name}` is a single number; expected one row per sample, shape (N, ...).")
+            raise ShapeError(f"`{name}` is a single number; expected one row per sample, shape (N, ...).")
         rows = value.shape[0] if isinstance(value, Tensor) else len(value)
         if count < 0:
             count, first = rows, name

@@ -44,6 +44,7 @@ CASES = {
 SHAPES = {
     "a spare axis in preds": lambda preds, target: (preds[..., None], target),
     "a spare axis in target": lambda preds, target: (preds, target[..., None]),
+    "one number for preds": lambda preds, target: (preds.flatten()[0], target),
 }
 VALUES = {
     "integer scores": lambda preds, target: ((preds > 0.3).long(), target),
