@@ -13,13 +13,8 @@ from .core.custom import computing, updating
 from .core.custom.recorder import Recorder
 from .core.custom.states import stock_parts, syncs_by_itself
 from .core.options import one_of, positive_number
-<<<<<<< ours
 from .core.rows import update_listener
-from .distributed.transport import world_size
-=======
-from .core.rows import ROW_KEYWORDS, update_listener
 from .distributed.transport import is_alone, world_size
->>>>>>> theirs
 
 __all__ = ["Metric"]
 
