@@ -32,7 +32,7 @@ from .options import no_argument, one_of, positive_number, whole_number
 from .rows import RowKeywords, given_row_keywords, managed, with_row_keywords
 from .state import config, storage
 from .state.annotations import ANNOTATIONS, blanked
-from .state.append import appended
+from .state.append import appended, appended_in_forward
 from .state.batch import Batch, Given
 from .state.columns import Column
 from .state.fast_append import continued
@@ -295,7 +295,8 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
             if said and not said.keys().isdisjoint(ANNOTATIONS):
                 self._unclaimed.difference_update(said)
                 batch.annotate(said, self._tracked_samples() if "owner" in said and "index" not in said else None)
-            state = appended(self._state, batch, self._cursor, self.compute_on_cpu, self.lists_samples(), id(self))
+            append = appended if self._captured is None else appended_in_forward
+            state = append(self._state, batch, self._cursor, self.compute_on_cpu, self.lists_samples(), id(self))
             if self._captured is not None:
                 self._captured.append(batch)
         if type(preds) is Tensor and preds.numel() > _LARGE_BATCH:

@@ -16,6 +16,7 @@ from .state.streams import StreamState
 from .units import Job
 
 _ID_KIND = "kind of id"
+_ONLY_REFERENCE = "This is about the real images. With reset_real_features=False they outlast reset(): feed them once."
 
 
 def together(reference: Reconciled, rest: Reconciled, peers: Peers, holds_rows: bool) -> Reconciled:
@@ -34,7 +35,8 @@ def together(reference: Reconciled, rest: Reconciled, peers: Peers, holds_rows: 
         samples=first.samples + second.samples,
     )
     counts = (None if a is None or b is None else a + b for a, b in zip(reference.coverage, rest.coverage, strict=True))
-    warnings = list(dict.fromkeys(reference.warnings + rest.warnings))
+    own = [each for each in reference.warnings if each not in rest.warnings]
+    warnings = [f"{each} {_ONLY_REFERENCE}" for each in own] + rest.warnings
     return Reconciled(rest.summary, ledger, Coverage._make(counts), marks, warnings)
 
 

@@ -1,10 +1,12 @@
 """Exactness for any TorchMetrics metric. `_shared/` has a file for each of the three ways to it."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 from torchmetrics import MaxMetric, Metric, MetricCollection, MinMetric
 from torchmetrics.retrieval.base import RetrievalMetric
@@ -67,6 +69,7 @@ class Exact(Forwarding):
     """
 
     reduce = False
+    _replayed_elements = 2**23  # in one update, by default
 
     def __init__(
         self,
@@ -111,7 +114,7 @@ class Exact(Forwarding):
         its_own = [name for name in ("owner", *ANNOTATIONS) if name in kwargs and has_own_use(self._template, name)]
         rows = pop_row_keywords(kwargs, but=its_own)
         self._check_row_keywords(rows)
-        call = self._read_call(by_name(self._template, args, kwargs))
+        call = self._read_call(by_name(self._template, args, kwargs), rows)
         # A real and a generated image may share an id. A number, such as a batch's size, may differ between copies.
         roles = {spelt(path): value for path, value in call.settings.items() if isinstance(value, (bool, str))}
         if roles and (rows.get("index") is not None or (self.replay and self._tracked_samples() is not None)):
@@ -123,7 +126,7 @@ class Exact(Forwarding):
             chunk, facts = replay.kept(call)
             self.accumulate(chunk, target=call.target(), facts=facts, **rows)
             if not self.replay:
-                self._set(_state=streaming.drained(self._state, self._template, self._chunk_size(), self.device))
+                self._set(_state=streaming.drained(self._state, self._template, self._chunking(), self.device))
 
     def _check_row_keywords(self, rows: RowKeywords) -> None:
         given = [name for name in ANNOTATIONS if rows.get(name) is not None]
@@ -139,18 +142,27 @@ class Exact(Forwarding):
                 "metric) instead, or leave replay=True."
             )
 
-    def _read_call(self, named: dict[Any, Any]) -> Arguments:
+    def _read_call(self, named: dict[Any, Any], rows: RowKeywords) -> Arguments:
         return Arguments.of(table.with_a_row_per_sample(self._template, named) if self.reduce else named)
+
+    def _with_weight(self, call: Arguments, rows: RowKeywords) -> Arguments:
+        """The metric must not see the rows of weight 0, which may hold anything."""
+        return call.only(self._blanked(rows, torch.ones(call.size, dtype=torch.bool, device="cpu"))[0].numpy())
 
     def _reduce(self, call: Arguments, rows: RowKeywords) -> None:
         if not call.size:
             self.accumulate(call.chunk(), **rows)
             return
-        terms, facts = reduction.contributions(self._template, call, self.device)
-        if call.size > 1 and self.update_count < _CHECKED_UPDATES and not table.is_reducible(self._template):
-            batch = Batch(terms, None, None, None, {}, facts)
-            reduction.warn_if_batch_matters(self._template, call, lambda: self._batch_value([batch]), self.device)
+        fed = self._with_weight(call, rows)
+        terms, facts = reduction.contributions(self._template, fed, self.device)
+        if self.update_count < _CHECKED_UPDATES and not table.is_reducible(self._template):
+            self._check_batch(fed if fed.size > 1 else fed.take(np.zeros(2, np.int64)))
         self.accumulate(terms, preds=call.inputs(), target=call.target(), facts=facts, **rows)
+
+    def _check_batch(self, call: Arguments) -> None:
+        terms, facts = reduction.contributions(self._template, call, self.device)
+        batch = Batch(terms, None, None, None, {}, facts)
+        reduction.warn_if_batch_matters(self._template, call, lambda: self._batch_value([batch]), self.device)
 
     @property
     def _has_reference(self) -> bool:  # type: ignore[override]
@@ -230,20 +242,26 @@ class Exact(Forwarding):
         """Collective. On rank 0, a copy of the metric that has seen all rows, and any states that it has merged."""
         if self.replay or job.is_batch:
             worker = None if job.peers.rank else fresh_copy(self._template)
-            replay.feed(worker, job, self._chunk_size(), self.device)
+            if table.takes_range_from_inputs(self._template):
+                data_range = replay.data_range(job)
+                if worker is not None:
+                    worker.data_range = data_range
+            replay.feed(worker, job, self._chunking(), self.device)
             return worker, []
         parts = [each for rank in job.peers.on_first_rank(streaming.held(job.chunks())) for each in rank]
         return None if job.peers.rank else streaming.filled(self._template, parts, self.device), parts
 
-    def _chunk_size(self) -> int | None:
-        if any(map(table.takes_one_update, metrics_in(self._template))):
-            return _ALL_ROWS
+    def _chunking(self) -> replay.Chunking:
         has_network = next(self._template.parameters(), None) is not None
-        return self.chunk_size or (_NETWORK_ROWS if has_network else None)
+        rows = self.chunk_size or (_NETWORK_ROWS if has_network else None)
+        takes_all = any(map(table.takes_one_update, metrics_in(self._template)))
+        return replay.Chunking(_ALL_ROWS if takes_all else rows, self._replayed_elements)
 
     def finish(self, data: Data) -> Any:
-        if self.reduce:
-            return reduction.value(self._template, data, self.device)
+        value = reduction.value(self._template, data, self.device) if self.reduce else self._replayed_value(data)
+        return table.with_nan_for_absent(self._template, value) if data._strict else value
+
+    def _replayed_value(self, data: Data) -> Any:
         if data.facts["order matters"]:
             data.warn(
                 f"{self._known_as()}: the value of this {type(self._template).__name__} depends on the order of its "
@@ -264,6 +282,12 @@ class Exact(Forwarding):
             return reduction.as_stock(self._template, Data(job, kept_rows(job)), self.device)
         with repeatable(self.device):
             return self._fed(job)[0]
+
+    def _replays_earlier_rows(self) -> bool:
+        return self.replay and not self.reduce and any(stream.rows for stream in self._state.streams)
+
+    def _set_by_update(self) -> Container[str]:
+        return reduction.changed_attributes(self._state.facts)
 
     def _stock_twin(self) -> Any:
         return fresh_copy(self._template)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torchmetrics as tm
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import exactmetrics as em
 from exactmetrics.core.state.totalling import Pending
@@ -45,6 +46,22 @@ def test_a_large_batch_has_the_bits_of_its_images_and_leaves_nothing_pending():
     whole.update(preds, target)
     assert not any(isinstance(total, Pending) for total in whole._state.streams[0].totals.values())
     assert whole.compute() == feed(single, {"preds": preds, "target": target}, batch_size=1).compute()
+
+
+@pytest.mark.parametrize("trim", [False, True])
+def test_three_images_of_three_channels_one_by_one_do_not_pass_for_views(trim):
+    def evaluate(rank, ranks):
+        metric, data = em.PeakSignalNoiseRatio(1.0), TensorDataset(PREDS[:5], TARGET[:5])
+        for batch in em.track(DataLoader(data, 3, sampler=DistributedSampler(data, ranks, rank)), metric, trim=trim):
+            for preds, target in zip(*batch, strict=True):
+                metric.update(preds, target)
+        return metric.compute()
+
+    if trim:
+        assert em.testing.simulate(2, lambda rank: evaluate(rank, 2))[0] == evaluate(0, 1)
+    else:
+        with pytest.warns(em.InexactWarning, match="one sample at a time.*trim=True"):
+            em.testing.simulate(2, lambda rank: evaluate(rank, 2))
 
 
 def test_equal_images_give_infinity():

@@ -160,3 +160,63 @@ def test_forward_gives_the_batchs_value():
     for rows in range(3), range(3, 7):
         assert_close(metric(**take(inputs, rows)), tm.text.WordErrorRate()(**take(inputs, rows)), 1e-6)
     assert bits(metric.compute()) == bits(alone(em.WordErrorRate(), inputs))
+
+
+class MovingAverage(tm.Metric):
+    def __init__(self):
+        super().__init__()
+        self.add_state("average", torch.zeros(()), "sum")
+
+    def update(self, error):
+        self.average = 0.9 * self.average + 0.1 * error.mean()
+
+    def compute(self):
+        return self.average
+
+
+def test_a_state_that_is_no_sum_is_noticed_in_batches_of_one():
+    with pytest.warns(em.InexactWarning, match="depends on the batch as a whole"):
+        em.Exact(MovingAverage(), reduce=True).update(ERRORS["error"][:1])
+
+
+def test_random_numbers_in_update_belong_to_the_sample():
+    class Noisy(tm.CatMetric):
+        def update(self, error):
+            super().update(1 + error.double() * 1e-9 + 1e-6 * torch.rand_like(error))
+
+    values = [feed(em.Exact(Noisy(), reduce=True), ERRORS, batch_size=size).compute() for size in (1, 5)]
+    assert bits(values[0]) == bits(values[1]) and values[0].std(0).min() > 1e-7
+
+
+@pytest.mark.parametrize("reduced", [True, False])
+def test_a_row_of_weight_0_may_hold_anything(reduced):
+    inputs, weights = masks(np.random.default_rng(0)), torch.tensor([0, 1, 0, 1, 1, 1, 1])
+
+    def make():
+        return em.GeneralizedDiceScore(3, input_format="index", weight_type="linear" if reduced else "simple")
+
+    expected = alone(make(), take(inputs, weights.nonzero()[:, 0]))
+    inputs["target"][weights == 0] = 255
+    for size in 1, 7:
+        assert feed(make(), {**inputs, "sample_weight": weights}, batch_size=size).compute() == expected
+
+
+def test_minus_one_for_an_absent_class_is_no_score_in_slices_and_intervals():
+    target = torch.zeros(30, 4, 4, dtype=torch.long)
+    target[:2, 0] = 1
+    options = {"num_classes": 2, "per_class": True, "input_format": "index"}
+    for metric in em.MeanIoU(**options), em.Exact(MeanIoU(**options)):
+        metric.update(target, target, slices={"half": torch.arange(30) // 15})
+        halves = em.by_slice(metric)
+        assert halves[1].tolist() == [1, -1] and halves.macro.tolist() == [1, 1]
+        with pytest.warns(UserWarning, match="undefined in"):
+            assert em.interval(metric, replicates=40).low.tolist() == [1, 1]
+
+
+def test_a_network_in_half_precision_gets_its_inputs_as_they_are():
+    network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(12, 3)).bfloat16()
+    network.num_features = 3
+    metric, images = em.FrechetInceptionDistance(network), torch.rand(9, 3, 2, 2).bfloat16()
+    for real in True, False:
+        metric.update(images, real=real)
+    assert abs(metric.compute()) < 1e-6

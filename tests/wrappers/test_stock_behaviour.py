@@ -17,9 +17,9 @@ from torchmetrics.segmentation import MeanIoU
 
 import exactmetrics as em
 from exactmetrics.distributed import Peers
-from exactmetrics.wrappers._shared import replay
-from tests.helpers import alone, assert_close, bits, feed
-from tests.wrappers.stock import Features, one_hot, pictures
+from exactmetrics.wrappers._shared import generated, replay
+from tests.helpers import alone, assert_close, bits, feed, take
+from tests.wrappers.stock import Features, one_hot, pictures, uneven
 
 pytestmark = pytest.mark.filterwarnings("ignore:Metric `")
 simulate = em.testing.simulate
@@ -99,6 +99,79 @@ def test_attributes_reach_the_metric():
             metric.total = 0
 
 
+def test_an_attribute_that_would_change_earlier_batches_of_a_replay_warns():
+    metric = em.StructuralSimilarityIndexMeasure()
+    metric.update(**pictures(np.random.default_rng(0)))
+    metric.k2 = metric.k2
+    with pytest.warns(em.InexactWarning, match="also holds for the batches that have come"):
+        metric.k2 = 0.5
+
+
+def test_what_else_a_stock_class_has():
+    assert isinstance(em.SacreBLEUScore(), em.BLEUScore)
+    metric = em.MeanIoU()
+    metric.update(**one_hot(np.random.default_rng(0)))
+    assert metric.num_classes == 3
+    em.MeanIoU().restore(metric.snapshot())
+    assert em.ROUGEScore(rouge_keys="rouge1")(["a b"], ["a c", "a b"])["rouge1_recall"] == 1
+    assert em.WordErrorRate()((text for text in ["a b"]), {1: "a c"}.values()) == 0.5
+
+
+def test_without_samples_the_value_has_the_stock_keys_and_shape():
+    with pytest.warns(em.InexactWarning, match="no sample"):
+        assert em.MeanIoU(3, per_class=True).compute().isnan().tolist() == [True] * 3
+        assert em.SQuAD().compute().keys() == {"exact_match", "f1"}
+
+
+def test_arguments_that_the_stock_class_keeps_inside_an_object_are_compared():
+    with pytest.raises(em.InputError, match="tokenize='char'"):
+        em.SacreBLEUScore(tokenize="char").restore(em.SacreBLEUScore().snapshot())
+    with pytest.raises(em.SyncError, match="lowercase"):
+        simulate(2, lambda rank: em.TranslationEditRate(lowercase=bool(rank)).compute())
+    em.SacreBLEUScore(tokenize="13a").restore(em.SacreBLEUScore().snapshot())
+
+
+def test_ssim_takes_its_range_from_the_whole_dataset_in_any_chunks():
+    inputs, weights = uneven(3, 16, 16)(np.random.default_rng(0)), torch.tensor([1, 1, 1, 1, 1, 1, 0])
+    expected = alone(tm.image.StructuralSimilarityIndexMeasure(), take(inputs, range(6)))
+    inputs = {"preds": inputs["preds"], "target": inputs["target"] + 9 * (1 - weights).view(-1, 1, 1, 1)}
+
+    def evaluate(rank):
+        metric = em.StructuralSimilarityIndexMeasure(chunk_size=2)
+        return feed(metric, {**inputs, "sample_weight": weights}, rank, 8).compute()
+
+    assert_close(simulate(8, evaluate)[7], expected, 1e-6)
+
+
+def test_a_replayed_loss_does_not_keep_the_training_set(monkeypatch):
+    monkeypatch.setattr(generated, "_MOST_TRAINING_ELEMENTS", 30_000)
+    preds, target = pictures(np.random.default_rng(0)).values()
+    loss, scored = em.StructuralSimilarityIndexMeasure(), em.StructuralSimilarityIndexMeasure(differentiable=False)
+    values = [(loss(preds.requires_grad_(), target), scored(preds, target))[0] for _ in range(8)]
+    assert all(value == values[0] and value.requires_grad for value in values)
+    assert len(pickle.dumps(loss)) < 20_000 < len(pickle.dumps(scored))
+    assert_close(scored.compute(), values[0].detach(), 1e-6)
+    with pytest.raises(em.CoverageError, match="data_range"):
+        loss.compute()
+    loss.reset()
+    assert alone(loss, {"preds": preds, "target": target}) == values[0]
+
+
+@pytest.mark.parametrize("make", [em.StructuralSimilarityIndexMeasure, em.MeanSquaredLogError])
+def test_one_loss_may_serve_training_and_a_tracked_validation(make):
+    inputs = pictures(np.random.default_rng(0))
+    loss, expected, sizes = make(), make()(**inputs), []
+    for _ in range(3):
+        for rows in em.track(DataLoader(range(7), 7), loss):
+            assert loss(**take(inputs, rows)) == expected
+        assert loss(**inputs) == expected
+        sizes.append(sum(stream.rows for stream in loss._state.streams))
+    assert sizes == [7] * 3
+    for call in loss.compute, loss.snapshot, pickle.loads(pickle.dumps(loss)).compute:
+        with pytest.raises(em.CoverageError, match="forward was called in several ways"):
+            call()
+
+
 # Real and generated images.
 
 every_fid = pytest.mark.parametrize(
@@ -157,6 +230,14 @@ def test_real_features_outlast_a_reset_if_asked_to(make):
         forgetful.compute()
 
 
+def test_real_images_that_are_kept_and_fed_again_get_advice_that_fits():
+    metric = with_real_images(em.FrechetInceptionDistance(Features(), **FID, reset_real_features=False))
+    metric.reset()
+    with_real_images(metric).update(FAKE, real=False)
+    with pytest.warns(em.InexactWarning, match="feed them once"):
+        metric.compute()
+
+
 @every_fid
 def test_real_features_are_stored_and_merged(make):
     first, second = (with_real_images(make(), rank, 2) for rank in range(2))
@@ -198,6 +279,6 @@ def test_rows_reach_rank_0_in_bounded_pieces(monkeypatch):
 
     monkeypatch.setattr(Peers, "on_first_rank", recording)
     inputs = {"value": torch.arange(5000.0).reshape(100, 50)}
-    results = simulate(3, lambda rank: feed(em.Exact(tm.CatMetric()), inputs, rank, 3).compute())
+    results = simulate(3, lambda rank: feed(em.Exact(tm.CatMetric(), chunk_size=4), inputs, rank, 3).compute())
     assert torch.equal(results[2].float(), inputs["value"])
     assert sum(received) == 5000 and max(received) <= 400

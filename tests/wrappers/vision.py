@@ -152,6 +152,12 @@ def main():
                 written = json.loads(Path(folder, "run_preds.json").read_text())
             assert len(written) == sum(len(image["boxes"]) for image in inputs["preds"])
 
+    assert em.MeanAveragePrecision()([], [])["map"].isnan()
+    sliced = em.MeanAveragePrecision()
+    sliced.update(**inputs, slices={"odd": torch.arange(13) % 2})
+    large = em.by_slice(sliced)["map_large"]
+    assert large[0] == -1 and large.macro == large[1] > 0  # the first slice has no large object
+
     def streamed(rank):
         metric = feed(em.Exact(MeanAveragePrecision(**THRESHOLDS), replay=False), inputs, rank, 3, batch_size=2)
         with pytest.warns(em.InexactWarning, match="order of its samples"):  # since scores tie

@@ -26,6 +26,23 @@ class Mark:
     GATHERED = "gathered"
     READ_AHEAD = "read ahead"
     BUFFERED = "buffered"
+    SAMPLE_BY_SAMPLE = "sample by sample"
+    MIXED = "mixed"
+    DROPPED = "dropped"
+
+
+# A metric that serves as a loss is never computed. So `forward` goes on without keeping rows, and `compute` raises.
+ERRORS = {
+    Mark.MIXED: (
+        "Its forward was called in several ways (in a tracked loop, outside one, or with index=), so copies among the "
+        "rows cannot be found. Feed it in one way, and call reset() before changing over. In Lightning, use one metric "
+        "for training and another for validation."
+    ),
+    Mark.DROPPED: (
+        "It would have had to keep every training input, and has dropped them. Give it arguments with which it is "
+        "reduced, such as SSIM's data_range, or pass differentiable=False to keep them."
+    ),
+}
 
 
 _WARNINGS = {
@@ -57,6 +74,11 @@ _WARNINGS = {
     Mark.SHUFFLED: (
         "The rows of an update were not in the order of their batch, so the result lists them under the wrong "
         "samples. Pass owner=, the position in the batch of each row's sample: after x[order], that is order."
+    ),
+    Mark.SAMPLE_BY_SAMPLE: (
+        "A batch seems to have been fed one sample at a time, without a batch axis, so a channel was dropped in place "
+        "of the padding. Pass trim=True to track() or ExactEvaluation(). If these updates are views of the whole "
+        "batch, give each its own part=."
     ),
     Mark.GATHERED: (
         "Every rank brought the same rows, so they count once for each rank. Update with each rank's own rows, without "

@@ -51,6 +51,8 @@ def tracked_stream(
         marks.add(Mark.NUMBERS)
     if owner is not None and batch.owner is None and (needs_ids or batch.keeps_samples):
         marks |= _order_marks(batch, cursor, needs_ids)
+    if placement.real is not None and batch.owner is None and 0 < view == batch.size - 1 and _is_one_of_a_stack(batch):
+        marks.add(Mark.SAMPLE_BY_SAMPLE)
 
     real, samples, padding = _real_rows(batch, placement, owner)
     if owner is None and held is not None and held.step == step:
@@ -75,6 +77,17 @@ def tracked_stream(
     return state, StreamState._make(
         (rows, samples, batch.totals(real), *place, fresh, *notes, evidence, probes, scalars)
     )
+
+
+def _is_one_of_a_stack(batch: Batch) -> bool:
+    """Whether the target is `x[i]` of a tensor with as many entries as the update has rows.
+
+    Three images of three channels, fed one by one, would otherwise pass for three views of their batch.
+    """
+    inputs = batch.preds if batch.target is None else batch.target
+    if type(inputs) is not Tensor or inputs.layout != torch.strided:
+        return False
+    return inputs.untyped_storage().nbytes() == batch.size * inputs.nbytes
 
 
 def _order_marks(batch: Batch, cursor: Cursor, needs_ids: bool) -> set[str]:

@@ -4,13 +4,14 @@ from typing import Any, NamedTuple
 
 from ...distributed import ALONE, Peers
 from ...distributed.transport import world_size
+from ...errors import CoverageError
 from ..state import columns
 from ..state.reduction import local_totals, reduced
 from ..state.state import State
 from ..state.streams import NO_IDS, Mode, Stream, StreamState
 from ..state.totalling import Spec
 from . import duplicates
-from .marks import Mark, warnings_for
+from .marks import ERRORS, Mark, warnings_for
 from .spot_checks import spot_check
 from .summary import JobSummary, Request, summarise_job
 
@@ -68,6 +69,8 @@ def reconcile(state: State, peers: Peers, request: Request, earlier: Ledger | No
     # Ranks report errors in a header, and the reduction sends none. So do what may fail before `summarise_job`.
     streams = [stream._replace(totals=columns.moved(stream.sums(), "cpu")) for stream in state.streams]
     summary = summarise_job(state, peers, request._replace(claims=(*request.claims, earlier and earlier.token)))
+    if reasons := [reason for mark, reason in ERRORS.items() if mark in summary.marks]:
+        raise CoverageError(f"This metric has no value for the whole dataset. {reasons[0]}")
     counted = [report[:4] for report in summary.counted]
     if earlier is not None and summary.agreed[-1] is not None and earlier.counted == counted:
         ledger = earlier

@@ -1,5 +1,7 @@
 """Adds one update to a state, as anonymous, indexed or tracked rows."""
 
+from typing import Any
+
 import torch
 
 from ...distributed.transport import has_process_group
@@ -10,7 +12,7 @@ from ..identity.placing import tracked_stream
 from . import columns
 from .batch import Batch
 from .state import State
-from .streams import StreamState
+from .streams import Mode, StreamState
 
 _UNMARKED, _PARTIAL, _TRAINING = frozenset[str](), frozenset([Mark.PARTIAL]), frozenset([Mark.TRAINING])
 _LARGE_BATCH = 2**16  # bytes
@@ -47,6 +49,17 @@ def appended(state: State, batch: Batch, cursor: Cursor | None, on_cpu: bool, ne
     elif has_process_group() and Mark.TRAINING not in stream.marks:
         stream = stream._replace(marks=stream.marks | {Mark.DISTRIBUTED})
     return state.with_stream(stream)
+
+
+def appended_in_forward(state: State, batch: Batch, cursor: Cursor | None, *options: Any) -> State:
+    """As `appended`, but rows of another mode are left out, and `compute` reports that."""
+    is_tracked = cursor is not None and cursor.draw is not None
+    mode: Mode = "indexed" if batch.ids is not None else "tracked" if is_tracked else "anonymous"
+    if state.has_no_value():
+        return state
+    if batch.size and state.mode not in (None, mode) and not state.lags_behind(mode):
+        return state.marked(Mark.MIXED)
+    return appended(state, batch, cursor, *options)
 
 
 def _keeps_little_of_much(batch: Batch, kept: columns.Chunk) -> bool:

@@ -35,9 +35,9 @@ def arguments(metric: Metric, without: Set[str] = frozenset()) -> dict[str, str]
     """The attributes that bear the name of a constructor argument, described."""
     names = [name for name in parameters(type(metric)) if name not in _MEANS and name not in without]
     held = dict(metric.named_children())  # not through the attribute, for which `Exact` may hand out a view
-    return {
-        name: describe(held[name] if name in held else getattr(metric, name)) for name in names if hasattr(metric, name)
-    }
+    known = metric._described_arguments() if hasattr(type(metric), "_described_arguments") else {}  # type: ignore[operator]
+    names = [name for name in names if name not in known and hasattr(metric, name)]
+    return {**known, **{name: describe(held[name] if name in held else getattr(metric, name)) for name in names}}
 
 
 def call(name: str, described: Mapping[str, str]) -> str:

@@ -12,7 +12,7 @@ import torch
 
 from ...errors import CoverageError, InputError
 from ..identity.cursor import Pass
-from ..identity.marks import Mark
+from ..identity.marks import ERRORS, Mark
 from .streams import Mode, Stream, StreamState
 from .totalling import Spec
 
@@ -63,8 +63,7 @@ class State(NamedTuple):
         if self.mode is None:
             return self._replace(mode=mode, specs=specs, facts=facts)
         if mode != self.mode:
-            read_ahead = mode == "anonymous" and any(origin.began_late for _, origin in self.passes[-1:])
-            raise CoverageError(READ_AHEAD) if read_ahead else mixed_modes(self.mode, mode)
+            raise CoverageError(READ_AHEAD) if self.lags_behind(mode) else mixed_modes(self.mode, mode)
         if (found := difference((self.specs, self.facts), (specs, facts))) is not None:
             what, before, now = found
             raise InputError(
@@ -72,9 +71,24 @@ class State(NamedTuple):
             )
         return self
 
+    def lags_behind(self, mode: Mode) -> bool:
+        """Whether rows of this other mode are late ones of the last tracked loop."""
+        return mode == "anonymous" and any(origin.began_late for _, origin in self.passes[-1:])
+
     def with_stream(self, stream: StreamState) -> "State":
         live = {**self.live, stream.key: stream}
         return State(self.mode, self.specs, self.facts, self.closed, live, self.passes, self.begun, self.reference)
+
+    def marked(self, mark: str, without: str = "") -> "State":
+        def with_mark(stream: StreamState) -> StreamState:
+            return stream._replace(marks=stream.marks - {without} | {mark})
+
+        live = {key: with_mark(stream) for key, stream in self.live.items()}
+        return self._replace(closed=tuple(map(with_mark, self.closed)), live=live)
+
+    def has_no_value(self) -> bool:
+        """Whether `compute` is bound to raise, so that further rows need not be kept."""
+        return any(not stream.marks.isdisjoint(ERRORS) for stream in self.streams[:1])
 
     def after_large_batch(self, elements: int) -> "State":
         """With nothing pending, if totalling is little work beside a batch of so many elements.
@@ -103,13 +117,7 @@ class State(NamedTuple):
 
     def from_elsewhere(self) -> "State":
         """Marks the rows as possibly those of several processes, or of an earlier run."""
-
-        def marked(stream: StreamState) -> StreamState:
-            return stream._replace(marks=stream.marks - {Mark.DISTRIBUTED} | {Mark.MERGED})
-
-        return self._replace(
-            closed=tuple(map(marked, self.closed)), live={key: marked(each) for key, each in self.live.items()}
-        )
+        return self.marked(Mark.MERGED, without=Mark.DISTRIBUTED)
 
     def _merge_passes(self, other: "State") -> "State":
         """Another shard of a loader keeps that loader's number. Anything else is a further loader."""

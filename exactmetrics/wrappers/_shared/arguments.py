@@ -13,7 +13,7 @@ from ..._nested import map_leaves
 from ...core.identity.hashing import digest
 from ...core.inputs import as_tensor, has_rows, same_rows
 from ...core.masked_arrays import warn_if_masked
-from ...core.state.columns import Chunk, Column
+from ...core.state.columns import Chunk, Column, take
 from ...distributed.meshes import whole_tensor
 from ...errors import InputError
 
@@ -56,17 +56,28 @@ class Arguments(NamedTuple):
     def size(self) -> int:
         return len(next(iter(self.columns.values())))
 
-    def rows(self, rows: slice, device: torch.device) -> dict[Path, Any]:
-        """Copies of the arguments for some of the rows, in one memory layout and in float32 at least."""
+    def rows(self, rows: slice, device: torch.device, widen: bool = True) -> dict[Path, Any]:
+        """Copies of the arguments for some of the rows, in one memory layout; with `widen`, in float32 at least."""
 
         def taken(column: Column, path: Path) -> Column:
             if not isinstance(column, Tensor):
                 return plain_copy(column[rows], spelt(path), device)
-            dtype = torch.float32 if column.is_floating_point() and column.itemsize < 4 else column.dtype
+            dtype = torch.float32 if widen and column.is_floating_point() and column.itemsize < 4 else column.dtype
             return column[rows].to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
         settings = plain_copy(self.settings, "an argument", device) if self.settings else {}
         return {**{path: taken(column, path) for path, column in self.columns.items()}, **settings}
+
+    def only(self, wanted: np.ndarray) -> "Arguments":
+        """With a copy of the first wanted row in place of each other one; or with zeros, if none is wanted."""
+        if wanted.all():
+            return self
+        if not wanted.any():
+            return self._replace(columns={path: _zeros(column) for path, column in self.columns.items()})
+        return self.take(np.where(wanted, np.arange(self.size), wanted.argmax()))
+
+    def take(self, rows: np.ndarray) -> "Arguments":
+        return self._replace(columns={path: take(column, rows) for path, column in self.columns.items()})
 
     def inputs(self) -> Column:
         """The first column that is no target, by which ranks that are replicas are recognised."""
@@ -151,6 +162,10 @@ def plain_copy(value: Any, name: str, device: torch.device | str | None = None) 
         )
 
     return map_leaves(copied, value)
+
+
+def _zeros(column: Column) -> Column:
+    return torch.zeros_like(column) if isinstance(column, Tensor) else column
 
 
 def _leaves(arguments: Mapping[Any, Any], path: Path) -> Iterator[tuple[Path, Any]]:

@@ -2,12 +2,13 @@
 
 import functools
 import inspect
+from collections.abc import Container
 from typing import Any
 
 from torchmetrics import Metric
 
 from ...core import ExactMetric
-from ...errors import InputError
+from ...errors import InputError, warn
 from . import stock_states
 
 
@@ -20,6 +21,13 @@ class Forwarding(ExactMetric):
 
     def _filled(self) -> Any:
         """A copy of the template that has seen this rank's rows. Not collective."""
+        raise NotImplementedError
+
+    def _replays_earlier_rows(self) -> bool:
+        raise NotImplementedError
+
+    def _set_by_update(self) -> Container[str]:
+        """The attributes besides the states that an update is known to have changed."""
         raise NotImplementedError
 
     @property
@@ -50,7 +58,7 @@ class Forwarding(ExactMetric):
     def _read(self, name: str) -> Any:
         template = self._template
         item = getattr(template, name)
-        if name == "metric_state" or self._accumulates(name):
+        if name == "metric_state" or self._accumulates(name) or name in self._set_by_update():
             return getattr(self._filled(), name)
         if inspect.ismethod(item) and item.__self__ is template and not hasattr(Metric, name):
             return functools.wraps(item)(functools.partial(self._call, name))
@@ -61,6 +69,11 @@ class Forwarding(ExactMetric):
             raise InputError(
                 f"`{name}` is a state of {type(self._template).__name__}, and an exact metric's state cannot be set. "
                 "Pass it to the constructor if that takes it. To bring back earlier rows, use snapshot() and restore()."
+            )
+        if self._replays_earlier_rows() and not stock_states.are_equal(getattr(self._template, name), value):
+            warn(
+                f"{self._known_as()} replays its inputs in compute(), so the new `{name}` also holds for the batches "
+                "that have come already. Set it before the first update, or after reset()."
             )
         setattr(self._template, name, value)
         self._set(_handle_name=None, _last_derived=None)

@@ -102,6 +102,11 @@ def _detached(holder: Module) -> Module:
     return holder
 
 
+def takes_half_precision(holder: Module) -> bool:
+    """Whether it has a network in half precision. Any other metric gets such inputs in float32."""
+    return any(weights.is_floating_point() and weights.itemsize < 4 for weights in holder.parameters())
+
+
 def metrics_in(holder: Module) -> list[Metric]:
     return [module for module in holder.modules() if isinstance(module, Metric)]
 

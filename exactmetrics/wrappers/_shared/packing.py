@@ -26,7 +26,8 @@ def packed(rows: list[Any]) -> tuple[list[str], Column]:
 
 
 def unpacked(forms: Column, contents: Column, device: torch.device) -> list[Any]:
-    contents = contents.to(device) if isinstance(contents, Tensor) else [each.to(device) for each in contents]
+    """The tensors may be views of `contents`, if that is one tensor. Rows in a list are still the state's own."""
+    contents = contents.to(device) if isinstance(contents, Tensor) else [row.to(device, copy=True) for row in contents]
     return [_unpacked_row(str(form), content) for form, content in zip(forms, contents, strict=True)]
 
 
@@ -64,6 +65,6 @@ def _unpacked_row(form: str, content: Tensor) -> Any:
         if not (size := math.prod(shape) * dtype.itemsize):
             return content.new_empty(shape, dtype=dtype)
         raw, start = content[start : start + size], start + size
-        return raw.clone().view(dtype).view(shape)  # the copy is aligned, and `compute` may write to it
+        return (raw.clone() if raw.storage_offset() % dtype.itemsize else raw).view(dtype).view(shape)
 
     return json.loads(form, object_hook=revived)

@@ -8,7 +8,7 @@ import json
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,13 +16,15 @@ from torch import Tensor
 
 from ..._nested import leaves
 from ...core import Data, Max, Sum
+from ...core.identity.hashing import digest
+from ...core.random_state import seeded_random_state
 from ...core.state.columns import Chunk
 from ...core.terms import MOST_REDUCED_ELEMENTS
 from ...errors import InputError, warn
 from ...kernels.dispatch import send, where_float64_works, widest_float
 from . import packing, stock_states, table
 from .arguments import Arguments, update_with
-from .isolation import in_eval_mode, light_copy, metrics_in, one_thread, repeatable
+from .isolation import in_eval_mode, light_copy, metrics_in, one_thread, repeatable, takes_half_precision
 from .stand_ins import StandIn
 from .stock_states import Slot
 
@@ -40,6 +42,8 @@ def contributions(template: Any, call: Arguments, device: torch.device) -> tuple
     before = stock_states.attributes(worker)
     slots = stock_states.slots(worker)
     declared, seen = {slot.key for slot in slots}, list[dict[str, Any]]()
+    widen = not takes_half_precision(template)
+    seeds = None if proved else (digest(call.inputs()) % 2**32).tolist()  # in case `update` draws random numbers
 
     def feed(row: int) -> None:
         nonlocal slots
@@ -48,7 +52,8 @@ def contributions(template: Any, call: Arguments, device: torch.device) -> tuple
                 slot.set([])
             elif slot.kind != "constant":
                 slot.set(_start(slot, proved))
-        update_with(worker, call.rows(slice(row, row + 1), device))
+        with nullcontext() if seeds is None else seeded_random_state(seeds[row], device):
+            update_with(worker, call.rows(slice(row, row + 1), device, widen))
         if not seen:  # `MeanIoU` registers its states again once it knows the classes
             slots = stock_states.slots(worker)
         seen.append({slot.key: slot.get() for slot in slots})
@@ -65,6 +70,10 @@ def contributions(template: Any, call: Arguments, device: torch.device) -> tuple
         raise _refusal(template, f"it adds the state `{min(added)}` in update, not in its constructor")
     terms, facts = _terms(template, slots, seen[: call.size])
     return terms, {**facts, REDUCED: "reduce=True", _ATTRIBUTES: json.dumps(changed, sort_keys=True)}
+
+
+def changed_attributes(facts: dict[str, Any]) -> dict[str, str]:
+    return json.loads(facts.get(_ATTRIBUTES, "{}"))
 
 
 def has_lists(template: Any) -> bool:
@@ -85,7 +94,7 @@ def as_stock(template: Any, data: Data, device: torch.device) -> Any:
 
 def _filled(template: Any, data: Data, device: torch.device) -> Any:
     worker, proved = _worker(template), table.is_reducible(template)
-    stock_states.set_attributes(worker, json.loads(data.facts[_ATTRIBUTES]))
+    stock_states.set_attributes(worker, changed_attributes(data.facts))
     kept: Chunk = data.ordered(_FORMS, _BYTES) if _FORMS in data else {_FORMS: [], _BYTES: []}
     rows = packing.unpacked(kept[_FORMS], kept[_BYTES], device)
     for slot in stock_states.slots(worker):
@@ -104,7 +113,7 @@ def warn_if_batch_matters(template: Any, call: Arguments, reduced: Any, device: 
     try:
         with _isolated(template, device), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            update_with(worker, call.rows(slice(None), device))
+            update_with(worker, call.rows(slice(None), device, not takes_half_precision(template)))
             values = [
                 [torch.as_tensor(leaf).cpu().double() for _, leaf in leaves(each)]
                 for each in (worker.compute(), reduced())

@@ -6,7 +6,7 @@ themselves then travel a piece at a time, so rank 0 never holds more than one pi
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +24,14 @@ from .arguments import Arguments, as_facts, kinds_in, path_of, plain_copy, spelt
 _SETTINGS = "settings"  # a column: each row's per-call arguments, encoded
 _TENSOR, _LIST, _PER_CALL = "a tensor", "a list", "set of per-call arguments"  # in facts
 _FORM = ("settings", "shapes", "elements")
-_PIECE_ELEMENTS = 2**23  # also those of one update, by default
+_PIECE_ELEMENTS = 2**23
+
+
+class Chunking(NamedTuple):
+    """The size of one update: so many rows, or else as many as make so many elements."""
+
+    rows: int | None
+    elements: int
 
 
 def kept(call: Arguments) -> tuple[Chunk, dict[str, str]]:
@@ -37,7 +44,7 @@ def kept(call: Arguments) -> tuple[Chunk, dict[str, str]]:
     return chunk, facts
 
 
-def feed(worker: Any, job: Job, chunk_size: int | None, device: torch.device) -> None:
+def feed(worker: Any, job: Job, chunking: Chunking, device: torch.device) -> None:
     """Collective. `worker` is the metric on rank 0, and None on the others."""
     peers, kinds, chunks = job.peers, kinds_in(job.facts), job.chunks()
     names, tensors = list(kinds), [name for name, kind in kinds.items() if kind == _TENSOR]
@@ -50,7 +57,7 @@ def feed(worker: Any, job: Job, chunk_size: int | None, device: torch.device) ->
         part = _taken(chunks, starts, names, where["row"][update[where["rank"][update] == peers.rank]])
         return columns.moved(part, "cpu") if peers.rank else part
 
-    for piece in _pieces(_updates(where, chunk_size), where["elements"]):
+    for piece in _pieces(_updates(where, chunking), where["elements"]):
         received = peers.on_first_rank([own_part(update) for update in piece])
         with peers.uneven_work():
             for update, parts in zip(piece, zip(*received, strict=True), strict=False):
@@ -58,6 +65,16 @@ def feed(worker: Any, job: Job, chunk_size: int | None, device: torch.device) ->
                 values = {path_of(name): _argument(rows[name], dtypes.get(name), device) for name in names}
                 update_with(worker, {**values, **plain_copy(settings[where["settings"][update[0]]], _SETTINGS, device)})
         del received
+
+
+def data_range(job: Job) -> float:
+    """Collective. The largest distance between two values of any one argument."""
+    chunks: list[Any] = job.chunks()
+    ranges = []
+    for name in kinds_in(job.facts):
+        ends = [torch.stack(chunk[name].flatten(1).aminmax(dim=1), 1).cpu().double() for chunk in chunks]
+        ranges.append(np.ptp(job._whereabouts({"ends": torch.cat(ends) if ends else torch.empty(0, 2)})["ends"]))
+    return float(max(ranges))
 
 
 def _argument(column: Column, dtype: torch.dtype | None, device: torch.device) -> Column:
@@ -101,7 +118,7 @@ def _settings_and_dtypes(job: Job, tensors: list[str]) -> tuple[dict[int, Any], 
     return {0: {}, **settings}, {name: common_dtype(dtypes) for name, dtypes in found.items()}
 
 
-def _updates(where: dict[str, np.ndarray], chunk_size: int | None) -> Iterator[np.ndarray]:
+def _updates(where: dict[str, np.ndarray], chunking: Chunking) -> Iterator[np.ndarray]:
     """The positions in id order of each update's rows, which share their per-call arguments and their shapes.
 
     Updates are large by default, so that a metric that looks at its whole batch sees a small dataset as one.
@@ -110,7 +127,7 @@ def _updates(where: dict[str, np.ndarray], chunk_size: int | None) -> Iterator[n
     order = np.argsort(firsts[groups], kind="stable")
     changes = (np.diff(where["settings"][order]) != 0) | (np.diff(where["shapes"][order]) != 0)
     for run in np.split(order, np.flatnonzero(changes) + 1):
-        size = chunk_size or max(1, _PIECE_ELEMENTS // max(1, where["elements"][run[0]]))
+        size = chunking.rows or max(1, chunking.elements // max(1, where["elements"][run[0]]))
         yield from np.split(run, range(size, len(run), size))
 
 

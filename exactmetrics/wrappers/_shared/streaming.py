@@ -19,7 +19,7 @@ from .stock_states import StockStates
 _STATES = "states"  # the one column, of one item
 
 
-def drained(state: State, template: Any, chunk_size: int | None, device: torch.device) -> State:
+def drained(state: State, template: Any, chunking: replay.Chunking, device: torch.device) -> State:
     """The state, with the metric's states after seeing the rows that have just come in place of those rows."""
     for stream in state.live.values():
         if not (arrived := [chunk for chunk in stream.chunks if _STATES not in chunk]):
@@ -28,7 +28,7 @@ def drained(state: State, template: Any, chunk_size: int | None, device: torch.d
         with repeatable(device, seed=(stream.checksum + stream.rows) % 2**32):  # not one seed for all batches
             for chunk in arrived:
                 rows = StreamState.of("anonymous", (), columns.length(chunk), 0, {}).holding([chunk])
-                replay.feed(worker, Job(as_given([rows], {}, state.facts), Peers(ALONE), []), chunk_size, device)
+                replay.feed(worker, Job(as_given([rows], {}, state.facts), Peers(ALONE), []), chunking, device)
         state = state.with_stream(stream.holding([{_STATES: [stock_states.read(worker, template)]}]))
     return state
 

@@ -9,6 +9,7 @@ tests/wrappers/test_table.py proves that for every entry of `_REDUCIBLE`. All ot
 - need weights or a package that the tests cannot have.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -85,12 +86,26 @@ def takes_one_update(metric: Any) -> bool:
     return _stock_name(metric, ("update",)) == "BERTScore"
 
 
+def takes_range_from_inputs(metric: Any) -> bool:
+    """SSIM without a `data_range` takes that of each update. A replay gives it that of the whole dataset."""
+    return _stock_name(metric, ("update",)) == "StructuralSimilarityIndexMeasure" and metric.data_range is None
+
+
+def with_nan_for_absent(metric: Any, value: Any) -> Any:
+    """Some classes report -1 for a class or an object size that does not occur. That must not count as a score."""
+    name = _stock_name(metric)
+    if name != "MeanAveragePrecision":
+        return _nan_for_minus_one(value) if name == "MeanIoU" else value
+    unasked = () if metric.class_metrics else [key for key in value if key.endswith("_per_class")]
+    return {key: each if key in unasked else _nan_for_minus_one(each) for key, each in value.items()}
+
+
 def with_a_row_per_sample(metric: Any, named: Named) -> Named:
     """The arguments, rewritten if they are in a form of this class's own that has no row for each sample."""
     name = _stock_name(metric, ("update",))
     if name == "SQuAD":
         return _paired_by_id(named)
-    if name in ("CHRFScore", "ExtendedEditDistance", "TranslationEditRate"):
+    if name in ("CHRFScore", "ExtendedEditDistance", "ROUGEScore", "TranslationEditRate"):
         return _with_references_nested(named)
     if (dimensions := _SAMPLE_DIMENSIONS.get(name)) is None:
         return named
@@ -106,6 +121,10 @@ def _stock_name(metric: Any, methods: tuple[str, ...] = ("update", "compute")) -
         if not is_stock and any(method in vars(cls) for method in methods):
             break
     return ""
+
+
+def _nan_for_minus_one(leaf: Any) -> Any:
+    return leaf.masked_fill(leaf == -1, math.nan) if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf
 
 
 def _dimensions(value: Any) -> int | None:
