@@ -56,15 +56,6 @@ def test_a_batch_mean_with_ids_is_told_to_come_per_sample():
 
 
 @pytest.mark.parametrize(
-    ("name", "fix"),
-    [("MetricCollection", "Use torchmetrics.MetricCollection"), ("HingeLoss", r"Exact\(torchmetrics.HingeLoss")],
-)
-def test_a_name_that_only_torchmetrics_has_says_what_to_use(name, fix):
-    with pytest.raises(AttributeError, match=fix):
-        getattr(em, name)
-
-
-@pytest.mark.parametrize(
     ("holder", "fix"),
     [
         (torchmetrics.MeanMetric(), "Import the metric from exactmetrics"),

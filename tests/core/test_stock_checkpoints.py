@@ -89,7 +89,7 @@ def test_unknown_keys_still_fail(ours, stock, key):
 
 
 REQUIRED = {"num_classes": 3, "num_labels": 3, "beta": 2.0, "p": 3.0, "threshold": 0.5, "num_groups": 2}
-REQUIRED |= dict.fromkeys(["min_precision", "min_recall", "min_sensitivity", "min_specificity"], 0.5)
+REQUIRED |= dict.fromkeys(["min_precision", "min_recall", "min_sensitivity", "min_specificity", "data_range"], 0.5)
 
 
 def test_every_native_class():

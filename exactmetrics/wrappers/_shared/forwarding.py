@@ -97,11 +97,10 @@ class Forwarding(ExactMetric):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """The stock metric saves its networks under its own prefix, and we hold them one level further down."""
-        template = self._template
-        parts = {*template._modules, *template._parameters, *template._buffers} - set(self._modules)
-        for key in [key for key in state_dict if key.startswith(prefix)]:
-            if key.removeprefix(prefix).partition(".")[0] in parts:
-                state_dict[f"{prefix}metric.{key.removeprefix(prefix)}"] = state_dict.pop(key)
+        weights = (self._template.named_parameters, self._template.named_buffers)
+        for name in (name for named in weights for name, _ in named(remove_duplicate=False)):
+            if prefix + name in state_dict and f"{prefix}metric.{name}" not in state_dict:
+                state_dict[f"{prefix}metric.{name}"] = state_dict.pop(prefix + name)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
