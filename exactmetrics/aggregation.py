@@ -14,6 +14,7 @@ from typing_extensions import Unpack
 
 from ._mirror import mirror
 from .core import Data, ExactMetric, Max, RowKeywords
+from .core.compat.relatives import related_as_in_stock
 from .core.identity.cursor import Cursor
 from .core.inputs import as_ids, as_tensor_and_mask
 from .core.options import one_of
@@ -34,6 +35,8 @@ NanStrategy = Literal["error", "warn", "ignore", "disable"] | float
 
 class BaseAggregator(torchmetrics.aggregation.BaseAggregator, Metric):
     """TorchMetrics' base for an aggregator of your own, as a `Metric`: exact, or with a warning that it is not."""
+
+    __subclasshook__: Any = classmethod(related_as_in_stock)
 
 
 class _NanError(InputError, RuntimeError):

@@ -9,6 +9,7 @@ from torchmetrics import Metric
 
 from ._mirror import mirror
 from .core.compat.adapter import STATE_KEY
+from .core.compat.compute_groups import split_changed_groups
 from .core.containers import Container
 
 __all__ = ["MetricCollection"]
@@ -40,6 +41,7 @@ class MetricCollection(Container, torchmetrics.MetricCollection):
     def update(self, *args: Any, **kwargs: Any) -> None:
         """Adds a batch. Each member gets all positional arguments, and the keywords that it takes."""
         with self._one_batch():
+            split_changed_groups(self)
             super().update(*args, **self._checked_keywords(kwargs))
 
     @torch.jit.unused
@@ -50,6 +52,7 @@ class MetricCollection(Container, torchmetrics.MetricCollection):
 
     def _compute_groups_create_state_ref(self, copy: bool = False) -> None:
         with self._lock():  # any access to a member comes here, and may do so in the middle of an update
+            split_changed_groups(self)
             super()._compute_groups_create_state_ref(copy)
 
     @staticmethod

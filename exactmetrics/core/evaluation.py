@@ -20,6 +20,7 @@ from .members import with_weights
 from .reference import together
 from .state import config
 from .state.state import State
+from .subclasses.options import hint_on_num_samples, option
 from .units import Job, Units, kept_rows
 
 NO_SAMPLE_IDS = (
@@ -55,7 +56,7 @@ class Evaluation(NamedTuple):
 
 def evaluate(metric: Any, state: State, peers: Peers) -> Evaluation:
     """Collective. `metric` is an `ExactMetric`."""
-    setting, earlier = (peers.size, metric.sync_on_compute, metric.duplicates), metric._last_derived
+    setting, earlier = (peers.size, metric.sync_on_compute, option(metric, "duplicates")), metric._last_derived
     if earlier is not None and (earlier.state is not state or earlier.setting != setting):
         earlier = None
     # Metrics share a derive only if they are grouped alike on every rank. One that got no batch has formed no group.
@@ -70,8 +71,11 @@ def evaluate(metric: Any, state: State, peers: Peers) -> Evaluation:
         outcome = together(reference, outcome, peers, metric._holds_rows)
 
     ledger, coverage, partial = outcome.ledger, outcome.coverage, Mark.PARTIAL in outcome.marks
-    if metric.num_samples is not None and not partial:
-        coverage = _counted_against(outcome, metric.num_samples)
+    if metric._exact_watch is not None:
+        unmerged = metric._exact_watch.doubts(metric, state, coverage.samples, peers)
+        outcome = outcome._replace(warnings=outcome.warnings + unmerged)
+    if (num_samples := option(metric, "num_samples")) is not None and not partial:
+        coverage = _counted_against(outcome, num_samples, type(metric))
     doubts = _doubts_about_order(metric, outcome, coverage) if arbitrary_order else []
     if not ledger.rows:
         doubts.append("no sample has arrived on any rank since the last reset(), so the result is NaN.")
@@ -101,9 +105,8 @@ def own_job(metric: Any, state: State) -> Job | None:
 
 
 def request(metric: Any, peers: Peers, *claims: Any) -> Request:
-    return Request(
-        id(metric), metric.sync_on_compute or peers.size > 1, metric.duplicates == "first", metric._tracked_path, claims
-    )
+    keep_first = option(metric, "duplicates") == "first"
+    return Request(id(metric), metric.sync_on_compute or peers.size > 1, keep_first, metric._tracked_path, claims)
 
 
 def derived_units(metric: Any, job: Job) -> Units:
@@ -167,10 +170,10 @@ def _derive_key(metric: Any) -> tuple[Any, ...] | None:
     key = metric.derive_key()
     if key is None or not metric.compute_with_cache or overrides_unknown_to(type(metric), "derive_key", ("derive",)):
         return None
-    return type(metric).derive, metric.sync_on_compute, metric.duplicates, id(metric.process_group), key
+    return type(metric).derive, metric.sync_on_compute, option(metric, "duplicates"), id(metric.process_group), key
 
 
-def _counted_against(outcome: Reconciled, num_samples: int) -> Coverage:
+def _counted_against(outcome: Reconciled, num_samples: int, cls: type) -> Coverage:
     """The coverage, if there are `num_samples` samples in all, or that many in each part or view."""
     ledger, samples = outcome.ledger, outcome.coverage.samples
     one_pass = ledger.mode != "tracked" or len({key[0] for key in ledger.streams}) == 1
@@ -186,7 +189,7 @@ def _counted_against(outcome: Reconciled, num_samples: int) -> Coverage:
         fix = f"They came in parts, views or passes of {list(ledger.samples[:8])} rows. Is a reset() missing?"
     else:
         fix = "Drop a sampler's padding with em.track or index=, and call reset() between epochs."
-    raise CoverageError(f"num_samples is {num_samples}, but {samples} samples arrived. {fix}")
+    raise CoverageError(f"num_samples is {num_samples}, but {samples} samples arrived. {fix}{hint_on_num_samples(cls)}")
 
 
 def _has_arbitrary_order(outcome: Reconciled) -> bool:

@@ -37,6 +37,7 @@ from .state.batch import Batch, Given
 from .state.columns import Column
 from .state.fast_append import continued
 from .state.state import State
+from .subclasses.options import keep_options, names_taken_by, option
 from .terms import Term
 from .units import Job, Units, kept_rows
 
@@ -90,6 +91,9 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
 
     ignore_index: int | None = None  # targets of this value play no part when copies are compared
     name: str | None = None
+    num_samples: int | None
+    duplicates: str
+    timeout: float | None
     is_differentiable: Any = IsDifferentiable()
     _differentiable: bool | None = None  # as the constructor got it; private for the same reason as the next
     _keep_samples = False  # private, since it is no part of the configuration that states are compared by
@@ -113,20 +117,23 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
         differentiable: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        for option in kwargs:
-            if option not in STOCK_OPTIONS:
-                raise no_argument(type(self).__name__, option, [*config.parameters(type(self)), *STOCK_OPTIONS])
-        for option in ("dist_sync_on_step", "dist_sync_fn"):
-            if kwargs.get(option):
-                raise InputError(f"Leave out `{option}`: exact metrics sync only in compute(), and in their own way.")
+        for keyword in kwargs:
+            if keyword not in STOCK_OPTIONS:
+                raise no_argument(type(self).__name__, keyword, [*config.parameters(type(self)), *STOCK_OPTIONS])
+        for keyword in ("dist_sync_on_step", "dist_sync_fn"):
+            if kwargs.get(keyword):
+                raise InputError(f"Leave out `{keyword}`: exact metrics sync only in compute(), and in their own way.")
         try:
             super().__init__(**kwargs)
         except ValueError as error:
             raise InputError(str(error)) from None
         timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-        self.timeout = None if timeout is None else positive_number(timeout, "timeout")
-        self.num_samples = None if num_samples is None else whole_number(num_samples, "num_samples", 0)
-        self.duplicates = one_of(duplicates, ("check", "first"), "duplicates")
+        keep_options(
+            self,
+            timeout=None if timeout is None else positive_number(timeout, "timeout"),
+            num_samples=None if num_samples is None else whole_number(num_samples, "num_samples", 0),
+            duplicates=one_of(duplicates, ("check", "first"), "duplicates"),
+        )
         self._keep_samples = one_of(keep_samples, (False, True), "keep_samples")
         self._differentiable = one_of(differentiable, (None, False, True), "differentiable")
         self._lineage = os.urandom(8).hex()  # kept by clones
@@ -141,6 +148,10 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
             holder = next(base for base in cls.__mro__ if method in vars(base))
             if holder is cls or not issubclass(holder, ExactMetric):  # else it has been wrapped
                 setattr(cls, method, wrap(getattr(cls, method)))
+        if twins.built_in_class(cls) is not cls:
+            from .subclasses.watching import watch_if_needed  # it builds on this module
+
+            watch_if_needed(cls)
 
     # What a metric supplies.
 
@@ -436,15 +447,16 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
             return ALONE
         if is_alone() and any(Mark.DISTRIBUTED in stream.marks for stream in self._state.streams):
             with alone(False):  # these rows came before, and are only this rank's share
-                return connect(self.process_group, self.timeout, self.device)
-        return connect(self.process_group, self.timeout, self.device)
+                return connect(self.process_group, option(self, "timeout"), self.device)
+        return connect(self.process_group, option(self, "timeout"), self.device)
 
     def _peers(self, call: str, arguments: str = "") -> Peers:
         transport = self._transport() if self.sync_on_compute or call == "snapshot" else ALONE
         if transport.size == 1:
             return Peers(transport)
         named = self._was_named or _takes_own_name(type(self))
-        topic = config.call(type(self).__name__, config.arguments(self, {"timeout"} if named else {"timeout", "name"}))
+        without = {"timeout", *names_taken_by(type(self)), *(() if named else ["name"])}
+        topic = config.call(type(self).__name__, config.arguments(self, without))
         transport.roll_call()
         return Peers(transport, f"{topic}.{call}({arguments})")
 

@@ -17,6 +17,7 @@ from torchmetrics import Metric
 
 from ..core import ExactMetric
 from ..core.custom.states import exact_part, exact_parts
+from ..core.subclasses.options import option
 from ..distributed import Peers, connect
 from ..errors import SyncError
 from . import internals
@@ -156,7 +157,7 @@ class Agreement:
 
 def _longest_timeout(metrics: dict[str, Metric]) -> float | None:
     """How long any of the metrics would wait for the other ranks; None for as long as the process group does."""
-    timeouts = [part.timeout for part in map(exact_part, metrics.values()) if part is not None]
+    timeouts = [option(part, "timeout") for part in map(exact_part, metrics.values()) if part is not None]
     return max(timeout or _USUAL_TIMEOUT for timeout in timeouts) if any(timeouts) else None
 
 

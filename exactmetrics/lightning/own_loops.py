@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from ..core import ExactMetric
+from ..core.subclasses.options import option
 from ..errors import warn
 from . import internals
 
@@ -45,7 +46,7 @@ class OwnLoops:
     def before_update(self, metric: ExactMetric, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         if keywords.get("index") is not None or keywords.get("owner") is not None:
             return
-        if self._trainer.world_size == 1 or metric.num_samples is not None or not metric.sync_on_compute:
+        if self._trainer.world_size == 1 or option(metric, "num_samples") is not None or not metric.sync_on_compute:
             return
         if (updates := self._updates.get(metric)) is None:
             updates = self._updates[metric] = _Updates(metric._last, metric._state.mode is None)

@@ -12,6 +12,7 @@ from torchmetrics.retrieval import base as stock
 from typing_extensions import Unpack
 
 from ..core import Data, ExactMetric, Job, RowKeywords, Units
+from ..core.compat.relatives import related_as_in_stock
 from ..core.hints import EXTREME, UnitValues
 from ..core.identity.ids import as_id, id_kind, listed_ids, numbered
 from ..core.inputs import as_ids, as_integers, as_strings, as_tensor, refuse, refuse_nan
@@ -36,6 +37,8 @@ _WHICH_ID = (
 
 class RetrievalMetric(stock.RetrievalMetric, Metric):
     """TorchMetrics' base for a subclass with its own `_metric`, as a `Metric`: exact, or else with a warning."""
+
+    __subclasshook__: Any = classmethod(related_as_in_stock)
 
 
 def _asks_for_indexes(update: Callable[..., None]) -> Callable[..., None]:

@@ -4,7 +4,7 @@ It relies on private parts of TorchMetrics and of `torch.nn.Module`; tests/core/
 """
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,9 @@ from ..evaluation import Derived
 from ..identity.hashing import fingerprint
 from ..state import storage
 from ..state.state import State
+from ..subclasses.stock_parts import check_assignment, refuse_uncalled_methods, why_missing
 from .compute_groups import ComputeGroup
+from .relatives import related_as_in_stock
 from .stock_checkpoints import StockStates, left_out
 from .stock_wrappers import guard_against_wrappers
 
@@ -42,6 +44,8 @@ _TRANSIENT = (
     "_last_derived",
     "_analyses",
     "_tracked_path",
+    "_own_calls",
+    "_inner_calls",
 )
 
 
@@ -77,8 +81,17 @@ class TorchMetricsAdapter(Metric):
     _analyses: tuple[State, dict[str, Any]] | None = None  # the results for one state that `Statistic`s share
     _handle_name: str | None = None
     _computed_at = -1  # the update count at the last compute, while no other change has come since
+    # For `subclasses/watching.py`.
+    _exact_watch: Any = None  # of the class
+    _own_changes: Mapping[str, int] = {}
+    _own_calls: tuple[str, ...] = ()  # the watched methods that are running
+    _own_checked = False  # whether the running `compute` has compared the ranks' attributes
+    _inner_calls: Any = ()  # of the metrics within, during a `forward`
+
+    __subclasshook__: Any = classmethod(related_as_in_stock)
 
     def __init__(self, **kwargs: Any) -> None:
+        refuse_uncalled_methods(type(self))
         guard_against_wrappers(TorchMetricsAdapter)
         super().__init__(**{**kwargs, "process_group": as_group(kwargs.get("process_group"))})
         self._take_over_calls()
@@ -115,7 +128,7 @@ class TorchMetricsAdapter(Metric):
     def _forget(self) -> None:
         with self._exact_lock:
             self._set(_state=_EMPTY, _last_derived=None, _update_count=0, _computed_at=-1, _forward_cache=None)
-            self._set(_analyses=None, _stock_left_out="")
+            self._set(_analyses=None, _stock_left_out="", _own_changes={})
 
     def _share_state_of(self, other: "TorchMetricsAdapter", state: State) -> None:
         if self._state is not state:
@@ -168,7 +181,12 @@ class TorchMetricsAdapter(Metric):
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith(STATE_KEY):
-            return super().__getattr__(name)
+            try:
+                return super().__getattr__(name)
+            except AttributeError:
+                if (message := why_missing(type(self), name)) is None:
+                    raise
+                raise AttributeError(message) from None
         state = self._state
         rows = sum(stream.rows for stream in state.streams)
         handle = torch.from_numpy(np.array([_MODES.index(state.mode), *divmod(rows, 1000)]))
@@ -177,14 +195,17 @@ class TorchMetricsAdapter(Metric):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith(STATE_KEY):
+            if name not in self.__dict__:
+                check_assignment(self, name, value)
             if not name.startswith("_"):
                 self._set(_handle_name=None, _last_derived=None)
             super().__setattr__(name, value)
         elif isinstance(carried := getattr(value, STATE_KEY, None), _Carried):
             if name != self._registered():
                 raise InputError(
-                    f"{type(self).__name__} was put in a compute group with a metric that keeps other statistics. "
-                    "Leave compute_groups=True, and the right groups are found."
+                    f"{type(self).__name__} is in a compute group with a metric that keeps other statistics. Use the "
+                    "MetricCollection of exactmetrics with compute_groups=True, which finds the right groups, also "
+                    "after a setting has changed; or pass compute_groups=False."
                 )
             self._share_state_of(carried.metric, carried.state)
 

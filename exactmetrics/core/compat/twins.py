@@ -24,6 +24,8 @@ def built_in_class(cls: type) -> Any:
 def stock_class(cls: type) -> type[Metric] | None:
     """TorchMetrics' class with the domain and the name of `built_in_class(cls)`, if it has one."""
     ours = built_in_class(cls)
+    if (generated_from := getattr(ours, "_stock_class", None)) is not None:
+        return generated_from
     domain = ".".join(["torchmetrics", *ours.__module__.split(".")[1:2]])
     found = getattr(importlib.import_module(domain), ours.__name__, None) if importlib.util.find_spec(domain) else None
     return None if found is Metric else found

@@ -85,7 +85,7 @@ class Changes:
         found = (
             (prefix + name, value) for prefix, part in parts.items() for name, value in attributes_of(part).items()
         )
-        return {path: _summary(value, most, 3) for path, value in found}
+        return {path: summarised(value, most, 3) for path, value in found}
 
 
 def _version(value: Any) -> int:
@@ -104,7 +104,7 @@ def _holds_something(held: Held) -> bool:
     return bool(value.any()) and not (value.shape == default.shape and (value == default.to(value.device)).all())
 
 
-def _summary(value: Any, most: int, depth: int) -> Any:
+def summarised(value: Any, most: int, depth: int) -> Any:
     """Something that compares unequal once the value has changed."""
     if value is None or isinstance(value, (str, int, torch.dtype, torch.device)):
         return value
@@ -119,11 +119,11 @@ def _summary(value: Any, most: int, depth: int) -> Any:
     if isinstance(value, (list, tuple, set, Mapping)):
         items = value.values() if isinstance(value, Mapping) else value
         opened = items if depth and len(value) <= most and not isinstance(value, set) else ()
-        return (len(value), [_summary(item, max(_FEW, most // len(value)), depth - 1) for item in opened])
+        return (len(value), [summarised(item, max(_FEW, most // len(value)), depth - 1) for item in opened])
     if isinstance(value, (Module, type)) or inspect.isroutine(value) or inspect.ismodule(value) or not depth:
         return type(value)
     public = {name: item for name, item in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
-    return (type(value), _summary(public, max(most, len(public)), depth))
+    return (type(value), summarised(public, max(most, len(public)), depth))
 
 
 class _Same:
