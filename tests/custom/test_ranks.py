@@ -194,7 +194,12 @@ def test_padding_is_cut_from_any_container(pack, read):
     ("pack", "read", "batch_size", "message"),
     [
         (lambda p, t: [SimpleNamespace(p=p, t=t)], lambda x: (x.p, x.t), 5, r"`args\[0\]` is a SimpleNamespace"),
-        (lambda p, t: [p, t, torch.ones(7)], lambda p, t, _: (p, t), 5, "has 7 rows where the other arguments have 5"),
+        (
+            lambda p, t: [p, t, p.repeat(7)[:7]],
+            lambda p, t, _: (p, t),
+            5,
+            "has 7 rows where the other arguments have 5",
+        ),
         (lambda p, t: [p[None], t[None]], lambda p, t: (p[0], t[0]), 5, "This update has 1 rows"),
         (lambda p, t: [[p, t]], lambda both: both, 2, "either could be the samples"),
     ],

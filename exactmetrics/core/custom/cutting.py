@@ -35,6 +35,7 @@ class Call:
 
     Attributes:
         columns: tensors, arrays and lists, whatever their length.
+        settings: tensors, arrays and lists that are the same for every batch, and are never cut.
         numbers: numbers and tensors without a dimension.
         opaque: objects that may hold rows, but cannot be cut.
         ambiguous: lists that may have an item for each sample, or just as well items that each hold the whole batch.
@@ -43,6 +44,7 @@ class Call:
     def __init__(self, arguments: Mapping[Any, Any], size: int, learnt: dict[Path, bool]) -> None:
         self.arguments, self._size, self._learnt = arguments, size, learnt
         self.columns: dict[Path, Any] = {}
+        self.settings: list[Path] = []
         self.numbers: dict[Path, Any] = {}
         self.opaque: dict[Path, Any] = {}
         self.ambiguous: list[Path] = []
@@ -81,11 +83,18 @@ class Call:
             self.ambiguous.append(path)
         return self._learnt.get(path, True) or not holds_batches
 
+    def keep_whole(self, paths: list[Path]) -> None:
+        """Takes these columns for settings."""
+        self.settings += paths
+        self.columns = {path: column for path, column in self.columns.items() if path not in paths}
+        self.ambiguous = [path for path in self.ambiguous if path not in paths]
+
     def not_by_row(self) -> list[Path]:
         """What is neither a column of the update's size, a dict nor a number. `Exact` cannot take that apart."""
         unequal = len({len(column) for column in self.columns.values()}) > 1
         odd = [path for path, column in self.columns.items() if unequal and len(column) != self._size]
-        return [*self.opaque, *odd, *(path for path, value in self._opened.items() if not isinstance(value, Mapping))]
+        sequences = [path for path, value in self._opened.items() if not isinstance(value, Mapping)]
+        return [*self.opaque, *self.settings, *odd, *sequences]
 
     def cut(self, rows: np.ndarray) -> dict[Any, Any]:
         """The arguments with only these rows. The caller's own objects stay as they are."""

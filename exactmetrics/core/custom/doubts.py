@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from ..identity.marks import Mark
+from ..identity.placing import USE_TRIM
 from ..identity.reconcile import Reconciled
 from ..terms import MOST_REDUCED_ELEMENTS
 from .changes import call_counters
+from .settings import VARIES
 from .shares import Share, state_tensor
 from .states import holds_metrics, states_of, syncs_by_itself
 
@@ -18,6 +20,16 @@ _UNTRACKED = (
     "metric), with presharded=True if each rank has its own data, or add the ExactEvaluation() callback in Lightning. "
     "To pass index= to update, wrap the metric in em.Exact."
 )
+
+
+def may_be_settings(names: list[str]) -> list[str]:
+    """The warning for arguments that were cut like rows, and that never showed themselves to be rows."""
+    if not names:
+        return []
+    return [
+        f"`{'`, `'.join(names)}` had the same value in every batch, and as many entries as the batch has samples. It "
+        f"was cut along with the padding, which is wrong if it is a setting. {USE_TRIM}."
+    ]
 
 
 class Doubts:
@@ -56,6 +68,12 @@ class Doubts:
         by_batch = self._is_tracked and updates < self._outcome.summary.covered and not self._found("repeats")
         return by_batch and path in call_counters(type(self._metric))
 
+    def _never_varied(self, name: str) -> bool:
+        """Whether this argument had one value in all updates of all ranks."""
+        entries = (entry.split(" ", 1) for entry in self._found("arguments"))
+        digests = {digest for digest, argument in entries if argument == name}
+        return len(digests) == 1 and VARIES not in digests
+
     def warnings(self) -> list[str]:
         is_untracked = Mark.UNGUARDED in self._outcome.marks
         if self._outcome.summary.mode == "anonymous" and not is_untracked:
@@ -66,6 +84,7 @@ class Doubts:
                 f"`{names[0]}` stood for a whole batch that is partly padding, so the padding counts. Pass "
                 "trim=True to track() or ExactEvaluation()."
             )
+        messages += may_be_settings(list(filter(self._never_varied, self._found("cut_in_doubt"))))
         others = self._others
         if syncs_by_itself(self._metric):
             others.append("it syncs its states in its own way")

@@ -14,6 +14,7 @@ from ..identity.cursor import Cursor, Placement
 from . import ordering
 from .changes import Changes
 from .cutting import Call
+from .settings import Settings
 from .states import states_of, stock_parts
 
 
@@ -29,7 +30,7 @@ class History:
     """
 
     def __init__(self) -> None:
-        self.changes = Changes()
+        self.changes, self.settings = Changes(), Settings()
         self.updates: list[ordering.Update] = []
         self.lists: dict[Path, bool] = {}
         self.beside_padding: set[Path] = set()

@@ -11,8 +11,8 @@ from ...errors import InputError
 from ..evaluation import request
 from ..identity.reconcile import reconcile
 from . import ordering
-from .doubts import Doubts
-from .recorder import Recorder
+from .doubts import Doubts, may_be_settings
+from .recorder import Recorder, spelt
 from .shares import Share, gathered, share_of, state_tensor
 from .states import Held, states_of, stock_parts, syncs_by_itself
 
@@ -30,7 +30,9 @@ def merged(metric: Any, recorder: Recorder, peers: Peers) -> Merged:
     for _, origin in state.passes:
         origin.note_result(id(recorder))
     if peers.size == 1:
-        return Merged(_sorted_alone(states_of(parts), history.updates), {}, outcome.warnings)
+        constant = filter(history.settings.has_repeated, history.settings.cut_in_doubt)
+        warnings = outcome.warnings + may_be_settings(sorted(spelt(path, metric) for path in constant))
+        return Merged(_sorted_alone(states_of(parts), history.updates), {}, warnings)
 
     history.changes.check(parts)
     held, counted = (sum(stream.rows for stream in each) for each in (state.streams, outcome.ledger.owned))

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._nested import Path
 from ...distributed import ALONE, Peers
 from ...distributed.transport import world_size
-from ...errors import InputError
+from ...errors import ExactMetricsError, InputError
 from ..identity.cursor import Cursor
 from ..identity.fingerprints import Fingerprints, fingerprints
 from ..identity.placing import USE_TRIM
@@ -24,6 +24,7 @@ from ..state.fast_append import continued
 from ..terms import Count
 from .cutting import Call
 from .history import History
+from .settings import Settings
 from .states import Swap, exact_parts
 
 
@@ -94,10 +95,12 @@ class Recorder(ExactMetric):
         placement = cursor.placement()
         owner = None if rows.get("owner") is None else as_owner(rows["owner"], None)
         size = len(placement.indices) if owner is None else len(owner)
-        call = Call(arguments, size, self.history.lists)
+        call, settings = Call(arguments, size, self.history.lists), self.history.settings
         is_mixed = placement.real is not None and len(placement.positions) > 0  # both real rows and padding
         if cursor.plan.padded and not cursor.plan.trimmed:
-            _check_can_cut(call, size, is_mixed, metric)
+            if len(call.columns) + len(call.numbers) > 1:  # an argument on its own holds the samples
+                self._find_settings(call, size)
+            _check_can_cut(call, size, is_mixed, settings, metric)
         lengths = [len(column) for column in call.columns.values()]
         is_scalar = owner is None and not (call.columns or call.opaque)
         lines_up = not is_scalar and (size in lengths or not lengths)
@@ -115,15 +118,30 @@ class Recorder(ExactMetric):
 
         self.history.note_arguments(call, size, is_scalar, has_padding=is_mixed and not is_batch_value)
         places = np.arange(size) if owner is None else owner
+        in_doubt = []
         if is_mixed and not is_scalar:
+            in_doubt = [path for path in call.columns if settings.is_constant(path)]
             real = np.flatnonzero(np.isin(places, placement.real))  # type: ignore[arg-type]
             arguments, places = call.cut(real), places[real]
         pass_number = self._state.number_of(cursor.origin) or 0
         with (
             self.history.watching(metric, cursor, pass_number, places if lines_up or size == 1 else None),
             _seeing_real_rows(metric, cursor, is_scalar),
+            _explaining_failure(metric, in_doubt, call.settings if is_mixed else []),
         ):
             yield Admitted(arguments)
+        settings.cut_in_doubt.update(in_doubt)
+
+    def _find_settings(self, call: Call, size: int) -> None:
+        settings = self.history.settings
+        settings.note(call.columns, size)
+        call.keep_whole(settings.shown(call.columns, size))
+        if mistaken := settings.taken_for_rows.intersection(call.settings):
+            # The earlier rows' fingerprints hold its entries, so they would not match those of the rows' copies.
+            settings.taken_for_rows -= mistaken
+            for stream in self._state.live.values():
+                self._set(_state=self._state.with_stream(stream._replace(probes=())))
+        settings.taken_for_rows.update(path for path, column in call.columns.items() if len(column) == size)
 
     def _append(self, call: Call, size: int, rows: Mapping[str, Any], given: Given, cursor: Cursor | None) -> None:
         terms = {"rows": _one_for_each(size)}
@@ -161,15 +179,15 @@ def _is_float(number: Any) -> bool:
     return number.is_floating_point() if isinstance(number, Tensor) else np.asarray(number).dtype.kind == "f"
 
 
-def _check_can_cut(call: Call, size: int, is_mixed: bool, metric: Any) -> None:
-    """Refuses what would keep the padding from being cut. Where it can, it does so with every rank's first batch."""
+def _check_can_cut(call: Call, size: int, is_mixed: bool, settings: Settings, metric: Any) -> None:
+    """Refuses what would keep the padding from being cut. Where it can, it does so in every rank's first batches."""
     odd = {path: len(column) for path, column in call.columns.items() if len(column) != size}
+    refused = [path for path in odd if is_mixed or not settings.is_constant(path)]  # the rest may yet be settings
     if call.opaque:
         path, value = next(iter(call.opaque.items()))
         fault = f"is a {type(value).__name__}, whose rows cannot be cut"
-    elif odd and len(odd) < len(call.columns):  # if none lines up, the core refuses the update
-        path, rows = next(iter(odd.items()))
-        fault = f"has {rows} rows where the other arguments have {size}"
+    elif refused and len(odd) < len(call.columns):  # if none lines up, the core refuses the update
+        path, fault = refused[0], f"has {odd[refused[0]]} rows where the other arguments have {size}"
     elif call.ambiguous and is_mixed:
         path, fault = call.ambiguous[0], f"has {size} items of {size} rows each, and either could be the samples"
     else:
@@ -178,6 +196,22 @@ def _check_can_cut(call: Call, size: int, is_mixed: bool, metric: Any) -> None:
         f"In {type(metric).__name__}.update, `{spelt(path, metric)}` {fault}, so the sampler's padding cannot be "
         f"told from the samples. {USE_TRIM}."
     )
+
+
+@contextmanager
+def _explaining_failure(metric: Any, cut: list[Path], whole: list[Path]) -> Iterator[None]:
+    """Encloses an update in which a setting may have been `cut`, or a constant column kept `whole`."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, ExactMetricsError) or not (cut or whole):
+            raise
+        names = "`, `".join(spelt(path, metric) for path in cut or whole)
+        done = "cut the padding from `{}`, which may be a setting" if cut else "kept `{}` whole, as a setting"
+        raise InputError(
+            f"{type(metric).__name__}.update failed ({type(error).__name__}: {error}) on a batch that is partly "
+            f"padding, after tracking had {done.format(names)}. {USE_TRIM}."
+        ) from error
 
 
 def spelt(path: Path, metric: Any) -> str:

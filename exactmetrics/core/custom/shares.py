@@ -55,6 +55,8 @@ def share_of(parts: dict[str, Any], recorder: Recorder | None, partly_replica: b
         foreign=sorted(changes.foreign),
         fractional=changes.fractional(),
         beside_padding=sorted(spelt(path, parts[""]) for path in history.beside_padding),
+        cut_in_doubt=sorted(spelt(path, parts[""]) for path in history.settings.cut_in_doubt),
+        arguments=[f"{digest} {spelt(path, parts[''])}" for path, digest in history.settings.digests().items()],
         not_by_row=sorted(spelt(path, parts[""]) for path in history.not_by_row()),
         partly_replica=[""] * partly_replica,
         repeats=[""] * history.repeats,
