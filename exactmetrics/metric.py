@@ -12,6 +12,7 @@ from ._mirror import mirror
 from .core.custom import computing, updating
 from .core.custom.recorder import Recorder
 from .core.custom.states import stock_parts, syncs_by_itself
+from .core.inner_metrics import Computing
 from .core.options import one_of, positive_number
 from .core.rows import update_listener
 from .distributed.transport import is_alone, world_size
@@ -125,7 +126,14 @@ class Metric(torchmetrics.Metric):
     # Computing.
 
     def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
-        stock = super()._wrap_compute(compute)
+        @functools.wraps(compute)
+        def on_merged_states(*args: Any, **kwargs: Any) -> Any:
+            if world_size() == 1 and "_exact_recorder" not in vars(self):
+                return compute(*args, **kwargs)
+            with Computing(self, has_merged=any(part._defaults for part in stock_parts(self).values())):
+                return compute(*args, **kwargs)
+
+        stock = super()._wrap_compute(on_merged_states)
 
         @functools.wraps(compute)
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -16,6 +16,7 @@ from .identity.hashing import fingerprint
 from .identity.marks import Mark
 from .identity.reconcile import Coverage, Ledger, Reconciled, reconcile
 from .identity.summary import Request
+from .inner_metrics import Computing
 from .members import with_weights
 from .reference import together
 from .state import config
@@ -77,13 +78,14 @@ def evaluate(metric: Any, state: State, peers: Peers) -> Evaluation:
     if (num_samples := option(metric, "num_samples")) is not None and not partial:
         coverage = _counted_against(outcome, num_samples, type(metric))
     doubts = _doubts_about_order(metric, outcome, coverage) if arbitrary_order else []
+    so_undefined = f"so the result is {metric._empty_result}."
     if not ledger.rows:
-        doubts.append("no sample has arrived on any rank since the last reset(), so the result is NaN.")
+        doubts.append(f"no sample has arrived on any rank since the last reset(), {so_undefined}")
         return Evaluation(None, coverage, outcome.warnings + doubts)
 
     job = Job(ledger, peers, served, partial=partial, arbitrary_order=arbitrary_order and not doubts)
     if not job.samples:
-        doubts.append("every sample has the weight 0, so the result is NaN.")
+        doubts.append(f"every sample has the weight 0, {so_undefined}")
         return Evaluation(None, coverage, outcome.warnings + doubts)
     if earlier is not None and ledger is earlier.ledger:
         units = earlier.units
@@ -114,7 +116,11 @@ def derived_units(metric: Any, job: Job) -> Units:
     if job.weighted and (units := reusable_units(metric, job)) is not None:
         return units
     cls: Any = type(metric)
-    return _checked(cls.derive(metric, job) if is_derive_hook(cls) else kept_rows(job), cls)
+    if not is_derive_hook(cls):
+        return kept_rows(job)
+    # Ours, as in `EpochMetric`, give a user's code the whole job's rows. A user's own may work on `job.local`.
+    with Computing(metric, has_merged=cls.derive.__module__.startswith("exactmetrics.")):
+        return _checked(cls.derive(metric, job), cls)
 
 
 def reusable_units(metric: Any, job: Job) -> Units | None:

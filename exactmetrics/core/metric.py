@@ -27,6 +27,7 @@ from .hints import AnalysisHints
 from .identity.cursor import Cursor
 from .identity.marks import Mark
 from .identity.reconcile import Coverage, as_given, reconcile
+from .inner_metrics import Computing, forget_merged_rows, holds_merged_rows, note_merged, own_compute
 from .inputs import as_pair
 from .options import no_argument, one_of, positive_number, whole_number
 from .rows import RowKeywords, given_row_keywords, managed, with_row_keywords
@@ -100,6 +101,7 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
     _was_named = False  # by `name=`; an attribute of that name that a user sets may differ between ranks
     _warned_of_gradient = False
     _has_reference = False  # whether some of its rows go to `State.reference`
+    _empty_result = "NaN"  # `undefined_value`, as warnings name it
     _holds_rows = True  # False if its chunks are not a row for each row that came
     _cursor: Cursor | None
     _given_data: tuple[Data | None] | None = None
@@ -144,7 +146,7 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for method, wrap in (("update", managed), ("compute", without_compile_or_autocast)):
+        for method, wrap in (("update", managed), ("compute", own_compute)):
             holder = next(base for base in cls.__mro__ if method in vars(base))
             if holder is cls or not issubclass(holder, ExactMetric):  # else it has been wrapped
                 setattr(cls, method, wrap(getattr(cls, method)))
@@ -359,16 +361,17 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
             finally:
                 self._set(_captured=None)
                 self._forget()
+                forget_merged_rows(self)
         data = self._data_of([batch for batch in captured if batch.size], is_batch=False)
         return (None, {}) if data is None else (self._value_of(data, as_tensors=False), data._warnings)
 
     def _final_value(self, data: Data | None) -> Any:
-        return self._deliver(type(self).undefined_value(self) if data is None else self.finish(data))
+        return self._deliver(type(self).undefined_value(self) if data is None else _finished(self, data))
 
     def _value_of(self, data: Data | None, as_tensors: bool = True) -> Any:
         """What `compute` would return for this data. A subclass may have its own `compute` around ours."""
         if type(self).compute is ExactMetric.compute:
-            return self._final_value(data) if as_tensors or data is None else self.finish(data)
+            return self._final_value(data) if as_tensors or data is None else _finished(self, data)
         with self._exact_lock:
             self._set(_given_data=(data,))
             try:
@@ -379,6 +382,7 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
     def reset(self) -> None:
         """Forgets all rows. `coverage` and `plot` still tell of the last `compute`."""
         self._forget()
+        forget_merged_rows(self)
 
     def merge_state(self, incoming_state: Any) -> None:
         """Takes in the rows of another metric of this configuration (or its `metric_state`), as of another rank."""
@@ -402,6 +406,7 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
     @without_compile_or_autocast
     def compute(self) -> Any:
         """The value of the whole job's distinct samples. Collective: every rank calls it, every time."""
+        note_merged(self)
         with self._exact_lock:
             if self._given_data is not None:  # within `_value_of`
                 return self._final_value(*self._given_data)
@@ -444,6 +449,8 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
     def _transport(self) -> Transport:
         wanted = self.distributed_available_fn
         if getattr(wanted, "__module__", "") != "torchmetrics.metric" and not wanted():
+            return ALONE
+        if holds_merged_rows(self):
             return ALONE
         if is_alone() and any(Mark.DISTRIBUTED in stream.marks for stream in self._state.streams):
             with alone(False):  # these rows came before, and are only this rank's share
@@ -543,6 +550,11 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
     def _tracked_samples(self) -> int | None:
         """How many samples the batch in hand has, if the loop is tracked."""
         return None if self._cursor is None or self._cursor.draw is None else len(self._cursor.placement().indices)
+
+
+def _finished(metric: ExactMetric, data: Data) -> Any:
+    with Computing(metric, has_merged=True):
+        return metric.finish(data)
 
 
 def _takes_own_name(cls: type) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 from ..distributed.meshes import any_dtensor, tracked_rows
 from ..errors import warn
 from .compat.eager import without_compile_or_autocast
+from .inner_metrics import computing, gets_merged_rows, taking_merged_rows
 from .inputs import RaggedInput
 from .options import no_argument
 from .ragged import update_by_entry
@@ -121,7 +122,13 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
                 attributes["_update_count"] += 1
                 attributes["_last_derived"] = None
 
-    wrapper: Any = functools.wraps(update)(without_compile_or_autocast(call))
+    def anywhere(metric: Any, /, *args: Any, **keywords: Any) -> None:
+        if computing.get() is None or not gets_merged_rows(metric):
+            return call(metric, *args, **keywords)
+        with metric._exact_lock, taking_merged_rows(metric):
+            return call(metric, *args, **keywords)
+
+    wrapper: Any = functools.wraps(update)(without_compile_or_autocast(anywhere))
     wrapper.__signature__ = signature
     return wrapper
 

@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from ..._uncompiled import uncompiled
 from ...errors import InputError
+from ..inner_metrics import gets_merged_rows, taking_merged_rows
 from ..rows import ROW_KEYWORDS, update_listener
 from .recorder import Admitted, Recorder
 from .states import holds_metrics, saved_states, set_aside
@@ -81,5 +82,9 @@ def _admitted(metric: Any, recorder: Recorder, args: Any, kwargs: Keywords, rows
             return
         if (listener := update_listener.get()) is not None:
             listener(recorder, args, {**kwargs, **rows})
-        with recorder.running("update"), recorder.admitting(metric, arguments, rows) as admitted:
+        with (
+            taking_merged_rows(recorder) if gets_merged_rows(recorder) else nullcontext(),
+            recorder.running("update"),
+            recorder.admitting(metric, arguments, rows) as admitted,
+        ):
             yield admitted
