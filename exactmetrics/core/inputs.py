@@ -32,7 +32,7 @@ def as_tensor(value: Any, name: str) -> Tensor:
     """
     if type(value) is not Tensor:
         value = whole_tensor(value) if isinstance(value, Tensor) else _convert(value, name)
-    if value.requires_grad:
+    if value.requires_grad or type(value) is not Tensor:
         value = value.detach()
     dtype = value.dtype
     if dtype.is_complex:

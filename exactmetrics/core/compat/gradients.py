@@ -5,6 +5,7 @@ the value gets a node that raises in `backward`. So a program that only logs the
 silently.
 """
 
+import functools
 import inspect
 import numbers
 from collections.abc import Callable, Mapping
@@ -15,12 +16,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torchmetrics import Metric
+from torchmetrics.aggregation import BaseAggregator
 
 from ..._nested import Path, leaves, map_leaves
 from ...errors import InputError, warn
 from ..inputs import as_tensor
 from ..masked_arrays import has_masked_entries
 from ..rows import ROW_KEYWORDS
+from .lost_gradient import LostGradient
 from .twins import built_in_class, stock_class
 
 # These were released with a `forward` that has no gradient, so they wait for `differentiable=True`. The other classes
@@ -67,6 +70,12 @@ def _has_undeclared_gradient(cls: type) -> bool:
     return built_in_class(cls).__name__ in _UNDECLARED
 
 
+@functools.lru_cache(maxsize=1024)
+def _is_aggregator(cls: type) -> bool:
+    """These declare nothing, and have a gradient. Most programs use them only to record a loss."""
+    return issubclass(stock_class(cls) or object, BaseAggregator)
+
+
 def _declared(metric: Any) -> bool | None:
     """The twin's `is_differentiable`. That of a collection or wrapper holds if it does for any metric within."""
     if "_twin_declares" not in vars(metric):
@@ -81,13 +90,15 @@ def _declared(metric: Any) -> bool | None:
     return metric._twin_declares
 
 
-def gradient_of_forward(metric: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "ForwardGradient | None":
+def gradient_of_forward(
+    metric: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> "ForwardGradient | LostGradient | None":
     """None if this call of `forward` carries no gradient. It warns if the user may be counting on one."""
     asked = metric._differentiable
     if asked is False or not torch.is_grad_enabled():
         return None
     if not (asked or _declared(metric) or _has_undeclared_gradient(type(metric))):
-        return None
+        return LostGradient() if _is_aggregator(metric.__class__) and requiring_grad(*args, *kwargs.values()) else None
     if not (sources := requiring_grad(*args, *kwargs.values())):
         return None
     if asked or built_in_class(metric.__class__).__name__ not in _RELEASED_WITHOUT_GRADIENT:
