@@ -19,6 +19,7 @@ from ..core.rows import update_listener
 from ..core.state import config
 from ..errors import InputError, warn
 from ._differences import as_function_returns, for_class, input_names
+from ._tracing import in_our_dtypes, is_traced
 
 _HASHED_BY_VALUE = frozenset([bool, int, float, str, type(None)])
 
@@ -28,8 +29,14 @@ def function_of(cls: Any, stock: Callable[..., Any], signature: inspect.Signatur
     names = list(signature.parameters)
     defaults = {name: each.default for name, each in signature.parameters.items() if each.default is not each.empty}
 
-    @uncompiled
     def function(*args: Any, **kwargs: Any) -> Any:
+        if is_traced((*args, *kwargs.values())):
+            unset = {name: defaults[name] for name in names[len(args) :] if name in defaults}
+            return in_our_dtypes(stock(*args, **{**unset, **kwargs}))
+        return exact(*args, **kwargs)
+
+    @uncompiled
+    def exact(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False), **kwargs)
         arguments = defaults | given
         if len(given) != len(args) + len(kwargs) or arguments.keys() != signature.parameters.keys():
