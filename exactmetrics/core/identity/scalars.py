@@ -34,8 +34,9 @@ def whole_batch_warning(pairs: Collection[tuple[int, int]]) -> str | None:
     size, numbers = max(pairs)
     return (
         f"it got {'one value' if numbers == 1 else f'{numbers} values'} for a batch of {size} samples. A value for a "
-        "whole batch makes the result depend on the batches and their padding. Only per-sample values are exact: pass "
-        'a loss with reduction="none". If each number is one sample\'s, say which with owner=[position].'
+        "whole batch makes the result depend on the batches: in its last bits at least, and by more if the batch has "
+        'padding or is not weighted by its size. Only per-sample values are exact: pass a loss with reduction="none". '
+        "If each number is one sample's, say which with owner=[position]."
     )
 
 
