@@ -11,6 +11,7 @@ from .minmax import MinMaxMetric
 from .multioutput import MultioutputWrapper
 from .multitask import MultitaskWrapper
 from .running import Running
+from .tracker import MetricTracker
 from .transformations import BinaryTargetTransformer, LambdaInputTransformer, MetricInputTransformer
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "FeatureShare",
     "LambdaInputTransformer",
     "MetricInputTransformer",
+    "MetricTracker",
     "MinMaxMetric",
     "MultioutputWrapper",
     "MultitaskWrapper",

@@ -9,7 +9,7 @@ from exactmetrics.wrappers.minmax import MinMaxMetric as MinMaxMetric
 from exactmetrics.wrappers.multioutput import MultioutputWrapper as MultioutputWrapper
 from exactmetrics.wrappers.multitask import MultitaskWrapper as MultitaskWrapper
 from exactmetrics.wrappers.running import Running as Running
+from exactmetrics.wrappers.tracker import MetricTracker as MetricTracker
 from exactmetrics.wrappers.transformations import BinaryTargetTransformer as BinaryTargetTransformer, LambdaInputTransformer as LambdaInputTransformer, MetricInputTransformer as MetricInputTransformer
-from torchmetrics.wrappers.tracker import MetricTracker as MetricTracker
 from types import ModuleType
 def __getattr__(name: str) -> ModuleType: ...
