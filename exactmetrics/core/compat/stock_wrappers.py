@@ -89,7 +89,7 @@ def unwrapped(holder: Any) -> tuple[Any, Callable[[Any], Any]]:
         inner = holder._base_metric
     elif isinstance(holder, wrappers.MetricInputTransformer):
         inner = holder.wrapped_metric
-    elif isinstance(holder, wrappers.MetricTracker):
+    elif isinstance(holder, wrappers.MetricTracker) and holder.n_steps:
         inner = holder[-1]
     elif isinstance(holder, HoldsExactMetrics):
         inner = holder._analysed()
