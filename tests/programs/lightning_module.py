@@ -58,9 +58,9 @@ class Classifier(pl.LightningModule):
     def on_validation_epoch_end(self):
         self.val_acc_best(self.val_acc.compute())
         self.log("val/acc_best", self.val_acc_best.compute(), sync_dist=True, prog_bar=True)
-        extremes = self.val_f1_range.compute()
+        if not self.trainer.sanity_checking:  # `reset` would not take its value out of the extremes
+            self.log("val/f1_best", self.val_f1_range.compute()["max"], sync_dist=True)
         self.val_f1_range.reset()
-        self.log("val/f1_best", extremes["max"], sync_dist=True)
 
     def on_train_epoch_end(self):
         self.history.append({name: value.item() for name, value in self.trainer.callback_metrics.items()})
