@@ -229,9 +229,6 @@ def _weights_for(value: Tensor, given: Any) -> Tensor:
 
 
 class _Extreme(_Aggregator):
-    def undefined_value(self) -> float:
-        return self._neutral  # so that the first score beats the best so far
-
     def _add(self, value: Tensor, weight: Tensor | None, rows: RowKeywords) -> None:
         index = rows.get("index")
         if value.ndim or index is not None or self._cursor is not None:
@@ -246,7 +243,7 @@ class _Extreme(_Aggregator):
 
 
 class MaxMetric(_Extreme):
-    """The largest of all values; minus infinity if there is none.
+    """The largest of all values; minus infinity if every one was left out.
 
     Given single numbers, as for the best score so far, it needs neither tracking nor `index=` on several ranks.
 
@@ -259,7 +256,7 @@ class MaxMetric(_Extreme):
         tensor(3., dtype=torch.float64)
     """
 
-    _neutral, _empty_result = -math.inf, "-inf"
+    _neutral = -math.inf
 
     def _term(self, value: Tensor, weight: Tensor | None) -> Term:
         return Max(value)
@@ -269,7 +266,7 @@ class MaxMetric(_Extreme):
 
 
 class MinMetric(_Extreme):
-    """The smallest of all values; infinity if there is none.
+    """The smallest of all values; infinity if every one was left out.
 
     Args:
         nan_strategy: as for `SumMetric`.
@@ -280,7 +277,7 @@ class MinMetric(_Extreme):
         tensor(-1., dtype=torch.float64)
     """
 
-    _neutral, _empty_result = math.inf, "inf"
+    _neutral = math.inf
 
     def _term(self, value: Tensor, weight: Tensor | None) -> Term:
         return Max(-(value if value.is_floating_point() else _widest(value)))

@@ -118,10 +118,7 @@ def test_no_samples_warns_and_gives_no_number(row):
 
     with pytest.warns(em.InexactWarning, match="no sample"):
         result = row.make().compute()
-    if row.cls in (em.MaxMetric, em.MinMetric):
-        assert result == stock_class(row.cls)().metric_state.popitem()[1]
-    else:
-        assert all(leaf.isnan().all() for leaf in leaves(result))
+    assert all(leaf.isnan().all() for leaf in leaves(result))
 
 
 @every_row

@@ -12,12 +12,6 @@ import exactmetrics as em
 pytestmark = pytest.mark.filterwarnings("ignore:.*no sample has arrived", "ignore:.*was called before")
 
 
-def test_the_first_score_beats_an_empty_extreme():
-    for cls, empty in (em.MaxMetric, -math.inf), (em.MinMetric, math.inf):
-        with pytest.warns(em.InexactWarning, match=f"no sample has arrived.*the result is {empty}"):
-            assert cls().compute() == empty == getattr(torchmetrics, cls.__name__)().compute()
-
-
 def tracker_of(package, make, steps):
     tracker = package.MetricTracker(make(package.classification))
     for right in steps:
