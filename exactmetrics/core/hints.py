@@ -13,6 +13,7 @@ from .terms import Term
 
 # Why a metric has no interval.
 CURVE = "it is a curve. Ask for an area or an operating point, such as AUROC or RecallAtFixedPrecision"
+SAMPLEWISE = "it has a value for each sample, not one for the dataset"
 EXTREME = "it is a maximum or a minimum, and no resample can exceed the extreme of the samples at hand"
 
 NUMBERED = "ids are row numbers"  # a fact of units whose rows had no ids to give them
