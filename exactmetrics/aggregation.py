@@ -15,6 +15,7 @@ from typing_extensions import Unpack
 from ._mirror import mirror
 from .core import Data, ExactMetric, Max, RowKeywords
 from .core.compat.relatives import related_as_in_stock
+from .core.hints import SAMPLEWISE
 from .core.identity.cursor import Cursor
 from .core.inputs import as_ids, as_tensor_and_mask
 from .core.options import one_of
@@ -336,7 +337,7 @@ class CatMetric(_Aggregator):
         return True
 
     def _why_no_interval(self) -> str:
-        return "it has a value for each sample, not one for the dataset"
+        return SAMPLEWISE
 
 
 class RunningMean(Running):

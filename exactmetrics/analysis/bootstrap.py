@@ -16,7 +16,7 @@ import torch
 from ..core import Count, Data, Job, Units
 from ..core.compat.stock_wrappers import stock_warnings_on_every_rank
 from ..core.evaluation import derived_units
-from ..core.hints import EXTREME
+from ..core.hints import EXTREME, SAMPLEWISE
 from ..core.repetition import repeats
 from ..core.state import columns
 from ..core.state.columns import WEIGHT
@@ -42,7 +42,7 @@ def check_resamplable(population: Population, run: Run) -> None:
     metric = population.metric
     reason = metric._why_no_interval()
     if metric.lists_samples():
-        reason = "it has a value for each sample, not one for the dataset"
+        reason = SAMPLEWISE
     elif any(spec.kind == "max" for spec in population.data._specs.values()):
         reason = EXTREME
     if reason is not None:

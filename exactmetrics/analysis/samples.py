@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..core.compat.eager import without_compile_or_autocast
-from ..core.hints import CURVE
+from ..core.hints import CURVE, SAMPLEWISE
 from ..core.state import columns
 from ..core.state.columns import CLUSTER, SLICE, STREAM, Column
 from ..errors import InexactWarning, InputError
@@ -91,7 +91,7 @@ def _table(subject: Subject, run: Run) -> tuple[Table, Any]:
                 "the samples' own ids, pass owner= or index=.",
                 InexactWarning,
             )
-        if subject.metric.lists_samples():
+        if subject.metric.lists_samples() or subject.metric._why_no_interval() == SAMPLEWISE:
             raise InputError(f"{subject.metric._known_as()} has a value for each sample already: call compute().")
         first = population.per_unit(population.rows.first)
         about = {name: _taken(column, np.flatnonzero(first)) for name, column in _about(population).items()}

@@ -65,6 +65,11 @@ def kernel(*, device: Callable[..., Any], needs_float64: bool = False) -> Callab
 can_read: Callable[[Tensor], bool] = operator.attrgetter("is_cpu")
 
 
+def has_values(tensor: Tensor) -> bool:
+    """False on the meta device."""
+    return not tensor.is_meta
+
+
 def is_host(device: torch.device) -> bool:
     return device.type == "cpu"
 

@@ -15,7 +15,7 @@ from ..core import Data, ExactMetric, Job, RowKeywords, Units
 from ..core.compat.plotting import require_matplotlib
 from ..core.compat.stock_wrappers import warn_if_follows_batches
 from ..core.evaluation import own_job
-from ..core.hints import EXTREME
+from ..core.hints import EXTREME, SAMPLEWISE
 from ..core.identity.hashing import digest
 from ..core.inputs import as_part
 from ..core.options import one_of, whole_number
@@ -305,7 +305,7 @@ class Exact(Forwarding):
         if any(isinstance(each, RetrievalMetric) for each in inner):
             return "copies of a query's rows would merge into one query. Use the retrieval class of exactmetrics"
         if self.reduce and any(vars(each).get("reduction", "") in (None, "none") for each in inner):
-            return "it has a value for each sample, not one for the dataset"
+            return SAMPLEWISE
         return None
 
     def _kept_target(self, chunk: Chunk) -> Tensor | None:

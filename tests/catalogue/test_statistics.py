@@ -26,7 +26,8 @@ def is_retrieval(row):
 
 
 def is_samplewise(row):
-    return row.kwargs.get("multidim_average") == "samplewise" or row.kwargs.get("reduction") == "none"
+    unreduced = row.kwargs.get("multidim_average") == "samplewise" or row.kwargs.get("reduction") == "none"
+    return unreduced or row.cls is em.CatMetric
 
 
 def has_no_interval(row):

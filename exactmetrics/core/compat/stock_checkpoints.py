@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 from torchmetrics import Metric
 
+from ...kernels.dispatch import has_values
 from ..inputs import brief
 
 _FILTERS = threading.Lock()  # `catch_warnings` is not safe from threads
@@ -83,7 +84,7 @@ def _states(twin: Module) -> dict[str, Any]:
 def _is_default(saved: Any, default: Any) -> bool:
     if not isinstance(saved, Tensor) or not isinstance(default, Tensor):
         return isinstance(saved, list) and not saved
-    return saved.is_meta or torch.equal(saved, default.to(saved))
+    return not has_values(saved) or torch.equal(saved, default.to(saved))
 
 
 def _spelt(key: str, state: Any) -> str:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ...kernels.dispatch import can_read
 from .states import Held, attributes_of, states_of
 
 _FEW, _MANY = 16, 2**16  # how many items of an attribute are compared: in every update, and now and then
@@ -111,7 +112,7 @@ def summarised(value: Any, most: int, depth: int) -> Any:
     if isinstance(value, (float, np.generic)):
         return ("number", repr(value))
     if isinstance(value, Tensor):
-        if value.is_inference() and value.is_cpu and value.layout is torch.strided and value.numel() <= most:
+        if value.is_inference() and can_read(value) and value.layout is torch.strided and value.numel() <= most:
             return ("tensor", repr(value.tolist()))
         return (_Same(value), _version(value))
     if isinstance(value, np.ndarray):
