@@ -1,10 +1,12 @@
 """What exactness costs for the classes that run TorchMetrics' own code, and what importing the package costs."""
 
+import compileall
 import random
 import statistics
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import torch
 import torchmetrics
@@ -88,8 +90,9 @@ IMPORTS = [
 
 
 def imports(repeats):
-    """The time that an import takes once TorchMetrics is loaded."""
+    """The time that an import takes once TorchMetrics is loaded, with compiled bytecode as after `pip install`."""
     yield "Statement", "Time"
+    compileall.compile_dir(Path(em.__file__).parent, quiet=1)
     for statement in IMPORTS:
         program = f"import time, torchmetrics; start = time.time(); {statement}; print(time.time() - start)"
         times = [float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(repeats)]

@@ -64,6 +64,17 @@ def test_three_images_of_three_channels_one_by_one_do_not_pass_for_views(trim):
             em.testing.simulate(2, lambda rank: evaluate(rank, 2))
 
 
+def test_copies_of_large_images_agree_whatever_batch_they_come_in():
+    preds, target = torch.rand(2, 3, 3, 100, 100, generator=torch.Generator().manual_seed(0))
+
+    def evaluate(rank):
+        metric, rows = em.PeakSignalNoiseRatio(1.0), torch.tensor([[0, 1, 2], [2]][rank])
+        metric.update(preds[rows], target[rows], index=rows)
+        return metric.compute()
+
+    assert em.testing.simulate(2, evaluate)[1] == em.PeakSignalNoiseRatio(1.0)(preds, target)
+
+
 def test_equal_images_give_infinity():
     assert em.PeakSignalNoiseRatio(1.0)(PREDS, PREDS) == torch.inf
     assert em.PeakSignalNoiseRatio(1.0, dim=(1, 2, 3))(PREDS, PREDS) == torch.inf

@@ -10,9 +10,10 @@ from torch import Tensor
 from ..._nested import map_leaves
 from ...distributed import codec
 from ...kernels.arrays import native, tensor
-from ...kernels.dispatch import where_float64_works
+from ...kernels.dispatch import can_read, where_float64_works
 
 MODULUS = 2**64
+_BLOCK = 2**16  # elements
 
 
 def mix(ids: np.ndarray) -> np.ndarray:
@@ -39,6 +40,8 @@ def digest(values: Tensor | list[Any], ignore: float | None = None) -> Tensor:
         words = _words(values)
         return words if ignore is None else words * (words != int(ignore) + 1)
     rows = values.reshape(len(values), values.shape[1:].numel())
+    if len(rows) > 1 and rows.numel() > _BLOCK and can_read(rows):  # the temporaries take ten times the rows' size
+        return torch.cat([digest(block, ignore) for block in rows.split(max(1, _BLOCK // rows.shape[1]))])
     # A row may be a whole image, so this works in place, and in NumPy on the host, which reuses freed memory.
     whole = _words(rows) - 1 if rows.is_floating_point() or rows.is_complex() else rows.long()
     words = native(whole) + 1
