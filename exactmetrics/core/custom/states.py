@@ -105,7 +105,7 @@ def attributes_of(metric: Any) -> dict[str, Any]:
 
 @functools.cache
 def _inherited() -> frozenset[str]:
-    bare = type("Bare", (torchmetrics.Metric,), {"update": print, "compute": print})()
+    bare = type("Bare", (torchmetrics.Metric,), dict.fromkeys(["update", "compute"], lambda self: None))()
     return frozenset([*vars(bare), "_exact_options", "_exact_recorder"])
 
 
