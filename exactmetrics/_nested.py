@@ -9,7 +9,8 @@ Path = tuple[Any, ...]  # the keys and list indices that lead to a leaf
 IsLeaf = Callable[[Any], bool] | None  # picks containers that should count as leaves, and so stay closed
 
 _CONTAINERS = (dict, list, tuple, Mapping)
-_USUAL_LEAVES = frozenset({Tensor, str, int, float, bool, type(None)})  # spared the slow check against `Mapping`
+# These are spared the slow check against `Mapping`. The compiler of torch 2.6 cannot trace a set of them.
+_USUAL_LEAVES = (Tensor, str, int, float, bool, type(None))
 
 
 def as_builtin(container: Any, items: list[Any]) -> Any:

@@ -60,7 +60,7 @@ def test_one_graph_has_the_gradient():
 
 def test_counts_are_int64():
     def counts(package):
-        return lambda preds, target: package.stat_scores(preds, target, "binary", validate_args=False)
+        return lambda preds, target: package.classification.binary_stat_scores(preds, target, validate_args=False)
 
     labels = TARGET.round().long()
     assert bits(one_graph(counts(F))(labels, labels)) == bits(counts(stock)(labels, labels).long())
