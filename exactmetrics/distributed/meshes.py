@@ -69,6 +69,7 @@ def _shards_rows(placement: Any, tensor: Any) -> bool:
 def _local(tensor: Any, keep_row_shards: bool) -> Tensor:
     replicate = sys.modules[_DTENSOR_MODULE].Replicate()
     wanted = tuple(each if keep_row_shards and _shards_rows(each, tensor) else replicate for each in tensor.placements)
-    with torch.no_grad():
+    # In inference mode, torch 2.6 cannot redistribute a tensor that requires grad.
+    with torch.inference_mode(False), torch.no_grad():
         local = (tensor if wanted == tuple(tensor.placements) else tensor.redistribute(placements=wanted)).to_local()
         return (local.wait() if hasattr(local, "wait") else local).detach()  # a collective may still be filling it

@@ -52,12 +52,12 @@ def test_partial_dtensors_gradients_lists_and_inference_mode(pool):
         total, outputs = em.SumMetric(sync_on_compute=False), em.Collect(sync_on_compute=False)
         values = [total(each).item() for each in (partial, pending, partial.sum(), [partial, pending])]
         with torch.inference_mode():
-            values += [total(partial).item(), total(pending).item()]
+            values += [total(each).item() for each in (partial, pending, partial + partial)]
         outputs.update(rows=[{"x": partial}])
         collected = outputs.compute()["rows"][0]["x"]
         return values, type(collected), collected.tolist()
 
-    assert pool.run(2, run) == [([18, 18, 18, 36, 18, 18], torch.Tensor, [3, 6, 9])] * 2
+    assert pool.run(2, run) == [([18, 18, 18, 36, 18, 18, 36], torch.Tensor, [3, 6, 9])] * 2
 
 
 def test_a_replicated_dtensor_needs_no_other_rank(pool):
