@@ -98,15 +98,21 @@ def states_of(parts: dict[str, Any]) -> dict[str, Held]:
 
 def attributes_of(metric: Any) -> dict[str, Any]:
     """What a metric holds besides its states, parameters and submodules."""
-    inherited = _inherited()
+    inherited = common_attributes() | {"_exact_options", "_exact_recorder"}
     held = (*vars(metric).items(), *metric._buffers.items())
     return {name: value for name, value in held if name not in inherited and name not in metric._defaults}
 
 
+class _Bare(torchmetrics.Metric):
+    def update(self) -> None: ...
+
+    def compute(self) -> None: ...
+
+
 @functools.cache
-def _inherited() -> frozenset[str]:
-    bare = type("Bare", (torchmetrics.Metric,), dict.fromkeys(["update", "compute"], lambda self: None))()
-    return frozenset([*vars(bare), "_exact_options", "_exact_recorder"])
+def common_attributes() -> frozenset[str]:
+    """The names that every stock metric holds."""
+    return frozenset(vars(_Bare()))
 
 
 def _copied(value: Any) -> Any:

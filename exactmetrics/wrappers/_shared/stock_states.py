@@ -4,7 +4,6 @@ It relies on private parts of `torchmetrics.Metric`, as does `Exact` for the sig
 """
 
 import copy
-import functools
 import json
 from typing import Any, Literal, NamedTuple
 
@@ -15,6 +14,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 
 from ..._nested import leaves
+from ...core.custom.states import common_attributes
 from ...distributed.codec import dtype_name
 from .arguments import plain_copy
 from .isolation import metrics_in
@@ -126,19 +126,8 @@ def _as_json(value: Any) -> str | None:
 
 
 def _own_attributes(metric: Metric) -> dict[str, Any]:
-    common = _common_attributes()
+    common = common_attributes()
     return {name: value for name, value in vars(metric).items() if name not in common and name not in metric._defaults}
-
-
-class _Bare(Metric):
-    def update(self) -> None: ...
-
-    def compute(self) -> None: ...
-
-
-@functools.cache
-def _common_attributes() -> frozenset[str]:
-    return frozenset(vars(_Bare()))
 
 
 def read(worker: Module, template: Module) -> StockStates:
