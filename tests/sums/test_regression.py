@@ -10,6 +10,7 @@ from sklearn import metrics
 from torchmetrics import MetricCollection
 
 import exactmetrics as em
+from tests.catalogue.sums import per_column
 from tests.helpers import assert_close, bits
 from tests.sums.classes import REGRESSION as ALL
 from tests.sums.classes import STRICT
@@ -24,19 +25,14 @@ def noisy(*shape, seed=0):
     return torch.from_numpy(rng.uniform(-1, 1) * target + rng.normal(size=shape)), torch.from_numpy(target)
 
 
-def pearson(preds, target):
-    columns = zip(np.atleast_2d(preds.T), np.atleast_2d(target.T), strict=True)
-    return [scipy.stats.pearsonr(p, t).statistic for p, t in columns]
-
-
 def configurations(outputs):
     raw, n = {"multioutput": "raw_values"}, {"num_outputs": outputs}
     yield em.MeanSquaredError, n, lambda p, t: metrics.mean_squared_error(t, p, **raw)
     yield em.MeanSquaredError, {"squared": False}, lambda p, t: metrics.mean_squared_error(t, p) ** 0.5
     yield em.MeanAbsoluteError, n, lambda p, t: metrics.mean_absolute_error(t, p, **raw)
     yield em.MeanAbsolutePercentageError, {}, lambda p, t: metrics.mean_absolute_percentage_error(t, p)
-    yield em.PearsonCorrCoef, n, pearson
-    yield em.SpearmanCorrCoef, n, lambda p, t: pearson(*scipy.stats.rankdata([p, t], axis=1))
+    yield em.PearsonCorrCoef, n, per_column(scipy.stats.pearsonr)
+    yield em.SpearmanCorrCoef, n, per_column(scipy.stats.spearmanr)
     for how in ({"multioutput": how} for how in MULTIOUTPUT):
         yield em.R2Score, how, lambda p, t, how=how: metrics.r2_score(t, p, **how)
         yield em.ExplainedVariance, how, lambda p, t, how=how: metrics.explained_variance_score(t, p, **how)
