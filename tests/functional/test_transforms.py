@@ -58,9 +58,10 @@ def test_one_graph_has_the_gradient():
     torch.testing.assert_close(preds.grad, 2 * (PREDS - TARGET) / PREDS.numel())
 
 
+@pytest.mark.xfail(torch.__version__ < "2.7", reason="torch 2.6 cannot trace how TorchMetrics reads `task`")
 def test_counts_are_int64():
     def counts(package):
-        return lambda preds, target: package.classification.binary_stat_scores(preds, target, validate_args=False)
+        return lambda preds, target: package.stat_scores(preds, target, "binary", validate_args=False)
 
     labels = TARGET.round().long()
     assert bits(one_graph(counts(F))(labels, labels)) == bits(counts(stock)(labels, labels).long())
