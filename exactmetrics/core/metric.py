@@ -389,7 +389,7 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
         if isinstance(incoming_state, ExactMetric) and incoming_state._owner() == self._owner():
             state = incoming_state._state
         elif (stored := stored_in(incoming_state)) is not None:
-            state = storage.load(stored, self._owner())
+            state = self._load(stored, shared=False)
         else:
             exact = isinstance(incoming_state, ExactMetric)
             found = config.call(*incoming_state._owner()) if exact else f"a {type(incoming_state).__name__}"
@@ -517,8 +517,11 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
     def _dump(self, state: State) -> Tensor:
         return storage.dump(state, *self._owner(), holder=connect().rank)
 
-    def _load(self, stored: Any) -> State:
-        return storage.load(stored, self._owner(), shared=True)
+    def _load(self, stored: Any, shared: bool = True) -> State:
+        return storage.load(stored, self._check_owner, shared)
+
+    def _check_owner(self, name: str, arguments: dict[str, str]) -> None:
+        storage.check_metric(name, arguments, *self._owner())
 
     def _owner(self) -> tuple[str, dict[str, str]]:
         """The class and configuration that a state belongs to."""

@@ -292,8 +292,8 @@ class Exact(Forwarding):
     def _stock_twin(self) -> Any:
         return fresh_copy(self._template)
 
-    def _load(self, stored: Any) -> State:
-        state = super()._load(stored)
+    def _load(self, stored: Any, shared: bool = True) -> State:
+        state = super()._load(stored, shared)
         if state.mode is not None and (reduction.REDUCED in state.facts) != self.reduce:
             raise InputError(f"This state is of another configuration. Build the metric with reduce={not self.reduce}.")
         return state

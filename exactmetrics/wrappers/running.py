@@ -154,7 +154,7 @@ class Running(Wrapper, wrappers.Running):
         metrics, sizes = exact_within(self), stored["window_sizes"].tolist()
         parts = iter(stored["window_states"].split(sizes) if sizes else ())
         updates = [
-            tuple(storage.load(next(parts), metric._owner(), shared) for metric in metrics)
+            tuple(storage.load(next(parts), metric._check_owner, shared) for metric in metrics)
             for _ in range(len(sizes) // len(metrics))
         ]
         self._window, self._num_vals_seen = tuple(updates[-self.window :]), int(stored["updates"])

@@ -7,6 +7,7 @@ field "weighted": a release that knows no weights refuses it, and still reads al
 """
 
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -42,8 +43,8 @@ def dump(state: State, metric: str, config: dict[str, str], holder: int = 0) -> 
     return torch.from_numpy(np.concatenate([np.frombuffer(hashlib.sha256(body.data).digest(), np.uint8), body]))
 
 
-def load(stored: Any, owner: tuple[str, dict[str, str]] | None = None, shared: bool = False) -> State:
-    """Opens what `dump` made, if it is whole and of the `owner`'s name and configuration.
+def load(stored: Any, check: Callable[[str, dict[str, str]], None] | None = None, shared: bool = False) -> State:
+    """Opens what `dump` made, if it is whole and `check` accepts the name and configuration of its metric.
 
     If `shared`, other ranks may open it too, and it will count once.
     """
@@ -61,8 +62,8 @@ def load(stored: Any, owner: tuple[str, dict[str, str]] | None = None, shared: b
     for version in range(content["version"], VERSION):
         content = UPGRADES[version](content)
     _check_fields(content)
-    if owner is not None:
-        _check_metric(content["metric"], content["config"], *owner)
+    if check is not None:
+        check(content["metric"], content["config"])
     return _loaded(_revived(content), seal.hex()[:16] if shared else None)
 
 
@@ -190,7 +191,7 @@ def _check_fields(content: dict[str, Any]) -> None:
         raise InputError(f"This state holds {sorted(unknown)}, which this release cannot read. Upgrade exactmetrics.")
 
 
-def _check_metric(stored: str, stored_config: dict[str, str], metric: str, config: dict[str, str]) -> None:
+def check_metric(stored: str, stored_config: dict[str, str], metric: str, config: dict[str, str]) -> None:
     if stored != metric:
         raise InputError(f"This is the state of a {stored}, not of a {metric}.")
     # An argument that a later release adds is not in the stored configuration, and is not compared.

@@ -76,6 +76,11 @@ def changed_attributes(facts: dict[str, Any]) -> dict[str, str]:
     return json.loads(facts.get(_ATTRIBUTES, "{}"))
 
 
+def kept_lists(chunk: Chunk, device: torch.device) -> list[dict[str, list[Any]]]:
+    """For each row, what its sample has appended to the list states."""
+    return packing.unpacked(chunk[_FORMS], chunk[_BYTES], device) if _FORMS in chunk else []
+
+
 def has_lists(template: Any) -> bool:
     return any(slot.kind == "list" for slot in stock_states.slots(table.as_reduced(template)))
 
@@ -95,8 +100,7 @@ def as_stock(template: Any, data: Data, device: torch.device) -> Any:
 def _filled(template: Any, data: Data, device: torch.device) -> Any:
     worker, proved = _worker(template), table.is_reducible(template)
     stock_states.set_attributes(worker, changed_attributes(data.facts))
-    kept: Chunk = data.ordered(_FORMS, _BYTES) if _FORMS in data else {_FORMS: [], _BYTES: []}
-    rows = packing.unpacked(kept[_FORMS], kept[_BYTES], device)
+    rows = kept_lists(data.ordered(_FORMS, _BYTES) if _FORMS in data else {}, device)
     for slot in stock_states.slots(worker):
         if slot.kind == "list":
             slot.set([item for row in rows for item in row.get(slot.key, ())])

@@ -1,0 +1,139 @@
+"""Opens, in a native class, the states that the generated class of the same name has stored."""
+
+import inspect
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ...core import ExactMetric
+from ...core.options import whole_number
+from ...core.state import columns, config
+from ...core.state.batch import Batch
+from ...core.state.columns import WEIGHT, Chunk, Column
+from ...core.state.state import State
+from ...core.state.streams import StreamState
+from ...core.state.totalling import Spec, Term, by_place, has_term, settled, stored_term
+from ...core.totals import Totals
+from ..exact import Exact
+from . import reduction
+from .arguments import kinds_in, path_of
+
+Upgraded = tuple[Mapping[str, Term | Column], dict[str, Any]]  # contributions and facts, as `accumulate` takes them
+
+_WRAPPER_ARGUMENTS = ("metric", "replay", "reduce", "chunk_size")
+_ID_KIND = "kind of id"
+
+
+class FormerlyGenerated(ExactMetric):
+    """A base for a native class that was released as a generated one. A subclass supplies `_from_generated`."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        if (chunk_size := kwargs.pop("chunk_size", None)) is not None:  # nothing is replayed, so it has no effect
+            whole_number(chunk_size, "chunk_size")
+        super().__init__(**kwargs)
+
+    def _from_generated(self, kept: dict[str, Any]) -> Upgraded:
+        """The contributions and facts of some rows, from what the generated class kept of them.
+
+        If that class was replayed, `kept` has the arguments of `update`, by name. If it was reduced, `kept` has the
+        stock states: a sum as a float64 tensor of shape (rows, elements), and a list state as one list for each row.
+        It also has the attributes that the stock `update` had set.
+
+        Where only the total of the sums was kept, that total comes as if it were one row. So if the stock class has
+        sums, every term must be linear in them, and `finish` must not count the term's elements.
+        """
+        raise NotImplementedError
+
+    def _check_owner(self, name: str, arguments: dict[str, str]) -> None:
+        if "replay" in arguments:  # the arguments that the native class has added were at their defaults, in effect
+            own = {key: each for key, each in arguments.items() if key not in _WRAPPER_ARGUMENTS}
+            arguments = {**{key: each for key, each in _defaults(type(self)).items() if key in self._owner()[1]}, **own}
+        super()._check_owner(name, arguments)
+
+    def _load(self, stored: Any, shared: bool = True) -> State:
+        return _upgraded(super()._load(stored, shared), self)
+
+    def merge_state(self, incoming_state: Any) -> None:
+        """As for any metric. A pickle of the generated class opens as that class, and can be merged too."""
+        super().merge_state(incoming_state.metric_state if isinstance(incoming_state, Exact) else incoming_state)
+
+
+def _defaults(cls: type) -> dict[str, str]:
+    """The default arguments of the built-in class."""
+    built_in = next(base for base in cls.__mro__ if base.__module__.startswith("exactmetrics."))
+    parameters = inspect.signature(built_in).parameters.values()
+    return {each.name: config.describe(each.default) for each in parameters if each.default is not each.empty}
+
+
+def _upgraded(state: State, metric: FormerlyGenerated) -> State:
+    state = state._replace(reference=state.reference and _upgraded(state.reference, metric))
+    if reduction.REDUCED not in state.facts and not kinds_in(state.facts):
+        return state
+    upgrade = _Upgrade(state, metric)
+    closed, live = tuple(map(upgrade.stream, state.closed)), {k: upgrade.stream(s) for k, s in state.live.items()}
+    if upgrade.form is None:  # all rows were padding
+        return State(passes=state.passes, begun=state.begun, reference=state.reference)
+    specs, facts = upgrade.form
+    facts = {**facts, **{name: fact for name, fact in state.facts.items() if name == _ID_KIND}}
+    return state._replace(specs=specs, facts=facts, closed=closed, live=live)
+
+
+class _Upgrade:
+    """Rewrites the streams of one state. `form` has the new specs and facts, once a row has been seen."""
+
+    def __init__(self, state: State, metric: FormerlyGenerated) -> None:
+        self.state, self.metric = state, metric
+        self.form: tuple[dict[str, Spec], dict[str, Any]] | None = None
+
+    def stream(self, stream: StreamState) -> StreamState:
+        chunks = [chunk for chunk in stream.chunks if columns.length(chunk)]
+        batches = [self._batch(self._kept(chunk), chunk) for chunk in chunks]
+        totals = {name: total for name, total in stream.totals.items() if name == WEIGHT}
+        if stream.mode != "indexed" and stream.rows:  # indexed rows are totalled once their copies are known
+            totals.update(self._from_totals(stream, chunks) if self.state.specs else _sum_of(batches))
+        kept = [{**self._bookkeeping(chunk), **batch.kept()} for chunk, batch in zip(chunks, batches, strict=True)]
+        needed = [chunk for chunk, batch in zip(kept, batches, strict=True) if batch.keeps_rows]
+        return stream._replace(totals=totals).holding(needed)
+
+    def _bookkeeping(self, chunk: Chunk) -> Chunk:
+        return {name: column for name, column in chunk.items() if columns.is_bookkeeping(name, ())}
+
+    def _kept(self, chunk: Chunk) -> dict[str, Any]:
+        kept: dict[str, Any] = {str(path_of(name)[0]): chunk[name] for name in kinds_in(self.state.facts)}
+        if lists := reduction.kept_lists(chunk, torch.device("cpu")):
+            kept.update({name: [row[name] for row in lists] for name in lists[0]})
+        for name, spec in self.state.specs.items():
+            absent = torch.zeros(columns.length(chunk), spec.columns or 1, dtype=torch.float64, device="cpu")
+            kept[name] = stored_term(name, spec, chunk).values if has_term(name, chunk) else absent
+        return kept
+
+    def _batch(self, kept: dict[str, Any], chunk: Chunk) -> Batch:
+        attributes = {name: json.loads(text) for name, text in reduction.changed_attributes(self.state.facts).items()}
+        contributions, facts = self.metric._from_generated({**attributes, **kept})
+        keeps_samples = all(has_term(name, chunk) for name in self.state.specs)
+        batch = Batch(contributions, None, None, None, {}, facts, keeps_samples=keeps_samples)
+        if WEIGHT in chunk:
+            batch.terms = {name: term.weighted_by(chunk[WEIGHT]) for name, term in batch.terms.items()}
+        self.form = batch.specs, facts
+        return batch
+
+    def _from_totals(self, stream: StreamState, chunks: list[Chunk]) -> dict[str, Any]:
+        """Each place of a weighted total is a sum by itself."""
+        sums = {name: by_place(columns.on_host(stream.sums()[name])) for name in self.state.specs}
+        some_row = self._kept(columns.take_all(chunks[0], torch.arange(1).numpy())) if chunks else {}
+        totals: dict[str, dict[int, Any]] = {}
+        for place in sorted(next(iter(sums.values()))):
+            rounded = Totals(self.state.specs, {name: each[place] for name, each in sums.items()})
+            batch = self._batch({**some_row, **{name: rounded[name][None] for name in sums}}, {})
+            for name, term in batch.terms.items():
+                totals.setdefault(name, {})[place] = term.total()
+        return totals if WEIGHT in stream.totals else {name: each[0] for name, each in totals.items()}
+
+
+def _sum_of(batches: list[Batch]) -> dict[str, Any]:
+    totals = batches[0].totals()
+    for batch in batches[1:]:
+        totals = {name: batch.specs[name].combine(totals[name], total) for name, total in batch.totals().items()}
+    return {name: settled(total) for name, total in totals.items()}
