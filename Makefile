@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WORKERS ?= 2
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test test-standin lint docs bench
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -16,8 +16,21 @@ demo: .venv/ready
 	$(BIN)/python -m exactmetrics.demo
 
 # One thread for each worker, so that they do not compete for cores. Tests of threaded code set their own count.
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
+
+# Without ARGS, the device tests follow.
 test: .venv/ready
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-standin)
+
+# The stand-in for a GPU changes torch for good, so each kind of device needs processes of its own.
+test-standin: .venv/ready
+ifeq ($(shell uname),Linux)
+	$(PYTEST) --standin=cuda tests/devices
+	$(PYTEST) --standin=mps tests/devices
+else
+	@echo "The stand-in for a GPU runs only on Linux."
+endif
 
 lint: .venv/ready
 	$(BIN)/ruff check .

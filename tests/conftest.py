@@ -3,14 +3,38 @@ import os
 import pytest
 import torch
 
+from tests.devices import standin
 from tests.pool import Pool
 
 os.environ["MPLBACKEND"] = "Agg"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--standin", choices=["cuda", "mps"], help="run only the device tests, on a stand-in for a GPU")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "standin: needs the stand-in for a GPU, and is left out without --standin")
+    config.addinivalue_line("markers", "hardware: needs a real GPU, and is left out with --standin")
+    if kind := config.getoption("standin"):
+        standin.install(kind)
+
+
+def pytest_collection_modifyitems(config, items):
+    def can_run(item):
+        if (kind := config.getoption("standin")) is None:
+            return not item.get_closest_marker("standin")
+        fixtures = getattr(item, "fixturenames", ())
+        suits_device = "device" in fixtures and (kind == "cuda" or "cuda" not in fixtures)
+        return suits_device and not item.get_closest_marker("hardware")
+
+    config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
+    items[:] = filter(can_run, items)
+
+
 @pytest.fixture(scope="session")
-def pool():
-    pool = Pool()
+def pool(pytestconfig):
+    pool = Pool(pytestconfig.getoption("standin"))
     yield pool
     pool.close()
 

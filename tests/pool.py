@@ -8,7 +8,7 @@ import tempfile
 import time
 import traceback
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 import cloudpickle
@@ -16,12 +16,14 @@ import torch
 import torch.distributed as dist
 
 import exactmetrics as em
+from tests.devices import standin
 
 DIED = "died"
 
 
 class Pool:
-    def __init__(self):
+    def __init__(self, standin_kind=None):
+        self.standin_kind = standin_kind
         self.context = multiprocessing.get_context("forkserver")
         self.context.set_forkserver_preload(["tests.pool", "pytest", "torch._dynamo"])  # DDP imports the last
         self.workers = {}
@@ -45,7 +47,7 @@ class Pool:
     def _pipe(self, rank):
         if rank not in self.workers:
             ours, theirs = self.context.Pipe()
-            process = self.context.Process(target=_serve, args=(rank, theirs))
+            process = self.context.Process(target=_serve, args=(rank, theirs, self.standin_kind))
             process.start()
             theirs.close()
             self.workers[rank] = process, ours
@@ -88,7 +90,9 @@ def tcp_store():
         return dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False)
 
 
-def _serve(rank, pipe):
+def _serve(rank, pipe, standin_kind):
+    if standin_kind:
+        standin.install(standin_kind)
     torch.set_num_threads(1)
     multiprocessing.set_start_method("fork", force=True)  # for loader workers, as in a script on Linux
     while True:
@@ -98,7 +102,7 @@ def _serve(rank, pipe):
             return
         environment = dict(os.environ)
         try:
-            outcome = cloudpickle.dumps((True, _work(rank, *cloudpickle.loads(job))))
+            outcome = cloudpickle.dumps((True, _work(rank, standin_kind, *cloudpickle.loads(job))))
         except BaseException:
             outcome = cloudpickle.dumps((False, traceback.format_exc()))
         pipe.send_bytes(outcome)
@@ -106,7 +110,7 @@ def _serve(rank, pipe):
         os.environ.update(environment)
 
 
-def _work(rank, fn, args, ranks, store, backend, timeout):
+def _work(rank, standin_kind, fn, args, ranks, store, backend, timeout):
     # The group of the last job is taken down only now, when no rank can still be using it.
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -119,7 +123,9 @@ def _work(rank, fn, args, ranks, store, backend, timeout):
     where = (
         {"store": dist.TCPStore("127.0.0.1", store)} if isinstance(store, int) else {"init_method": f"file://{store}"}
     )
-    dist.init_process_group(backend, timeout=timedelta(seconds=timeout), world_size=ranks, rank=rank, **where)
-    with warnings.catch_warnings():
+    pretends = standin_kind and "nccl" in backend
+    limit = timedelta(seconds=timeout)
+    dist.init_process_group("gloo" if pretends else backend, timeout=limit, world_size=ranks, rank=rank, **where)
+    with standin.pretend_nccl(backend) if pretends else nullcontext(), warnings.catch_warnings():
         warnings.simplefilter("error", em.InexactWarning)
         return fn(rank, *args)

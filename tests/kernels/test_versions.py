@@ -1,6 +1,6 @@
 """The versions of every kernel give the same bits. A kernel without a case in `CASES` fails.
 
-The device versions run on CPU tensors here, and on a GPU in tests/test_gpu.py.
+The device versions run on CPU tensors here, and on a GPU in tests/devices/test_kernels.py.
 """
 
 import importlib
