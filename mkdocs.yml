@@ -24,6 +24,7 @@ nav:
   - Metrics:
       - classification.md
       - sums.md
+      - segmentation.md
       - retrieval.md
       - protocols.md
       - containers.md

@@ -73,7 +73,17 @@ else:
         **dict.fromkeys(["Indexed", "track"], "loaders"),
         "all_gather": "distributed",
     }
-    _FAMILIES = ("wrappers", "analysis", "retrieval", "text", "aggregation", "classification", "regression", "nominal")
+    _FAMILIES = (
+        "wrappers",
+        "analysis",
+        "retrieval",
+        "text",
+        "aggregation",
+        "classification",
+        "regression",
+        "nominal",
+        "segmentation",
+    )
 
     def _module(name: str) -> _typing.Any:
         return _importlib.import_module(f"{__name__}.{name}")

@@ -1,5 +1,13 @@
 """The one table of all public metrics. Each test in this folder runs over every row."""
 
-from tests.catalogue import classification, image, nominal, retrieval, sums, wrappers
+from tests.catalogue import classification, image, nominal, retrieval, segmentation, sums, wrappers
 
-TABLE = [*classification.ROWS, *sums.ROWS, *retrieval.ROWS, *wrappers.ROWS, *nominal.ROWS, *image.ROWS]
+TABLE = [
+    *classification.ROWS,
+    *sums.ROWS,
+    *retrieval.ROWS,
+    *wrappers.ROWS,
+    *nominal.ROWS,
+    *image.ROWS,
+    *segmentation.ROWS,
+]

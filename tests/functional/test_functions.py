@@ -50,6 +50,8 @@ def inputs_of(name, task, rows=24, extra=()):
         return rand(rows, 3) + 0.1, rand(rows, 3) + 0.1
     if domain == "image":
         return rand(rows, 3, 4, 4), rand(rows, 3, 4, 4)
+    if domain == "segmentation":  # every class is in every target, or TorchMetrics would weigh it by other images
+        return rand(rows, 3, 4, 4), torch.eye(3).long()[torch.arange(rows * 16).view(rows, 4, 4) % 3].movedim(-1, 1)
     if domain == "text":
         return rand(rows, 2, 5), (5 * rand(rows, 2)).long()
     if domain == "nominal":

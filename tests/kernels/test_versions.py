@@ -98,6 +98,20 @@ def masks() -> Iterator[tuple[Any, ...]]:
     return iter([(mask,), (mask.T,), (mask[:, :1],), (mask & False,)])
 
 
+def channels() -> Iterator[tuple[Any, ...]]:
+    """Masks of every dtype and in two layouts, where only the last sample has a value other than 0 and 1."""
+    values = torch.randint(2, (3, 5, 6000), generator=torch.Generator().manual_seed(0))
+    for other in 2, -1:
+        values[-1, -1, -1] = other
+        for dtype in torch.int64, torch.int16, torch.uint8, torch.bool, torch.bfloat16:
+            yield from [(values.to(dtype),), (values.to(dtype).mT.contiguous().mT,)]
+
+
+def areas() -> Iterator[tuple[Any, ...]]:
+    yield from ((values != 0,) for (values,) in channels())
+    yield from ((torch.ones(1, 2, pixels, dtype=torch.bool),) for pixels in (255, 256, 2**16))
+
+
 CASES = {
     "accumulate": Case(with_cells, exact_values),
     "products": Case(factors, exact_values),
@@ -107,6 +121,8 @@ CASES = {
     "sort_rows": Case(integer_rows),
     "kth_smallest": Case(rows_and_k),
     "nonzero": Case(masks),
+    "as_mask": Case(channels),
+    "mask_areas": Case(areas),
 }
 
 

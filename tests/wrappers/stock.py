@@ -177,11 +177,16 @@ REPLAYED = [
 
 
 def made(case):
-    """The generated class with its arguments filled in, the stock one likewise, and the inputs."""
+    """The generated class with its arguments filled in, the stock one likewise, and the inputs.
+
+    A class that has become native keeps its generated one, for old pickles and to prove the table.
+    """
     import exactmetrics as em
+    from exactmetrics.core.compat.twins import stock_class
+    from exactmetrics.wrappers._shared.generated import exact_class
 
     name, arguments, data = case
-    cls = getattr(em, name)
+    cls = exact_class(stock_class(getattr(em, name)))
     return (
         lambda **more: cls(**arguments, **more),
         lambda: cls._stock_class(**arguments),
