@@ -454,8 +454,8 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
             return ALONE
         if is_alone() and any(Mark.DISTRIBUTED in stream.marks for stream in self._state.streams):
             with alone(False):  # these rows came before, and are only this rank's share
-                return connect(self.process_group, option(self, "timeout"), self.device)
-        return connect(self.process_group, option(self, "timeout"), self.device)
+                return connect(self.process_group, option(self, "timeout"), self._working_device())
+        return connect(self.process_group, option(self, "timeout"), self._working_device())
 
     def _peers(self, call: str, arguments: str = "") -> Peers:
         transport = self._transport() if self.sync_on_compute or call == "snapshot" else ALONE

@@ -6,8 +6,11 @@ from collections.abc import Callable, Container, Mapping
 from contextvars import ContextVar
 from typing import Any, TypedDict
 
+from torch import Tensor
+
 from ..distributed.meshes import any_dtensor, tracked_rows
 from ..errors import warn
+from ..kernels.dispatch import can_read
 from .compat.eager import without_compile_or_autocast
 from .inner_metrics import computing, gets_merged_rows, taking_merged_rows
 from .inputs import RaggedInput
@@ -74,6 +77,7 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
     known = None if takes_any else frozenset(signature.parameters)
     # These may also be passed by position, so a waiting value must not be added to the call.
     positional = [name for name, each in own.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
+    first_name = "".join(positional[1:2])
     claims = _own_uses(update, own)
 
     def call(metric: Any, /, *args: Any, **keywords: Any) -> None:
@@ -121,6 +125,9 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
             if outer is None:
                 attributes["_update_count"] += 1
                 attributes["_last_derived"] = None
+                first = args[0] if args else keywords.get(first_name)
+                if type(first) is Tensor and not can_read(first) and metric._input_device is None:
+                    metric._note_input_device(first, had_rows=before.mode is not None)
 
     def anywhere(metric: Any, /, *args: Any, **keywords: Any) -> None:
         if computing.get() is None or not gets_merged_rows(metric):

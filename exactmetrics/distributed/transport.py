@@ -1,7 +1,8 @@
 """The few collectives that the package needs, over a torch process group or within one process."""
 
-import copy
+import math
 import os
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,10 +15,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import SyncError
-from .liveness import EVERY_RANK, LivenessCheck, backends, roll_call
+from .liveness import EVERY_RANK, LivenessCheck, backends, own_timeout, roll_call
 from .meshes import as_group
 
 Reduction = Literal["sum", "max"]
+
+STAGED_BYTES = 2**25  # of host data that one collective may put on an accelerator
 
 
 class Transport:
@@ -96,7 +99,26 @@ def connect(group: Any = None, timeout: float | None = None, device: torch.devic
             f"Rank {dist.get_rank()} is not a member of the process group that it was given ({group!r}). "
             "Only members may sync over a group: pass each rank its own, as `process_group`."
         )
-    return ProcessGroupTransport(group, timeout, device) if group.size() > 1 else ALONE
+    return transport_of(group, timeout, device) if group.size() > 1 else ALONE
+
+
+def transport_of(group: dist.ProcessGroup, timeout: float | None, device: torch.device | None) -> Transport:
+    """Collectives on the host if the group has a backend for it, and else through this rank's accelerator."""
+    kinds = backends(group)
+    if "cpu" in kinds:
+        return ProcessGroupTransport(group, timeout, torch.device("cpu"))
+    if device is None or device.type not in kinds:
+        device = None
+    return StagedTransport(group, timeout, group.bound_device_id or device or _device_in_use(next(iter(kinds))))
+
+
+def _device_in_use(kind: str) -> torch.device:
+    """This rank's accelerator. Without `set_device` the current one is 0 on every rank, so its memory is consulted."""
+    module = torch.get_device_module(kind)
+    index = module.current_device()
+    if index == 0 and module.device_count() > 1 and hasattr(module, "memory_reserved"):
+        index = next((each for each in range(module.device_count()) if module.memory_reserved(each)), 0)
+    return torch.device(kind, index)
 
 
 def world_size() -> int:
@@ -135,19 +157,12 @@ _last_work: "weakref.WeakKeyDictionary[dist.ProcessGroup, Any]" = weakref.WeakKe
 
 
 class ProcessGroupTransport(Transport):
-    """Collectives of `torch.distributed`, staged on a device that the group's backend takes."""
+    """Collectives of `torch.distributed` on one device, which the group's backend must take."""
 
-    def __init__(self, group: dist.ProcessGroup, timeout: float | None, device: torch.device | None) -> None:
-        self.group, self.timeout = group, timeout
+    def __init__(self, group: dist.ProcessGroup, timeout: float | None, device: torch.device) -> None:
+        self.group, self.timeout, self.device = group, timeout, device
         self.rank, self.size = group.rank(), group.size()
         self.backends = backends(group)
-        if "cpu" in self.backends:
-            self.device = torch.device("cpu")
-        elif device is not None and device.type in self.backends:
-            self.device = device
-        else:
-            kind = next(iter(self.backends))
-            self.device = group.bound_device_id or torch.device(kind, torch.get_device_module(kind).current_device())
 
     def members(self) -> list[int]:
         return dist.get_process_group_ranks(self.group)
@@ -155,9 +170,7 @@ class ProcessGroupTransport(Transport):
     def near(self, device: torch.device) -> Transport:
         if self.backends.get(device.type, "gloo") == "gloo":  # gloo copies device tensors to the host anyway
             return self
-        moved = copy.copy(self)
-        moved.device = device
-        return moved
+        return ProcessGroupTransport(self.group, self.timeout, device)
 
     def roll_call(self) -> None:
         with self._failing_clearly():
@@ -190,31 +203,54 @@ class ProcessGroupTransport(Transport):
 
     def _run(self, collective: Callable[..., Any], *args: Any) -> None:
         with self._failing_clearly():
-            work = collective(*args, group=self.group, async_op=True)
-            if self.backends[self.device.type] == "gloo":
-                self._watch(work)
+            work, backend = collective(*args, group=self.group, async_op=True), self.backends[self.device.type]
+            if backend == "gloo":
+                self._watch_gloo(work)
                 small = all(arg.nbytes < 2**16 for arg in args if isinstance(arg, Tensor))
                 _last_work[self.group] = work if small else None  # copying a large result gives the thread time
+            elif backend == "nccl":
+                self._watch_nccl(work)
             elif self.timeout is None:
                 work.wait()
             else:
                 work.wait(timedelta(seconds=max(self.timeout, 1e-3)))
 
-    def _watch(self, work: Any) -> None:
-        """Waits for a gloo collective, and looks for dead ranks. gloo itself tells only their direct neighbours."""
+    def _watch_gloo(self, work: Any) -> None:
+        for _ in self._while_unfinished(work, self.timeout or math.inf):
+            with suppress(RuntimeError):
+                work.wait(timedelta(seconds=1))
+        work.wait()
+
+    def _watch_nccl(self, work: Any) -> None:
+        """NCCL's `wait` only orders the streams, and torch's watchdog ends the process at the group's timeout.
+
+        So the host polls, gives up a little before the watchdog would, and aborts the group, which frees the GPU.
+        """
+        own = own_timeout(self.group)
+        try:
+            for waited in self._while_unfinished(work, min(self.timeout or own, own - min(1, own / 4))):
+                if waited > 1e-3:  # most take less time than the shortest sleep
+                    time.sleep(min(0.05, waited / 20))
+        except SyncError:
+            # In torch 2.6 only the backend can be aborted.
+            (self.group if hasattr(self.group, "abort") else self.group._get_backend(self.device)).abort()
+            raise
+        work.wait()
+
+    def _while_unfinished(self, work: Any, limit: float) -> Iterator[float]:
+        """Yields the seconds waited, and looks for dead ranks. gloo itself tells only their direct neighbours."""
         liveness_check, dead = LivenessCheck(self.group), None
         while not work.is_completed():
             if dead is not None:
                 raise SyncError(f"Rank {dead} died, or ended without making this call. {EVERY_RANK}")
-            if self.timeout is not None and liveness_check.waited > self.timeout:
+            if liveness_check.waited > limit:
+                fix = "`timeout=`" if limit == self.timeout else "the timeout of the process group"
                 raise SyncError(
-                    f"A rank took longer than timeout={self.timeout:g} s in the middle of this call, which leaves "
-                    f"the process group out of step. Raise `timeout=` if the work is that slow. {EVERY_RANK}"
+                    f"A rank took longer than timeout={limit:g} s in the middle of this call, which leaves "
+                    f"the process group out of step. Raise {fix} if the work is that slow. {EVERY_RANK}"
                 )
             dead = liveness_check.dead_rank()  # it may have finished its part first, so wait once more
-            with suppress(RuntimeError):
-                work.wait(timedelta(seconds=1))
-        work.wait()
+            yield liveness_check.waited
 
     @contextmanager
     def _failing_clearly(self) -> Iterator[None]:
@@ -225,3 +261,45 @@ class ProcessGroupTransport(Transport):
                 f"Rank {self.rank} lost touch with the others: one of them died, or took longer than "
                 f"`timeout=` allows ({error}). {EVERY_RANK}"
             ) from error
+
+
+class StagedTransport(ProcessGroupTransport):
+    """For a backend such as NCCL that takes no host tensors. Data passes through the accelerator in bounded slices.
+
+    Results are on the device of the input.
+    """
+
+    def all_gather(self, row: Tensor) -> Tensor:
+        rows, step = row.new_empty(self.size, len(row)), self._step(row, self.size + 1)
+        for sent, received in zip(row.split(step), rows.split(step, 1), strict=True):
+            received.copy_(super().all_gather(sent))
+        return rows
+
+    def all_reduce(self, values: Tensor, reduction: Reduction) -> Tensor:
+        return self._in_place(super().all_reduce, values, reduction)
+
+    def broadcast(self, values: Tensor, source: int) -> Tensor:
+        return self._in_place(super().broadcast, values, source)
+
+    def all_to_all(self, values: Tensor, send: list[int], receive: list[int]) -> Tensor:
+        result, step = values.new_empty(sum(receive), *values.shape[1:]), self._step(values, 2 * self.size)
+        longest = int(super().all_reduce(torch.tensor([max(send)], device="cpu"), "max"))  # all take as many rounds
+        for start in range(0, longest, step):
+            sent = [rows[start : start + step] for rows in values.split(send)]
+            places = [rows[start : start + step] for rows in result.split(receive)]
+            sizes = list(map(len, places))
+            received = super().all_to_all(torch.cat(sent), list(map(len, sent)), sizes).to(result.device)
+            for place, rows in zip(places, received.split(sizes), strict=True):
+                place.copy_(rows)
+        return result
+
+    def _in_place(self, collective: Callable[[Tensor, Any], Tensor], values: Tensor, option: Any) -> Tensor:
+        flat = values.contiguous().view(-1)
+        for piece in flat.split(self._step(flat, 1)):
+            piece.copy_(collective(piece, option))
+        return flat.view(values.shape)
+
+    @staticmethod
+    def _step(values: Tensor, copies: int) -> int:
+        """How many rows may go in one slice, if the accelerator holds so many times that."""
+        return max(1, STAGED_BYTES // (copies * max(1, math.prod(values.shape[1:])) * values.itemsize))

@@ -17,7 +17,7 @@ from ..._pickles import by_public_name
 from ...distributed.meshes import as_group
 from ...distributed.transport import pickled_group, unpickled_group
 from ...errors import InputError
-from ...kernels.dispatch import is_host
+from ...kernels.dispatch import has_values, is_host
 from ..evaluation import Derived
 from ..identity.hashing import fingerprint
 from ..state import storage
@@ -46,6 +46,7 @@ _TRANSIENT = (
     "_tracked_path",
     "_own_calls",
     "_inner_calls",
+    "_input_device",
 )
 
 
@@ -80,6 +81,7 @@ class TorchMetricsAdapter(Metric):
     _last_derived: Derived | None = None
     _analyses: tuple[State, dict[str, Any]] | None = None  # the results for one state that `Statistic`s share
     _handle_name: str | None = None
+    _input_device: torch.device | None = None  # the first accelerator that a batch came on
     _computed_at = -1  # the update count at the last compute, while no other change has come since
     # For `subclasses/watching.py`.
     _exact_watch: Any = None  # of the class
@@ -132,13 +134,13 @@ class TorchMetricsAdapter(Metric):
 
     def _share_state_of(self, other: "TorchMetricsAdapter", state: State) -> None:
         if self._state is not state:
-            self._set(_state=state, _last_derived=None)
+            self._set(_state=state, _last_derived=None, _input_device=other._input_device)
         if self._compute_group is not other._compute_group:
             other._compute_group.add(self)
 
     def _replace_state(self, state: State) -> None:
-        if not is_host(self._device) and not self.compute_on_cpu:
-            state = state.to(self._device)
+        if not is_host(self._working_device()) and not self.compute_on_cpu:
+            state = state.to(self._working_device())
         count = max(self._update_count, int(state.mode is not None))
         self._set(_state=state, _last_derived=None, _update_count=count, _computed_at=-1)
 
@@ -214,13 +216,26 @@ class TorchMetricsAdapter(Metric):
 
     # Devices and dtypes.
 
+    def _working_device(self) -> torch.device:
+        """Where stored rows are put and collectives are staged. A metric that was never moved follows its inputs."""
+        return self._input_device if self._input_device is not None and is_host(self._device) else self._device
+
+    def _note_input_device(self, first_input: Tensor, had_rows: bool) -> None:
+        """After the first update from an accelerator. Earlier rows, such as restored ones, join the new ones there."""
+        if has_values(first_input):
+            self._set(_input_device=first_input.device)
+            if had_rows and is_host(self._device) and not self.compute_on_cpu:
+                self._set(_state=self._state.to(first_input.device))
+
     def _apply(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
         """Moves the state on `.to(device)`, but ignores dtype casts such as `.half()`."""
-        device = fn(torch.zeros(1, device=self._device)).device
+        sources = self._device, self._working_device()
+        device, working = (fn(torch.zeros(1, dtype=torch.uint8, device=source)).device for source in sources)
         for child in self.children():
             child.to(device)
-        if device != self._device:
-            self._set(_device=device, _state=self._state if self.compute_on_cpu else self._state.to(device))
+        if (device, working) != sources:
+            state = self._state if self.compute_on_cpu else self._state.to(device)
+            self._set(_device=device, _input_device=None, _state=state)
         return self
 
     # Copies and stored forms.

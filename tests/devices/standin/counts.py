@@ -70,19 +70,21 @@ def _call_site():
 
 
 class _Memory:
-    """The bytes that live tensors take on the device."""
+    """The bytes that live tensors take on the devices."""
 
-    in_use = peak = 0
+    def __init__(self):
+        self.by_index, self.peak = Counter(), 0
 
-    def allocate(self, storage):
-        self.in_use += storage.nbytes()
+    @property
+    def in_use(self):
+        return self.by_index.total()
+
+    def allocate(self, storage, index):
+        self.by_index[index] += storage.nbytes()
         self.peak = max(self.peak, self.in_use)
-        weakref.finalize(storage, self._free, storage.nbytes())
+        weakref.finalize(storage, self.by_index.subtract, {index: storage.nbytes()})
         for counts in active:
             raise_to(counts, "peak", self.in_use - counts.memory_before)
-
-    def _free(self, size):
-        self.in_use -= size
 
     def reset_peak(self):
         self.peak = self.in_use

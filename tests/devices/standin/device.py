@@ -87,7 +87,7 @@ class _StandIn:
 
     def _allocate(self, tensor, device):
         rules.check_dtype(tensor.dtype, self.kind)
-        counts.memory.allocate(tensor.untyped_storage())
+        counts.memory.allocate(tensor.untyped_storage(), device.index)
         return retag(tensor, device)
 
     def _count_traffic(self, call):
@@ -142,6 +142,7 @@ class _StandIn:
             "set_sync_debug_mode": lambda mode: setattr(self, "wait_is_error", mode == "error"),
             "is_bf16_supported": lambda: True,
             "memory_allocated": lambda device=None: counts.memory.in_use,
+            "memory_reserved": lambda index: counts.memory.by_index[index],
             "max_memory_allocated": lambda device=None: counts.memory.peak,
             "reset_peak_memory_stats": lambda device=None: counts.memory.reset_peak(),
             # Random numbers come from the CPU's generator.
