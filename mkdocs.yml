@@ -24,6 +24,7 @@ nav:
   - Metrics:
       - classification.md
       - sums.md
+      - images.md
       - segmentation.md
       - retrieval.md
       - protocols.md

@@ -1,4 +1,4 @@
-"""Adds to the wheel a type stub for each module that has no file, such as `exactmetrics.image.ssim`.
+"""Adds to the wheel a type stub for each module that has no file, such as `exactmetrics.image.sam`.
 
 `python -m tests.stubs.make` lists them in `_stub_modules.txt`. All other settings are in pyproject.toml.
 """

@@ -7,7 +7,7 @@ import torch
 import torchmetrics
 
 import exactmetrics as em
-from benchmarks import data, resampling
+from benchmarks import data, images, resampling
 from benchmarks.measure import Case
 
 
@@ -315,6 +315,7 @@ CASES = {
         "f1_score",
         average="macro",
     ),
+    **images.CASES,
     **resampling.CASES,
 }
 

@@ -35,11 +35,6 @@ def sentences(rows):
 
 
 WORK = {  # the metric from either library, one batch, and the number of samples
-    "SSIM, 3 x 128 x 128": (
-        lambda lib: lib.image.StructuralSimilarityIndexMeasure(data_range=1.0),
-        images,
-        320,
-    ),
     "PSNR, 3 x 128 x 128": (lambda lib: lib.image.PeakSignalNoiseRatio(1.0), images, 1600),
     "mean IoU, 19 classes, 128 x 128": (
         lambda lib: lib.segmentation.MeanIoU(19, input_format="index"),

@@ -2,7 +2,8 @@
 
 from .._mirror import mirror
 from .psnr import PeakSignalNoiseRatio
+from .ssim import MultiScaleStructuralSimilarityIndexMeasure, StructuralSimilarityIndexMeasure
 
-__all__ = ["PeakSignalNoiseRatio"]
+__all__ = ["MultiScaleStructuralSimilarityIndexMeasure", "PeakSignalNoiseRatio", "StructuralSimilarityIndexMeasure"]
 
 mirror(globals())

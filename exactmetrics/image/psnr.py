@@ -10,17 +10,17 @@ from typing_extensions import Unpack
 
 from .._mirror import mirror
 from ..core import Data, ExactMetric, RowKeywords, Sum
-from ..core.inputs import as_tensor
 from ..core.options import one_of, positive_number
-from ..errors import InputError, ShapeError, warn
+from ..errors import InputError, warn
 from ..kernels.dispatch import where_float64_works
 from ..kernels.row_sums import row_sums
+from ._shared.pairs import as_images, checked_range, width
 
 _PIECE_ELEMENTS = 2**18  # that are held in float64 at a time
 
 
 class PeakSignalNoiseRatio(ExactMetric):
-    """10 log(data_range**2 / mean squared error). Equal images give infinity. Batches may differ in image size.
+    """10 log(data_range**2 / mean squared error). Equal images give infinity. Images may differ in size.
 
     Args:
         data_range: the distance from the least possible value to the greatest; or those two, to which the inputs are
@@ -48,21 +48,16 @@ class PeakSignalNoiseRatio(ExactMetric):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.data_range, self.base = _checked_range(data_range), positive_number(base, "base")
+        self.data_range, self.base = checked_range(data_range), positive_number(base, "base")
         self.reduction = one_of(reduction, ("elementwise_mean", "sum", "none", None), "reduction")
         self.dim = tuple(dim) if isinstance(dim, Sequence) else dim
         if dim is None and reduction != "elementwise_mean":
             warn(f"Without `dim` there is only one ratio, so `reduction={reduction}` has no effect.", UserWarning)
 
     def update(self, preds: Any, target: Any, **rows: Unpack[RowKeywords]) -> None:
-        """Adds a batch of images, or of any other signals, and their references of the same shape."""
-        preds, target = (torch.atleast_1d(as_tensor(*each)) for each in ((preds, "preds"), (target, "target")))
-        if preds.shape != target.shape:
-            raise ShapeError(
-                f"`preds` has shape {tuple(preds.shape)} but `target` has shape {tuple(target.shape)}. "
-                "They must be the same: nothing is broadcast."
-            )
-        axes = self._axes(preds.ndim)
+        """Adds a batch of images or other signals, or a list of them in different sizes, and their references."""
+        preds, target = as_images(preds, target)
+        axes = [] if preds.shape == (0,) else self._axes(preds.ndim)  # an empty list has no axes to name
         if self.dim is not None and 0 in axes and len(preds):
             self._warn_if_several_samples(preds)
             preds, target, axes = preds[None], target[None], [axis + 1 for axis in axes]
@@ -103,8 +98,7 @@ class PeakSignalNoiseRatio(ExactMetric):
         return errors.sub_(target).mul_(errors)
 
     def _ratio(self, error: Tensor) -> Tensor:
-        low, high = self.data_range if isinstance(self.data_range, tuple) else (0, self.data_range)
-        return (2 * math.log(high - low) - error.log()) * (10 / math.log(self.base))
+        return (2 * math.log(width(self.data_range)) - error.log()) * (10 / math.log(self.base))
 
     def finish(self, data: Data) -> Tensor:
         if self.dim is None:
@@ -124,14 +118,6 @@ def _sums(errors: Tensor, axes: list[int]) -> Tensor:
     size, shape = math.prod(errors.shape[axis] for axis in axes), [errors.shape[axis] for axis in others]
     rows = errors.permute(*others, *axes).reshape(math.prod(shape), size)
     return (row_sums(rows).clone() if size else rows.sum(1)).reshape(shape[0], math.prod(shape[1:]))
-
-
-def _checked_range(data_range: Any) -> float | tuple[float, float]:
-    if not isinstance(data_range, (tuple, list)):
-        return positive_number(data_range.item() if isinstance(data_range, Tensor) else data_range, "data_range")
-    if len(data_range) != 2 or not -math.inf < data_range[0] < data_range[1] < math.inf:
-        raise InputError(f"`data_range` must be a number or a pair (least, greatest), got {data_range!r}.")
-    return float(data_range[0]), float(data_range[1])
 
 
 mirror(globals())

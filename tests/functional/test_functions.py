@@ -48,6 +48,8 @@ def inputs_of(name, task, rows=24, extra=()):
 
     if domain == "regression":
         return rand(rows, 3) + 0.1, rand(rows, 3) + 0.1
+    if "structural_similarity" in name:
+        return (target := rand(rows, 1, 12, 12)).lerp(rand(rows, 1, 12, 12), 0.3), target
     if domain == "image":
         return rand(rows, 3, 4, 4), rand(rows, 3, 4, 4)
     if domain == "segmentation":  # every class is in every target, or TorchMetrics would weigh it by other images
@@ -67,7 +69,7 @@ def calls_of(name, rows=24):
     parameters = inspect.signature(STOCK[name][1]).parameters
     for task in TASKS if "task" in parameters else [name.partition("_")[0]]:
         needed = {"multiclass": ["num_classes"], "multilabel": ["num_labels"]}.get(task, [])
-        options = {"task": task} if "task" in parameters else {}
+        options = {"task": task} if "task" in parameters else {"betas": (0.5, 0.5)} if "betas" in parameters else {}
         for key, parameter in list(parameters.items())[2:]:
             if key in REQUIRED and (key in needed or parameter.default is parameter.empty):
                 options[key] = REQUIRED[key]
@@ -110,7 +112,7 @@ def stock_value(name, inputs, options):
 
 def test_every_released_class_has_its_function():
     assert len(STOCK) >= 133
-    assert F.structural_similarity_index_measure is stock_functions.structural_similarity_index_measure
+    assert F.total_variation is stock_functions.total_variation
     assert F.text.word_error_rate is stock_functions.text.word_error_rate
     assert F.perplexity is F.text.perplexity
 

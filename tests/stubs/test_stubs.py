@@ -23,6 +23,7 @@ import exactmetrics.functional as F
 from exactmetrics.classification import BinaryAccuracy
 from exactmetrics.functional.image import structural_similarity_index_measure as ssim
 from exactmetrics.image import PeakSignalNoiseRatio, TotalVariation
+from exactmetrics.image.sam import SpectralAngleMapper
 from exactmetrics.image.ssim import StructuralSimilarityIndexMeasure
 
 class Mine(TotalVariation): ...
@@ -55,7 +56,8 @@ implicit_reexport = False
 """
 ONLY_INSTALLED = """\
 import exactmetrics.image.arniqa
-reveal_type(StructuralSimilarityIndexMeasure())  # exactmetrics.image.StructuralSimilarityIndexMeasure
+reveal_type(StructuralSimilarityIndexMeasure())  # exactmetrics.image.ssim.StructuralSimilarityIndexMeasure
+reveal_type(SpectralAngleMapper())  # exactmetrics.image.SpectralAngleMapper
 reveal_type(exactmetrics.image.arniqa.ARNIQA())  # exactmetrics.image.arniqa.ARNIQA
 em.image.PeakSignalNoiseRation()  # [attr-defined]
 """

@@ -90,7 +90,7 @@ def test_attributes_reach_the_metric():
     inputs = pictures(np.random.default_rng(0))
     expected = alone(tm.image.StructuralSimilarityIndexMeasure(data_range=1.0, k2=0.5), inputs)
     stock = tm.image.StructuralSimilarityIndexMeasure(data_range=1.0)
-    for metric in em.StructuralSimilarityIndexMeasure(data_range=1.0), em.Exact(stock):
+    for metric in generated.exact_class(type(stock))(data_range=1.0), em.Exact(stock):
         metric.k2 = 0.5
         assert metric.k2 == metric.metric.k2 == 0.5
         assert_close(alone(metric, inputs), expected, 1e-6)
@@ -99,8 +99,17 @@ def test_attributes_reach_the_metric():
             metric.total = 0
 
 
-def test_an_attribute_that_would_change_earlier_batches_of_a_replay_warns():
-    metric = em.StructuralSimilarityIndexMeasure()
+# Without a data range, both keep their images until `compute`.
+both_ssims = pytest.mark.parametrize(
+    "make",
+    [em.StructuralSimilarityIndexMeasure, generated.exact_class(tm.image.StructuralSimilarityIndexMeasure)],
+    ids=["native", "replayed"],
+)
+
+
+@both_ssims
+def test_an_attribute_that_would_change_earlier_batches_of_a_replay_warns(make):
+    metric = make()
     metric.update(**pictures(np.random.default_rng(0)))
     metric.k2 = metric.k2
     with pytest.warns(em.InexactWarning, match="also holds for the batches that have come"):
@@ -131,22 +140,24 @@ def test_arguments_that_the_stock_class_keeps_inside_an_object_are_compared():
     em.SacreBLEUScore(tokenize="13a").restore(em.SacreBLEUScore().snapshot())
 
 
-def test_ssim_takes_its_range_from_the_whole_dataset_in_any_chunks():
+@both_ssims
+def test_ssim_takes_its_range_from_the_whole_dataset_in_any_chunks(make):
     inputs, weights = uneven(3, 16, 16)(np.random.default_rng(0)), torch.tensor([1, 1, 1, 1, 1, 1, 0])
     expected = alone(tm.image.StructuralSimilarityIndexMeasure(), take(inputs, range(6)))
     inputs = {"preds": inputs["preds"], "target": inputs["target"] + 9 * (1 - weights).view(-1, 1, 1, 1)}
 
     def evaluate(rank):
-        metric = em.StructuralSimilarityIndexMeasure(chunk_size=2)
+        metric = make(chunk_size=2)
         return feed(metric, {**inputs, "sample_weight": weights}, rank, 8).compute()
 
     assert_close(simulate(8, evaluate)[7], expected, 1e-6)
 
 
-def test_a_replayed_loss_does_not_keep_the_training_set(monkeypatch):
+@both_ssims
+def test_a_replayed_loss_does_not_keep_the_training_set(make, monkeypatch):
     monkeypatch.setattr(generated, "_MOST_TRAINING_ELEMENTS", 30_000)
     preds, target = pictures(np.random.default_rng(0)).values()
-    loss, scored = em.StructuralSimilarityIndexMeasure(), em.StructuralSimilarityIndexMeasure(differentiable=False)
+    loss, scored = make(), make(differentiable=False)
     values = [(loss(preds.requires_grad_(), target), scored(preds, target))[0] for _ in range(8)]
     assert all(value == values[0] and value.requires_grad for value in values)
     assert len(pickle.dumps(loss)) < 20_000 < len(pickle.dumps(scored))

@@ -74,12 +74,7 @@ class StockMetric(Exact):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """As for any metric. But a replayed one that serves as a loss does not keep the training set."""
         value = super().forward(*args, **kwargs)
-        with self._exact_lock:
-            state = self._state
-            elements = self._droppable_row_elements * sum(stream.rows for stream in state.streams)
-            if elements > _MOST_TRAINING_ELEMENTS and requiring_grad(value) and not state.has_no_value():
-                live = {key: stream.holding([]) for key, stream in state.live.items()}
-                self._set(_state=state._replace(live=live).marked(Mark.DROPPED))
+        drop_training_inputs(self, value, self._droppable_row_elements)
         return value
 
     def undefined_value(self) -> Any:
@@ -99,6 +94,16 @@ class StockMetric(Exact):
         """Casts the stock metric, with any network in it. Results are float64 in any case."""
         self._template.set_dtype(dst_type)
         return self
+
+
+def drop_training_inputs(metric: ExactMetric, value: Any, row_elements: int) -> None:
+    """Drops the inputs that the metric keeps, if they are many and `value`, from its `forward`, has a gradient."""
+    with metric._exact_lock:
+        state = metric._state
+        elements = row_elements * sum(stream.rows for stream in state.streams)
+        if elements > _MOST_TRAINING_ELEMENTS and requiring_grad(value) and not state.has_no_value():
+            live = {key: stream.holding([]) for key, stream in state.live.items()}
+            metric._set(_state=state._replace(live=live).marked(Mark.DROPPED))
 
 
 def _arguments_without_attribute(metric: Metric, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, str]:

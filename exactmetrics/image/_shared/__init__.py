@@ -1,0 +1,1 @@
+"""What the image metrics have in common."""
