@@ -29,7 +29,9 @@ def continued(state: State, terms: Mapping[str, Any], target: Any, facts: Any, c
     if len(terms) != len(specs) or (facts or {}) != known:
         return None
     size: Any = target.shape[0] if type(target) is Tensor and target.ndim else None
-    if size is None and target is not None:
+    if type(target) is list:
+        size = len(target)
+    elif size is None and target is not None:
         return None
     if cursor is None or cursor.draw is None:
         held, covered, added, step = live.get(()), 0, 0, -1
