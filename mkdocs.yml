@@ -26,6 +26,7 @@ nav:
       - sums.md
       - images.md
       - segmentation.md
+      - text.md
       - retrieval.md
       - protocols.md
       - containers.md

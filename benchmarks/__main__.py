@@ -20,6 +20,9 @@ PACKAGES = [
     "faiss-cpu",
     "pytorch-metric-learning",
     "torcheval",
+    "jiwer",
+    "sacrebleu",
+    "rouge-score",
 ]
 
 

@@ -7,7 +7,7 @@ import torch
 import torchmetrics
 
 import exactmetrics as em
-from benchmarks import data, images, resampling
+from benchmarks import data, images, resampling, text
 from benchmarks.measure import Case
 
 
@@ -317,6 +317,7 @@ CASES = {
     ),
     **images.CASES,
     **resampling.CASES,
+    **text.CASES,
 }
 
 

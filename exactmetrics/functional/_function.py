@@ -18,6 +18,7 @@ from ..core.options import no_argument, one_of
 from ..core.rows import update_listener
 from ..core.state import config
 from ..errors import InputError, warn
+from ..text._shared.base import TextMetric
 from ._differences import as_function_returns, for_class, input_names
 from ._tracing import in_our_dtypes, is_traced
 
@@ -75,7 +76,8 @@ def _variant(wrapper: Any, task: Any) -> Any:
 def _evaluate(
     cls: type, variant: type[ExactMetric], stock: Callable[..., Any], inputs: dict[str, Any], options: dict[str, Any]
 ) -> Any:
-    converted = {name: _tensor_or_masked(value, name) for name, value in inputs.items()}
+    of_texts = issubclass(variant, TextMetric)
+    converted = inputs if of_texts else {name: _tensor_or_masked(value, name) for name, value in inputs.items()}
     first = next(iter(converted.values()))
     device = first.device if isinstance(first, Tensor) else torch.device("cpu")
     tensors, taken = for_class(variant, converted, options)
@@ -95,8 +97,9 @@ def _evaluate(
     for message, category in warnings.items():
         warn(_with_advice(message, variant, options), category)
     if value is None:
-        return delivered(_without_rows(stock, inputs, options), device, squeeze=False)
-    value = as_function_returns(variant, value, first.shape, options, device)
+        empty = stock([], [], **options) if of_texts else _without_rows(stock, inputs, options)
+        return delivered(empty, device, squeeze=False)
+    value = as_function_returns(variant, value, getattr(first, "shape", ()), options, device)
 
     if has_stock_gradient(variant) and torch.is_grad_enabled() and (sources := requiring_grad(*inputs.values())):
         gradient = Gradient(stock.__name__, sources)

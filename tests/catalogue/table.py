@@ -1,6 +1,6 @@
 """The one table of all public metrics. Each test in this folder runs over every row."""
 
-from tests.catalogue import classification, image, nominal, retrieval, segmentation, sums, wrappers
+from tests.catalogue import classification, image, nominal, retrieval, segmentation, sums, text, wrappers
 
 TABLE = [
     *classification.ROWS,
@@ -10,4 +10,5 @@ TABLE = [
     *nominal.ROWS,
     *image.ROWS,
     *segmentation.ROWS,
+    *text.ROWS,
 ]

@@ -124,6 +124,8 @@ def test_a_slice_is_the_metric_on_its_rows(row):
     metric = row.make()
     metric.update(**inputs, slices={"site": sites})
     found = em.by_slice(metric, "site")
+    if type(whole := metric.compute()) is dict:  # each key has its own dict of slices
+        found = {site: {key: found[key][site] for key in whole} for site in found[next(iter(whole))]}
     assert list(found) == ["a", "b", "c"]
     for site, value in found.items():
         assert bits(value) == bits(alone(row.make(), take(inputs, [n for n in range(70) if sites[n] == site])))
@@ -140,6 +142,8 @@ def test_a_replicate_is_the_metric_on_repeated_rows(row, weighted):
     estimate = em.interval(metric, method="bootstrap", replicates=1, seed=3)  # both bounds are that replicate
     counts = draws.counts(labels.hashed(torch.arange(90)), 3, range(1))[:, 0]
     expected = alone(row.make(), take(inputs, np.repeat(np.arange(90), counts)))
+    if type(expected) is dict:
+        estimate, expected = tuple(estimate[key] for key in expected), expected.values()
     for each, value in zip(
         *((estimate, expected) if type(estimate) is tuple else ([estimate], [expected])), strict=True
     ):
@@ -254,8 +258,10 @@ def test_a_samples_value_is_the_metric_on_it_alone(row):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             expected = alone(row.make(**decided), take(inputs, [number]))
-        ours = torch.as_tensor(table["value" if torch.is_tensor(expected) else "value_0"][number], dtype=torch.float64)
-        expected = expected if torch.is_tensor(expected) else expected[0]
-        compared += int((~ours.isnan()).sum())
-        assert ours[~ours.isnan()].tolist() == expected[~ours.isnan()].tolist()
+        if type(expected) is not dict:
+            expected = {"value": expected} if torch.is_tensor(expected) else {"value_0": expected[0]}
+        for key, value in expected.items():
+            ours = torch.as_tensor(table[key][number], dtype=torch.float64)
+            compared += int((~ours.isnan()).sum())
+            assert ours[~ours.isnan()].tolist() == value[~ours.isnan()].tolist()
     assert compared

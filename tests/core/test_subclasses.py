@@ -245,7 +245,7 @@ def test_other_ways_to_accumulate_warn(parts):
 
 
 def test_a_list_in_a_generated_class_warns():
-    class WithMatches(em.text.WordErrorRate):
+    class WithMatches(em.text.MatchErrorRate):
         def __init__(self):
             super().__init__()
             self.matches = []
@@ -258,7 +258,7 @@ def test_a_list_in_a_generated_class_warns():
             return super().compute(), sum(self.matches) / len(self.matches)
 
     _, (message,) = on_ranks(2, WithMatches, ["a b", "a c", "a b"], ["a b"] * 3)
-    assert "`matches`" in message and "torchmetrics.text.WordErrorRate" in message
+    assert "`matches`" in message and "torchmetrics.text.MatchErrorRate" in message
 
 
 def test_a_compute_that_never_calls_ours_warns():

@@ -18,13 +18,15 @@ from exactmetrics._nested import leaves
 from exactmetrics.core.rows import update_listener
 from tests.helpers import assert_close, bits
 
+# These take strings, and are tested in tests/text.
+OF_TEXTS = ("bleu_score", "char_error_rate", "chrf_score", "rouge_score", "sacre_bleu_score", "word_error_rate")
 STOCK = {
     name: (domain, getattr(module, name))
     for domain in _mirror.domains()
     if hasattr(F, domain)
     for module in [importlib.import_module(f"torchmetrics.functional.{domain}")]
     for name in module.__all__
-    if getattr(getattr(F, domain), name) is not getattr(module, name)
+    if getattr(getattr(F, domain), name) is not getattr(module, name) and name not in OF_TEXTS
 }
 TASKS = ("binary", "multiclass", "multilabel")
 REQUIRED = {"num_classes": 3, "num_labels": 3, "num_groups": 2, "beta": 2.0, "p": 3.0, "data_range": 2.0}
@@ -113,7 +115,7 @@ def stock_value(name, inputs, options):
 def test_every_released_class_has_its_function():
     assert len(STOCK) >= 133
     assert F.total_variation is stock_functions.total_variation
-    assert F.text.word_error_rate is stock_functions.text.word_error_rate
+    assert F.text.match_error_rate is stock_functions.text.match_error_rate
     assert F.perplexity is F.text.perplexity
 
 

@@ -1,0 +1,1 @@
+"""What the metrics of generated text have in common."""

@@ -1,0 +1,37 @@
+"""The word error rate."""
+
+import re
+from typing import Any, Literal
+
+from .._mirror import mirror
+from ..core.options import one_of
+from ._shared.error_rate import ErrorRate
+
+_JIWER_SEPARATOR = re.compile(r"\s{2,}| ")
+
+
+class WordErrorRate(ErrorRate):
+    """The fewest substitutions, insertions and deletions of words, over the number of words in the references.
+
+    Case and punctuation count. If all references are empty, the value is the number of predicted words, as in jiwer.
+
+    Args:
+        split_on: what separates words. With `"space"`, as in jiwer, a lone tab, newline or no-break space does not.
+        **kwargs: the keywords of every `ExactMetric`.
+
+    Examples:
+        >>> WordErrorRate()(["a cat", "a dog"], ["a cat", "the dog"])
+        tensor(0.2500, dtype=torch.float64)
+    """
+
+    def __init__(self, *, split_on: Literal["whitespace", "space"] = "whitespace", **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.split_on = one_of(split_on, ("whitespace", "space"), "split_on")
+
+    def _tokens(self, text: str) -> list[str]:
+        if self.split_on == "whitespace":
+            return text.split()
+        return [word for word in _JIWER_SEPARATOR.split(text.strip()) if word]
+
+
+mirror(globals())
