@@ -27,6 +27,7 @@ nav:
       - images.md
       - segmentation.md
       - text.md
+      - detection.md
       - retrieval.md
       - protocols.md
       - containers.md

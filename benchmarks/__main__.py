@@ -7,10 +7,10 @@ from importlib.metadata import version
 
 import torch
 
-from benchmarks import cases, coverage, resampling, scaling, stock
+from benchmarks import cases, coverage, detection, resampling, scaling, stock
 from benchmarks.measure import compare
 
-STUDIES = {**scaling.STUDIES, **resampling.STUDIES, **coverage.STUDIES, **stock.STUDIES}
+STUDIES = {**scaling.STUDIES, **resampling.STUDIES, **coverage.STUDIES, **stock.STUDIES, **detection.STUDIES}
 PACKAGES = [
     "torch",
     "numpy",

@@ -7,7 +7,7 @@ import torch
 import torchmetrics
 
 import exactmetrics as em
-from benchmarks import data, images, resampling, text
+from benchmarks import data, detection, images, resampling, text
 from benchmarks.measure import Case
 
 
@@ -318,6 +318,7 @@ CASES = {
     **images.CASES,
     **resampling.CASES,
     **text.CASES,
+    **detection.CASES,
 }
 
 

@@ -83,6 +83,7 @@ else:
         "regression",
         "nominal",
         "segmentation",
+        "detection",
     )
 
     def _module(name: str) -> _typing.Any:

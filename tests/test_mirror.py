@@ -57,7 +57,7 @@ def test_a_function_is_not_hidden_by_the_module_of_its_name():
     ("name", "package"),
     [
         ("FrechetInceptionDistance", "torch-fidelity"),
-        ("MeanAveragePrecision", "torchvision"),
+        ("IntersectionOverUnion", "torchvision"),
         ("LearnedPerceptualImagePatchSimilarity", "torchvision"),
         ("VideoMultiMethodAssessmentFusion", "vmaf"),
     ],

@@ -125,6 +125,7 @@ def _compared(models: dict[Any, Subject], pairs: Pairs, several: bool, run: Run)
             if (population := populations[name]) is not None:
                 check_resamplable(population, run)
             values[name] = each.metric._value_of(evaluation.data)
+        values = subject.metric._comparable(values)
         check_paired(populations, values, run)
         run.expect(run.replicates * len(models))
         spreads = {name: spread_of(populations[name], values[name], run) for name in models}

@@ -1,7 +1,7 @@
 """What built-in metrics tell `analysis` of themselves. The defaults are right for any metric, if not the fastest."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -49,6 +49,10 @@ class AnalysisHints:
 
     def _why_no_interval(self) -> str | None:
         return None
+
+    def _comparable(self, values: dict[Any, Any]) -> dict[Any, Any]:
+        """For `compare`, the values of all models, without any entries that do not line up between them."""
+        return values
 
     def _kept_target(self, chunk: Chunk) -> Tensor | None:
         """For `compare`, a digest of each row's target, if that is among the columns which the metric keeps."""

@@ -1,6 +1,6 @@
 """The one table of all public metrics. Each test in this folder runs over every row."""
 
-from tests.catalogue import classification, image, nominal, retrieval, segmentation, sums, text, wrappers
+from tests.catalogue import classification, detection, image, nominal, retrieval, segmentation, sums, text, wrappers
 
 TABLE = [
     *classification.ROWS,
@@ -11,4 +11,5 @@ TABLE = [
     *image.ROWS,
     *segmentation.ROWS,
     *text.ROWS,
+    *detection.ROWS,
 ]

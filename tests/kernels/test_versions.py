@@ -112,7 +112,19 @@ def areas() -> Iterator[tuple[Any, ...]]:
     yield from ((torch.ones(1, 2, pixels, dtype=torch.bool),) for pixels in (255, 256, 2**16))
 
 
+def mask_pairs() -> Iterator[tuple[Any, ...]]:
+    generator = torch.Generator().manual_seed(0)
+    first, second = torch.rand(2, 5, 30, 40, generator=generator) < 0.4
+    second[0], second[1, :9], second[2, :, 20:] = False, False, False
+    wanted = torch.rand(5, 5, generator=generator) < 0.7
+    yield first, second, wanted
+    yield first.mT.to(torch.uint8) * 2, second.mT.long(), wanted
+    yield first[:0], second, wanted[:0]
+    yield first[:, :0], second[:2, :0], wanted[:, :2]
+
+
 CASES = {
+    "mask_overlaps": Case(mask_pairs),
     "accumulate": Case(with_cells, exact_values),
     "products": Case(factors, exact_values),
     "add": Case(two_totals, exact_values),

@@ -132,6 +132,8 @@ def main():
     from torchmetrics.detection import MeanAveragePrecision
 
     import exactmetrics as em
+    from exactmetrics.wrappers._shared.generated import exact_class
+    from tests.detection import beside_torchmetrics
     from tests.helpers import alone, assert_close, feed
     from tests.wrappers.stock import made
 
@@ -141,7 +143,8 @@ def main():
 
     inputs = scenes(13)
     stats = by_pycocotools(**inputs)
-    for make in lambda: em.MeanAveragePrecision(**THRESHOLDS), lambda: em.Exact(MeanAveragePrecision(**THRESHOLDS)):
+    generated = exact_class(MeanAveragePrecision)
+    for make in lambda: generated(**THRESHOLDS), lambda: em.Exact(MeanAveragePrecision(**THRESHOLDS)):
         result = alone(metric := make(), inputs)
         assert 0.1 < result["map"] < 0.9
         assert_close([result[name] for name in ("map", "map_50", "map_75", "mar_100")], stats[[0, 1, 2, 8]], 1e-6)
@@ -152,11 +155,13 @@ def main():
                 written = json.loads(Path(folder, "run_preds.json").read_text())
             assert len(written) == sum(len(image["boxes"]) for image in inputs["preds"])
 
-    assert em.MeanAveragePrecision()([], [])["map"].isnan()
-    sliced = em.MeanAveragePrecision()
-    sliced.update(**inputs, slices={"odd": torch.arange(13) % 2})
-    large = em.by_slice(sliced)["map_large"]
-    assert large[0] == -1 and large.macro == large[1] > 0  # the first slice has no large object
+    for cls in generated, em.MeanAveragePrecision:
+        assert cls()([], [])["map"].isnan()
+        sliced = cls()
+        sliced.update(**inputs, slices={"odd": torch.arange(13) % 2})
+        large = em.by_slice(sliced)["map_large"]
+        assert large[0] == -1 and large.macro == large[1] > 0  # the first slice has no large object
+    beside_torchmetrics.check(MeanAveragePrecision, generated)
 
     def streamed(rank):
         metric = feed(em.Exact(MeanAveragePrecision(**THRESHOLDS), replay=False), inputs, rank, 3, batch_size=2)

@@ -1,0 +1,351 @@
+"""COCO's mean average precision and recall, for boxes and masks."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from .._mirror import mirror
+from ..core import Data, Job, RowKeywords, Units
+from ..core.evaluation import own_job
+from ..core.identity.hashing import digest
+from ..core.inputs import brief
+from ..core.options import flag, one_of, whole_number
+from ..core.state import config
+from ..core.state.columns import DIGEST, Chunk
+from ..errors import InputError
+from ..kernels.arrays import host
+from ..wrappers._shared.formerly_generated import FormerlyGenerated, Upgraded
+from ._shared import coco_files, images, masks
+from ._shared.curves import Curves, Result, Weights
+from ._shared.matching import AREA_RANGES, Dataset, Ranking
+
+IouType = Literal["bbox", "segm"]
+Backend = Literal["pycocotools", "faster_coco_eval"]
+
+_COCO_THRESHOLDS = {"iou_thresholds": (0.5, 0.95, 10), "rec_thresholds": (0.0, 1.0, 101)}  # as `linspace` takes them
+_MOST_CURVE_POINTS = 10**5  # IoU thresholds times recall thresholds
+_SIZES = list(AREA_RANGES)[1:]
+
+
+def _stock_state(table: str, column: Any, dtype: torch.dtype = torch.float64) -> property:
+    def read(metric: "MeanAveragePrecision") -> list[Tensor]:
+        """As TorchMetrics' state of this name: a tensor for each of this rank's images."""
+        return [torch.from_numpy(rows[:, column].copy()).to(dtype) for rows in metric._own_rows()[table]]
+
+    return property(read)
+
+
+class MeanAveragePrecision(FormerlyGenerated):
+    """COCO's mean average precision and recall. They equal pycocotools', with tied scores ordered by image id.
+
+    The value is a dict: `map`, `map_50`, `map_75`, `mar_1`, `mar_10` and `mar_100`; `map_` and `mar_` with `small`,
+    `medium` and `large`; `map_per_class`, `mar_100_per_class` and their `classes`. An entry without any object to find
+    is -1. With both IoU types, the keys start with `bbox_` and `segm_`.
+
+    Args:
+        box_format: corners (`"xyxy"`), the top left corner and the size (`"xywh"`), or the centre and the size.
+        iou_type: whether boxes or masks are compared, or a tuple of both.
+        iou_thresholds: by default 0.5, 0.55, ..., 0.95.
+        rec_thresholds: the recalls at which precision is averaged; by default 0, 0.01, ..., 1.
+        max_detection_thresholds: how many detections of each class count in an image; by default 1, 10 and 100.
+            Each gives a `mar_` entry, and all other entries use the largest.
+        class_metrics: fill in the entries for each class, which are -1 otherwise.
+        extended_summary: add `ious`, `precision`, `recall` and `scores`, as pycocotools lays them out.
+        average: `"micro"` takes all labels for one class.
+        backend: the library for run-length encoded masks. Boxes, and masks that are tensors, need none.
+        keep_masks: keep the masks, run-length encoded, for `tm_to_coco`. By default only their overlaps are kept.
+        **kwargs: the keywords of every `ExactMetric`.
+
+    Examples:
+        >>> preds = [{"boxes": [[0, 0, 10, 8]], "scores": [0.9], "labels": [3]}]
+        >>> target = [{"boxes": [[0, 0, 10, 11]], "labels": [3]}]
+        >>> MeanAveragePrecision()(preds, target)["map"]
+        tensor(0.5000, dtype=torch.float64)
+    """
+
+    is_differentiable = False
+    higher_is_better = True
+    plot_lower_bound = 0.0
+    plot_upper_bound = 1.0
+    warn_on_many_detections = True
+
+    detection_box = _stock_state("detections", images.BOX)
+    detection_scores = _stock_state("detections", images.SCORE)
+    detection_labels = _stock_state("detections", images.LABEL, torch.int64)
+    groundtruth_box = _stock_state("objects", images.BOX)
+    groundtruth_labels = _stock_state("objects", images.LABEL, torch.int64)
+    groundtruth_crowds = _stock_state("objects", images.CROWD, torch.int64)
+    groundtruth_area = _stock_state("objects", images.AREA)
+
+    def __init__(
+        self,
+        box_format: Literal["xyxy", "xywh", "cxcywh"] = "xyxy",
+        iou_type: IouType | tuple[IouType, ...] = "bbox",
+        iou_thresholds: list[float] | None = None,
+        rec_thresholds: list[float] | None = None,
+        max_detection_thresholds: list[int] | None = None,
+        class_metrics: bool = False,
+        extended_summary: bool = False,
+        average: Literal["macro", "micro"] = "macro",
+        backend: Backend = "pycocotools",
+        *,
+        keep_masks: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.box_format = one_of(box_format, ("xyxy", "xywh", "cxcywh"), "box_format")
+        self.iou_type = _iou_types(iou_type)
+        self.iou_thresholds = _thresholds(iou_thresholds, "iou_thresholds")
+        self.rec_thresholds = _thresholds(rec_thresholds, "rec_thresholds")
+        if (points := len(self.iou_thresholds) * len(self.rec_thresholds)) > _MOST_CURVE_POINTS:
+            raise InputError(
+                f"`iou_thresholds` times `rec_thresholds` make {points:,} points for each class; the limit is "
+                f"{_MOST_CURVE_POINTS:,}. Pass fewer thresholds."
+            )
+        limits = _listed(max_detection_thresholds, "max_detection_thresholds") or [1, 10, 100]
+        self.max_detection_thresholds = sorted(whole_number(each, "max_detection_thresholds", 0) for each in limits)
+        self.class_metrics = flag(class_metrics, "class_metrics")
+        self.extended_summary = flag(extended_summary, "extended_summary")
+        self.average = one_of(average, ("macro", "micro"), "average")
+        self.backend = one_of(backend, list(masks.BACKENDS), "backend")
+        self.keep_masks = flag(keep_masks, "keep_masks")
+
+    def update(self, preds: Any, target: Any, **rows: Unpack[RowKeywords]) -> None:
+        """Adds a batch of images.
+
+        Args:
+            preds: a dict for each image, with `"labels"` (N,), `"scores"` (N,), and `"boxes"` (N, 4) in pixels or
+                `"masks"`. Masks are a bool or uint8 tensor (N, height, width), or a list of run-length encodings.
+            target: likewise without `"scores"`. It may have `"iscrowd"` (N,), and `"area"` (N,), which decides whether
+                an object is small, medium or large. An area of 0 counts as not given.
+        """
+        preds, target = images.as_images(preds, target)
+        has_weight = self._blanked(rows, torch.ones(len(preds), dtype=torch.bool, device="cpu"))[0].tolist()
+        kept = self._reader().read(images.only(preds, has_weight), images.only(target, has_weight))
+        self.accumulate(kept, preds=images.fingerprints(kept["detections"]), target=kept["target"], **rows)
+
+    def _reader(self) -> images.Reader:
+        return images.Reader(self.box_format, self.iou_type, self.average, self.backend, self.keep_masks)
+
+    def depends_on_order(self) -> bool:
+        return True
+
+    # Computing.
+
+    def derive(self, job: Job) -> Units:
+        """Ranks and matches the detections. A unit is an image, and the curves take any weights of those."""
+        names = ["detections", "objects", *["overlaps"] * ("segm" in self.iou_type)]
+        dataset = Dataset(job.ordered(*names), self.iou_type)
+        # A slice or a single image gets the classes of the whole dataset, so that its entries line up with the others'.
+        classes = job.facts["classes"] if "classes" in job.facts else dataset.labels()
+        limits = self.max_detection_thresholds
+        facts = {
+            "images": dataset.size,
+            "classes": classes,
+            "inverted": images.is_inverted(dataset.detections.rows).any(),
+        }
+        for average in dict.fromkeys([self.average, *["macro"] * self.class_metrics]):
+            ranking = Ranking(dataset, classes if average == "macro" else None, limits[-1])
+            in_full = self.extended_summary and average == self.average
+            facts[f"{average} cut"] = ranking.is_cut
+            for kind in self.iou_type:
+                matches = ranking.matches(kind, self.iou_thresholds)
+                facts[f"{kind} {average}"] = [
+                    Curves(matches, len(ranking.classes), self.rec_thresholds, limits[: place + 1], in_full)
+                    for place in range(0 if in_full else len(limits) - 1, len(limits))
+                ]
+                if in_full:
+                    facts[f"{kind} ious"] = ranking.iou_matrices(kind)
+        return Units({"image": np.arange(dataset.size)}, facts=facts)
+
+    def derive_per_unit(self, job: Job) -> Units:
+        return self.derive(job)
+
+    def finish(self, data: Data) -> dict[str, Any]:
+        drawn, given = data.weighted("image")
+        weights = Weights(
+            data.facts["images"], host(drawn["image"]), None if given is None else host(given), data.whole_weights
+        )
+        absent, value = data.undefined(-1.0), {}
+        for kind in self.iou_type:
+            results = [curves.result(weights) for curves in data.facts[f"{kind} {self.average}"]]
+            entries, by_class = self._summary(results[-1], absent), results[-1]
+            if self.extended_summary:
+                entries["ious"] = data.facts[f"{kind} ious"]
+                entries.update(_extended_summary(results, absent))
+            if self.class_metrics and self.average == "micro":
+                by_class = data.facts[f"{kind} macro"][-1].result(weights)
+            entries.update(self._by_class(by_class, absent))
+            value.update({self._key(kind, name): entry for name, entry in entries.items()})
+        self._warn_of_unusual_boxes(data)
+        return {**value, "classes": data.facts["classes"]}
+
+    def _key(self, kind: str, name: str) -> str:
+        return name if len(self.iou_type) == 1 else f"{kind}_{name}"
+
+    def _summary(self, result: Result, absent: float) -> dict[str, Any]:
+        precision, recall = result.average_precision, result.recall
+        entries = {"map": _mean(precision[0], absent)}
+        for name, threshold in ("map_50", 0.5), ("map_75", 0.75):
+            chosen = np.equal(self.iou_thresholds, threshold)
+            entries[name] = _mean(precision[0, chosen], absent) if chosen.any() else -1.0
+        tables = [
+            *zip((f"map_{size}" for size in _SIZES), precision[1:], strict=True),
+            *zip((f"mar_{limit}" for limit in self.max_detection_thresholds), result.recall_by_limit, strict=True),
+            *zip((f"mar_{size}" for size in _SIZES), recall[1:], strict=True),
+        ]
+        return {**entries, **{name: _mean(table, absent) for name, table in tables}}
+
+    def _by_class(self, result: Result, absent: float) -> dict[str, Any]:
+        names = "map_per_class", f"mar_{self.max_detection_thresholds[-1]}_per_class"
+        if not self.class_metrics:
+            return dict.fromkeys(names, -1.0)
+        precision = sum(result.average_precision[0]) / len(self.iou_thresholds)  # in one order for any shape
+        entries = zip(names, (precision, result.recall_by_limit[-1]), strict=True)
+        return {name: np.nan_to_num(entry, nan=absent) for name, entry in entries}
+
+    def _warn_of_unusual_boxes(self, data: Data) -> None:
+        if data.facts["inverted"] and not data.partial:
+            data.warn(
+                f"{self._known_as()}: some predicted boxes can match nothing, since they have a negative width or "
+                f"height {images.format_advice(self.box_format)}"
+            )
+        if data.facts[f"{self.average} cut"] and self.warn_on_many_detections and not data.partial:
+            limit = self.max_detection_thresholds[-1]
+            data.warn(
+                f"{self._known_as()}: an image has more than {limit} detections of one class, and only the best "
+                f"{limit} count. To count more, raise `max_detection_thresholds`. If the limit is meant, set the "
+                "attribute warn_on_many_detections to False."
+            )
+
+    def undefined_value(self) -> dict[str, Any]:
+        curves = np.empty((len(AREA_RANGES), len(self.iou_thresholds), 0))
+        nothing = Result(curves, curves, np.empty((len(self.max_detection_thresholds), 0)), None, None)
+        names = [*self._summary(nothing, math.nan), *self._by_class(nothing, math.nan)]
+        value = {self._key(kind, name): math.nan for kind in self.iou_type for name in names}
+        return {**value, "classes": np.zeros(0, np.int64)}
+
+    def _comparable(self, values: dict[Any, Any]) -> dict[Any, Any]:
+        """A model may predict a label that occurs nowhere else, and then has other `classes`."""
+        if type(self).compute is not FormerlyGenerated.compute:
+            return values
+        if len({str(value["classes"].tolist()) for value in values.values()}) == 1:
+            return values
+        return {
+            model: {key: entry for key, entry in value.items() if not key.endswith(("classes", "_per_class"))}
+            for model, value in values.items()
+        }
+
+    # COCO's files.
+
+    @staticmethod
+    def coco_to_tm(
+        coco_preds: Any,
+        coco_target: Any,
+        iou_type: IouType | tuple[IouType, ...] = ("bbox",),
+        backend: Backend = "pycocotools",
+        *,
+        decode_masks: bool = True,
+    ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+        """Reads COCO's files into `preds` and `target` for a metric with `box_format="xywh"`.
+
+        Every image that the ground truth lists is there, in the order of the ids. Numbers are float64, as in the files.
+
+        Args:
+            coco_preds: the path of a results file, or the list that it holds.
+            coco_target: the path of the ground truth, or the dict that it holds.
+            iou_type: whether to read boxes, masks or both.
+            backend: the library for the masks.
+            decode_masks: if False, masks stay run-length encoded. As tensors, each takes a byte for every pixel.
+        """
+        backend, decode = one_of(backend, list(masks.BACKENDS), "backend"), flag(decode_masks, "decode_masks")
+        return coco_files.read(coco_preds, coco_target, _iou_types(iou_type), backend, decode)
+
+    def tm_to_coco(self, name: str = "tm_map_input") -> None:
+        """Writes this rank's images, numbered in id order, to `{name}_preds.json` and `{name}_target.json`."""
+        if "segm" in self.iou_type and not self.keep_masks:
+            raise InputError("tm_to_coco() needs the masks, which were dropped. Build the metric with keep_masks=True.")
+        coco_files.write(name, self._own_rows(), self.iou_type)
+
+    def _own_rows(self) -> Chunk:
+        job = own_job(self, self._state)
+        return {"detections": [], "objects": []} if job is None else job.with_weights().ordered()
+
+    # TorchMetrics' class, and the states of the class that was generated around it.
+
+    def _stock_twin(self) -> Any:
+        try:
+            return super()._stock_twin()
+        except ModuleNotFoundError:  # it cannot be built without a COCO library
+            return None
+
+    def _check_owner(self, name: str, arguments: dict[str, str]) -> None:
+        if "replay" in arguments:  # such a state has all masks, and its default thresholds were rounded to float32
+            arguments = {key: each for key, each in arguments.items() if key != "backend"}
+            arguments["keep_masks"] = config.describe(self.keep_masks)
+            for key, steps in _COCO_THRESHOLDS.items():
+                rounded = config.describe(torch.linspace(*steps, dtype=torch.float32, device="cpu"))
+                if arguments.get(key) == rounded != config.describe(getattr(self, key)):
+                    arguments[key] = config.describe(np.linspace(*steps))
+        super()._check_owner(name, arguments)
+
+    def _from_generated(self, kept: dict[str, Any]) -> Upgraded:
+        found = _stock_images(kept, "detection", scores="scores")
+        true = _stock_images(kept, "groundtruth", area="area", crowds="iscrowd")
+        columns = self._reader().columns(found, true, box_format="xywh")
+        return {**columns, DIGEST: digest(columns["target"])}, {}  # the stored digests were of the whole dicts
+
+
+def _stock_images(kept: dict[str, Any], side: str, **keys: str) -> list[dict[str, Any]]:
+    """The fields of each image, from TorchMetrics' states. `keys` gives the key for each state that this side adds."""
+    found: list[dict[str, Any]] = [{} for _ in kept[f"{side}_labels"]]
+    for state, key in {"labels": "labels", "box": "boxes", "mask": "masks", **keys}.items():
+        for image, entries in zip(found, kept[f"{side}_{state}"], strict=True):
+            if entries and key == "masks":
+                image[key] = [{"size": list(size), "counts": counts.decode()} for size, counts in entries[0]]
+            elif entries:
+                image[key] = entries[0].reshape((-1, 4) if key == "boxes" else -1)
+    return found
+
+
+def _mean(values: np.ndarray, absent: float) -> float:
+    """Of those that are not NaN."""
+    defined = values[~np.isnan(values)].tolist()
+    return math.fsum(defined) / len(defined) if defined else absent
+
+
+def _extended_summary(results: list[Result], absent: float) -> dict[str, np.ndarray]:
+    """From a result for each limit. The axes are IoU thresholds, recall thresholds, classes, area ranges and limits."""
+    tables = {}
+    for name, axes in ("precision", (1, 3, 2, 0, 4)), ("recall", (1, 2, 0, 3)), ("scores", (1, 3, 2, 0, 4)):
+        table = np.stack([getattr(result, name) for result in results], -1).transpose(axes)
+        tables[name] = np.ascontiguousarray(np.where(np.isnan(table), absent, table))
+    return tables
+
+
+def _listed(value: Any, name: str) -> list[Any]:
+    value = value.tolist() if isinstance(value, (Tensor, np.ndarray)) else value
+    if value is not None and (isinstance(value, str) or not isinstance(value, Sequence)):
+        raise InputError(f"`{name}` must be a list or None, got {brief(value)}.")
+    return list(value or ())
+
+
+def _thresholds(value: Any, name: str) -> list[float]:
+    given = [each.item() if isinstance(each, Tensor) else each for each in _listed(value, name)]
+    if not all(isinstance(each, numbers.Real) and 0 <= float(each) <= 1 + 1e-6 for each in given):  # as `arange` ends
+        raise InputError(f"`{name}` must hold numbers from 0 to 1, got {brief(value)}.")
+    return list(map(float, given)) or np.linspace(*_COCO_THRESHOLDS[name]).tolist()
+
+
+def _iou_types(value: Any) -> tuple[str, ...]:
+    given = value if isinstance(value, (list, tuple)) and value else [value]
+    return tuple(one_of(each, list(images.KEYS), "iou_type") for each in given)
+
+
+mirror(globals())

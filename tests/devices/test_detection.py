@@ -1,0 +1,31 @@
+"""`MeanAveragePrecision` on a device."""
+
+import numpy as np
+import pytest
+import torch
+
+import exactmetrics as em
+from tests.detection.reference import encode, scenes
+from tests.detection.test_values import changed
+from tests.devices.helpers import assert_agrees, on
+from tests.devices.standin import counted
+from tests.helpers import alone
+
+
+def make(**options):
+    return em.MeanAveragePrecision(iou_type=("bbox", "segm"), **options)
+
+
+def test_predictions_on_the_device_meet_targets_in_any_form_on_the_host(device):
+    inputs = changed(scenes(np.random.default_rng(0), 6, masks=True), "scores", torch.Tensor.bfloat16, ["preds"])
+    expected, preds = alone(make(), inputs), on(device, inputs["preds"])
+    for target in inputs["target"], changed(inputs, "masks", lambda masks: list(map(encode, masks)))["target"]:
+        assert_agrees(device, make(keep_masks=True).to(device)(preds, target), expected)
+
+
+@pytest.mark.standin
+def test_an_update_waits_once_and_brings_no_mask_to_the_host(cuda):
+    metric, inputs = make().to(cuda), on(cuda, scenes(np.random.default_rng(0), 6, masks=True))
+    with counted() as counts:
+        metric.update(**inputs)
+    assert counts.waits == 1 and counts.to_host < 5000, str(counts)
