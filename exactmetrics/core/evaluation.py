@@ -7,6 +7,7 @@ one search for ten retrieval names.
 import functools
 import inspect
 import itertools
+import operator
 from typing import Any, NamedTuple
 
 from ..distributed import ALONE, Peers
@@ -41,8 +42,8 @@ class Derived(NamedTuple):
     """The outcome of a `derive`, which each metric that it served keeps until its state changes."""
 
     state: State
-    setting: tuple[Any, ...]  # all else that the ledger depends on
-    ledger: Ledger
+    setting: tuple[Any, ...]  # all else that the ledgers depend on
+    ledgers: list[Ledger]  # that of the state, then that of any reference
     units: Units  # with their weights, if they have any
 
 
@@ -63,11 +64,12 @@ def evaluate(metric: Any, state: State, peers: Peers) -> Evaluation:
     # Metrics share a derive only if they are grouped alike on every rank. One that got no batch has formed no group.
     sharers = [metric] if earlier is not None else _sharers(metric, state)
     claim = fingerprint(str([config.call(*each._owner()) for each in sharers]))[:8] if peers.size > 1 else ""
-    outcome = reconcile(state, peers, request(metric, peers, claim), earlier and earlier.ledger)
+    outcome = reconcile(state, peers, request(metric, peers, claim), earlier and earlier.ledgers[0])
     served = [metric] if outcome.summary.agreed[0] is None else sharers
-    arbitrary_order = _has_arbitrary_order(outcome)
+    arbitrary_order, ledgers = _has_arbitrary_order(outcome), [outcome.ledger]
     if metric._has_reference:
-        reference = reconcile(state.reference or State(), peers, request(metric, peers))
+        reference = reconcile(state.reference or State(), peers, request(metric, peers), earlier and earlier.ledgers[1])
+        ledgers.append(reference.ledger)
         arbitrary_order |= _has_arbitrary_order(reference)
         outcome = together(reference, outcome, peers, metric._holds_rows)
 
@@ -87,12 +89,12 @@ def evaluate(metric: Any, state: State, peers: Peers) -> Evaluation:
     if not job.samples:
         doubts.append(f"every sample has the weight 0, {so_undefined}")
         return Evaluation(None, coverage, outcome.warnings + doubts)
-    if earlier is not None and ledger is earlier.ledger:
+    if earlier is not None and all(map(operator.is_, ledgers, earlier.ledgers)):
         units = earlier.units
     else:
         units = derived_units(metric, job)
         for each in served:
-            each._note_derived(Derived(state, setting, ledger, units))
+            each._note_derived(Derived(state, setting, ledgers, units))
     coverage = coverage._replace(skipped=units.skipped)
     about = outcome.marks, arbitrary_order, outcome.summary.covered
     return Evaluation(Data(job, units), coverage, outcome.warnings + doubts, *about)

@@ -380,9 +380,20 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
                 self._set(_given_data=None)
 
     def reset(self) -> None:
-        """Forgets all rows. `coverage` and `plot` still tell of the last `compute`."""
-        self._forget()
+        """Forgets all rows. `coverage` and `plot` still tell of the last `compute`.
+
+        Only the real images of a metric with `reset_real_features=False` stay.
+        """
+        with self._exact_lock:
+            reference = self._state.reference
+            self._forget()
+            if reference is not None and self._keeps_reference():
+                self._set(_state=State(reference=reference))
         forget_merged_rows(self)
+
+    def _keeps_reference(self) -> bool:
+        """Whether `State.reference` outlasts `reset`."""
+        return False
 
     def merge_state(self, incoming_state: Any) -> None:
         """Takes in the rows of another metric of this configuration (or its `metric_state`), as of another rank."""

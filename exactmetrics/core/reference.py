@@ -1,7 +1,12 @@
-"""Joins the two sets of rows of a metric such as FID, which compares generated samples with a reference set.
+"""The two sets of rows of a metric such as FID, which compares generated samples with a reference set.
 
-The two may be fed in different ways, say one under `track` and the other with `index=`, so each is reconciled alone.
+The two may be fed in different ways, say one under `track` and the other with `index=`. So each has a state of its
+own and is reconciled alone, and only then are they joined.
 """
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,14 +14,32 @@ import torch
 from ..distributed import Peers
 from .identity.marks import Mark
 from .identity.reconcile import Coverage, Ledger, Reconciled
+from .inputs import as_part
 from .state import columns
 from .state.columns import ID, KEYS, SUBROW
 from .state.reduction import reduced
+from .state.state import State
 from .state.streams import StreamState
 from .units import Job
 
 _ID_KIND = "kind of id"
 _ONLY_REFERENCE = "This is about the real images. With reset_real_features=False they outlast reset(): feed them once."
+
+
+@contextmanager
+def updating_reference(metric: Any) -> Iterator[None]:
+    """Within an `update`, sends what the `ExactMetric` accumulates to the reference of its state."""
+    state = metric._state
+    metric._set(_state=state.reference or State())
+    try:
+        yield
+    finally:
+        metric._set(_state=state._replace(reference=metric._state))
+
+
+def part_with_roles(part: Any, roles: dict[str, bool | str]) -> str:
+    """A `part=` that keeps apart, say, a real and a generated image with one id. Stored states hold this spelling."""
+    return f"{as_part(part)!r} {roles}"
 
 
 def together(reference: Reconciled, rest: Reconciled, peers: Peers, holds_rows: bool) -> Reconciled:

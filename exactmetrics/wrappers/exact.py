@@ -1,8 +1,8 @@
 """Exactness for any TorchMetrics metric. `_shared/` has a file for each of the three ways to it."""
 
 import copy
-from collections.abc import Container, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Container
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,8 @@ from ..core.compat.stock_wrappers import warn_if_follows_batches
 from ..core.evaluation import own_job
 from ..core.hints import EXTREME, SAMPLEWISE
 from ..core.identity.hashing import digest
-from ..core.inputs import as_part
 from ..core.options import one_of, whole_number
+from ..core.reference import part_with_roles, updating_reference
 from ..core.repetition import check_whole
 from ..core.rows import ROW_KEYWORDS, pop_row_keywords
 from ..core.state import columns
@@ -118,7 +118,7 @@ class Exact(Forwarding):
         # A real and a generated image may share an id. A number, such as a batch's size, may differ between copies.
         roles = {spelt(path): value for path, value in call.settings.items() if isinstance(value, (bool, str))}
         if roles and (rows.get("index") is not None or (self.replay and self._tracked_samples() is not None)):
-            rows["part"] = f"{as_part(rows.get('part'))!r} {roles}"
+            rows["part"] = part_with_roles(rows.get("part"), roles)
         with self._state_for(call):
             if self.reduce:
                 self._reduce(call, rows)
@@ -172,31 +172,16 @@ class Exact(Forwarding):
     def _holds_rows(self) -> bool:  # type: ignore[override]
         return self.replay
 
-    @contextmanager
-    def _state_for(self, call: Arguments) -> Iterator[None]:
+    def _state_for(self, call: Arguments) -> AbstractContextManager[None]:
         """Real images go to the state's reference, unless an earlier release has stored some among its other rows."""
-        state = self._state
         is_real = call.settings.get(("real",), call.settings.get((1,))) and self._has_reference
-        if not is_real or any("'real': True" in str(stream.key) for stream in state.streams):
-            yield
-            return
-        self._set(_state=state.reference or State())
-        try:
-            yield
-        finally:
-            self._set(_state=state._replace(reference=self._state))
+        if not is_real or any("'real': True" in str(stream.key) for stream in self._state.streams):
+            return nullcontext()
+        return updating_reference(self)
 
     def _keeps_reference(self) -> bool:
         flags = [vars(each).get("reset_real_features") for each in metrics_in(self._template)]
         return False in flags and True not in flags
-
-    def reset(self) -> None:
-        """Forgets all rows, apart from the real images of a metric with `reset_real_features=False`."""
-        with self._exact_lock:
-            reference = self._state.reference
-            super().reset()
-            if reference is not None and self._keeps_reference():
-                self._set(_state=State(reference=reference))
 
     def _filter_kwargs(self, **kwargs: Any) -> dict[str, Any]:
         """A collection would pass every keyword to an `update` with **kwargs."""
