@@ -192,6 +192,7 @@ def _tested(baseline: Spread, candidate: Spread, run: Run) -> tuple[Summary, np.
     with np.errstate(invalid="ignore"):
         differences = candidate.replicates - baseline.replicates
         summary = Summary.from_replicates(differences, candidate.value - baseline.value, baseline.basis, run)
+        differences -= summary.offset
     # Twice the smaller tail. The observed data counts as one more replicate, so p is never 0.
     tail, count = np.minimum((differences <= 0).sum(0), (differences >= 0).sum(0)), (~np.isnan(differences)).sum(0)
     return summary, np.where(np.isnan(summary.low), np.nan, np.minimum(2 * (tail + 1) / (count + 1), 1))

@@ -27,9 +27,10 @@ def interval(
         metric: an exact metric or a collection, with `keep_samples=True` or fed `index=`, `slices=` or `cluster=`.
         level: the share of such intervals that should hold the true value.
         method: `"bootstrap"` resamples clusters, or else samples or queries, and gives percentile bounds. `"basic"`
-            mirrors those about the value, for a metric that resampling shifts. `"wilson"` is for a plain proportion and
-            `"delong"` for a binary AUROC; `"auto"` takes them where there are no weights and no clusters, and otherwise
-            `"bootstrap"`.
+            mirrors those about the value, for a metric that resampling shifts. `"centered"` moves them so that the
+            replicates' median is the value. `"wilson"` is for a plain proportion and `"delong"` for a binary AUROC;
+            `"auto"` takes those two where there are no weights and no clusters, `"centered"` for FID, KID and the
+            Inception score, and otherwise `"bootstrap"`.
         replicates: how many resamples the bootstrap takes.
         seed: decides the resamples, together with the ids.
         max_memory: a bound on the bootstrap's working memory, in bytes or as `"512MB"`. By default 256 MiB.

@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
+from ..core.hints import Bias
 from ..core.memory import as_bytes, default_memory, usable
 from ..core.options import one_of, whole_number
 from ..distributed import Peers
 from ..errors import InputError
 
-Method = Literal["auto", "bootstrap", "basic", "delong", "wilson"]
+Method = Literal["auto", "bootstrap", "basic", "centered", "delong", "wilson"]
 
-BOOTSTRAPS = ("bootstrap", "basic")
+BOOTSTRAPS = ("bootstrap", "basic", "centered")
 MOST_REPLICATES = 1_000_000
 _LONG = 5.0  # seconds before the bar appears
 _ROUND = 1.0  # seconds of work between two meetings of the ranks
@@ -61,9 +62,8 @@ class Run:
         self._warnings: dict[str, type[Warning]] = {}
         self._bar: Any = None
 
-    @property
-    def bootstrap_method(self) -> str:
-        return "basic" if self.method == "basic" else "bootstrap"
+    def bootstrap_method(self, bias: Bias) -> str:
+        return self.method if self.method in BOOTSTRAPS else "centered" if bias else "bootstrap"
 
     @contextmanager
     def working(self, peers: Peers) -> Iterator[None]:

@@ -64,7 +64,7 @@ class Estimate(_Interval):
         low: the lower bound.
         high: the upper bound.
         stderr: the standard error.
-        method: `"bootstrap"`, `"basic"`, `"delong"` or `"wilson"`.
+        method: `"bootstrap"`, `"basic"`, `"centered"`, `"delong"` or `"wilson"`.
         samples: how many samples, queries or problems counted.
         clusters: how many clusters those lie in; None without `cluster=`.
         level: as it was asked for.

@@ -95,6 +95,9 @@ def _table(subject: Subject, run: Run) -> tuple[Table, Any]:
             raise InputError(f"{subject.metric._known_as()} has a value for each sample already: call compute().")
         first = population.per_unit(population.rows.first)
         about = {name: _taken(column, np.flatnonzero(first)) for name, column in _about(population).items()}
+        if (within := subject.metric._values_within_set(population.job)) is not None:
+            samples = first.cumsum() - 1
+            return about, torch.from_numpy(np.bincount(samples, within) / np.bincount(samples))
         rows = _values(population.unweighted(), Layout(value), run)
     return about, _columns(subject.present(value), rows)
 

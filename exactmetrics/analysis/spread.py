@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core.hints import Bias
 from . import bootstrap, closed_forms
 from .closed_forms import Bounds, Outcomes
 from .options import BOOTSTRAPS, Run
@@ -26,11 +27,12 @@ class Basis(NamedTuple):
     samples: int
     clusters: int | None
     quiet: bool  # whether the evaluation is empty or was cut short, so that doubts are to be expected
+    bias: Bias = None
 
     @classmethod
     def of(cls, population: Population) -> "Basis":
         """Collective."""
-        return cls(counted(population), population.cluster_count, population.job.partial)
+        return cls(counted(population), population.cluster_count, population.job.partial, population.metric._bias())
 
 
 def counted(population: Population) -> int:
@@ -50,6 +52,7 @@ class Summary(NamedTuple):
     undefined: np.ndarray  # how many replicates were
     shift: float = 0.0  # how far the replicates' median lies from the value, at most, in standard errors
     bounds: Bounds | None = None  # if from a formula
+    offset: np.ndarray | float = 0.0  # what was taken off the replicates to center them
 
     @classmethod
     def from_formula(cls, bounds: Bounds, method: str, basis: Basis) -> "Summary":
@@ -66,7 +69,9 @@ class Summary(NamedTuple):
         undefined = np.isnan(replicates).sum(0) * np.isfinite(value)  # a value that is NaN itself needs no report
         with np.errstate(all="ignore"):
             shift = np.nan_to_num(abs(median - value) / stderr, posinf=0).max(initial=0)
-        return cls(low, high, stderr, run.bootstrap_method, basis, undefined, shift)
+            method = run.bootstrap_method(basis.bias)
+            offset = median - value if method == "centered" else 0.0
+            return cls(low - offset, high - offset, stderr, method, basis, undefined, shift, offset=offset)
 
     def details(self, field: Field, subject: Subject, run: Run) -> dict[str, Any]:
         """The fields that an `Estimate` and a `Comparison` share."""
@@ -97,6 +102,7 @@ class Summary(NamedTuple):
                 "Evaluate on more, or report each cluster's own value without an interval."
             )
         chance = 4 / math.sqrt(run.replicates)  # the replicates' median is itself a little off
+        is_shifted = self.shift > _LARGE_SHIFT + chance
         if (undefined := int(self.undefined.max(initial=0))) > MANY_UNDEFINED * run.replicates:
             doubts.append(
                 f"the value is undefined in {undefined:,} of {run.replicates:,} replicates, which drew no sample, or "
@@ -114,7 +120,18 @@ class Summary(NamedTuple):
                 "the classes are perfectly separated or all scores are tied, so DeLong's standard error is 0 and the "
                 "interval has no width. That is no certainty: evaluate on more samples, or on harder ones."
             )
-        elif self.method == "bootstrap" and run.replicates >= _ENOUGH_REPLICATES and self.shift > _LARGE_SHIFT + chance:
+        elif self.basis.bias and is_shifted and self.method != "centered":
+            doubts.append(
+                f"resampling shifts the value by {self.shift:.1f} standard errors, since it repeats samples, so the "
+                f'bounds of method="{self.method}" are off. Pass method="centered", which centers them on the value.'
+            )
+        elif self.basis.bias == "value" and is_shifted and run.method == "auto":
+            doubts.append(
+                f"on a finite dataset this value is biased, here by roughly {self.shift:.1f} standard errors. The "
+                "interval is that of its value on this many samples, and does not hold its value on unlimited ones. "
+                'Compare only evaluations of one size, and pass method="centered" to ask for that interval.'
+            )
+        elif self.method == "bootstrap" and run.replicates >= _ENOUGH_REPLICATES and is_shifted:
             doubts.append(
                 f"resampling shifts the value by {self.shift:.1f} standard errors, as it does for an average over many "
                 'rare classes or a calibration error, so percentile bounds are off centre. Pass method="basic", which '

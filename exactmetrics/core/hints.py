@@ -1,7 +1,8 @@
 """What built-in metrics tell `analysis` of themselves. The defaults are right for any metric, if not the fastest."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
 
 import numpy as np
 from torch import Tensor
@@ -10,11 +11,15 @@ from .data import Data
 from .identity.hashing import digest
 from .state.columns import Chunk
 from .terms import Term
+from .units import Job
 
 # Why a metric has no interval.
 CURVE = "it is a curve. Ask for an area or an operating point, such as AUROC or RecallAtFixedPrecision"
 SAMPLEWISE = "it has a value for each sample, not one for the dataset"
 EXTREME = "it is a maximum or a minimum, and no resample can exceed the extreme of the samples at hand"
+
+# What is biased in a metric that a sample's copies shift: only its replicates, or also its value on a finite dataset.
+Bias = Literal["replicates", "value"] | None
 
 NUMBERED = "ids are row numbers"  # a fact of units whose rows had no ids to give them
 
@@ -53,6 +58,16 @@ class AnalysisHints:
     def _comparable(self, values: dict[Any, Any]) -> dict[Any, Any]:
         """For `compare`, the values of all models, without any entries that do not line up between them."""
         return values
+
+    def _bias(self) -> Bias:
+        return None
+
+    def _values_within_set(self, job: Job) -> np.ndarray | None:
+        """Collective. For `per_sample`, where a sample alone has no value: one for each row, in id order, or an error.
+
+        A sample with several rows gets their mean.
+        """
+        return None
 
     def _kept_target(self, chunk: Chunk) -> Tensor | None:
         """For `compare`, a digest of each row's target, if that is among the columns which the metric keeps."""
