@@ -52,6 +52,15 @@ def domains() -> list[str]:
     return [name for name in packages if name not in ("functional", "utilities")]
 
 
+def stock_export(module: str, name: str) -> Any:
+    """What a module of TorchMetrics has under this name, or would have if no package were absent; else None."""
+    stock = importlib.import_module(module)
+    if hasattr(stock, name) or not hasattr(stock, "__path__") or name not in _imported_by(module):
+        return getattr(stock, name, None)
+    home, known_as = _imported_by(module)[name]
+    return getattr(importlib.import_module(home), known_as)
+
+
 def _twin(module: str) -> ModuleType:
     return importlib.import_module(_STOCK + module.removeprefix(_OURS))
 
@@ -81,11 +90,9 @@ def _imported_by(package: str) -> dict[str, tuple[str, str]]:
 
 def _look_up(module: str, name: str) -> Any:
     twin = _twin(module)
-    if hasattr(twin, name) and not name.startswith("__"):
-        stock = getattr(twin, name)
-    elif hasattr(twin, "__path__") and name in _imported_by(twin.__name__):
-        home, known_as = _imported_by(twin.__name__)[name]
-        stock = getattr(importlib.import_module(home), known_as)
+    is_listed = hasattr(twin, "__path__") and name in _imported_by(twin.__name__)
+    if is_listed or (hasattr(twin, name) and not name.startswith("__")):
+        stock = stock_export(twin.__name__, name)
     elif hasattr(twin, "__path__") and not name.startswith("_") and find_spec(f"{twin.__name__}.{name}"):
         return importlib.import_module(f"{module}.{name}")
     else:

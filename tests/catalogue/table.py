@@ -1,6 +1,17 @@
 """The one table of all public metrics. Each test in this folder runs over every row."""
 
-from tests.catalogue import classification, detection, image, nominal, retrieval, segmentation, sums, text, wrappers
+from tests.catalogue import (
+    classification,
+    detection,
+    generative,
+    image,
+    nominal,
+    retrieval,
+    segmentation,
+    sums,
+    text,
+    wrappers,
+)
 
 TABLE = [
     *classification.ROWS,
@@ -9,6 +20,7 @@ TABLE = [
     *wrappers.ROWS,
     *nominal.ROWS,
     *image.ROWS,
+    *generative.ROWS,
     *segmentation.ROWS,
     *text.ROWS,
     *detection.ROWS,

@@ -18,11 +18,17 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.*the targets hold no"),
     pytest.mark.filterwarnings("ignore:.*undefined in"),
     pytest.mark.filterwarnings("ignore:.*too few samples"),
+    pytest.mark.filterwarnings("ignore:.*value is biased"),
 ]
 
 
 def is_retrieval(row):
     return row.cls.__module__.startswith("exactmetrics.retrieval")
+
+
+def is_generative(row):
+    """These judge a set of images. tests/image/test_generative.py has their per-sample values."""
+    return "feature" in row.kwargs
 
 
 def is_samplewise(row):
@@ -46,7 +52,8 @@ rows_of_samples = rows_where(lambda row: not is_retrieval(row))
 
 def takes_real_weights(row):
     counts_samples = row.cls in (em.ConcordanceCorrCoef, em.CramersV) or row.kwargs.get("adjusted")
-    return not (is_samplewise(row) or row.cls in (em.Exact, em.EpochMetric) or counts_samples)
+    repeats_rows = row.cls in (em.Exact, em.EpochMetric) or is_generative(row)
+    return not (is_samplewise(row) or repeats_rows or counts_samples)
 
 
 def by_unit(inputs, values):
@@ -228,7 +235,7 @@ def test_a_model_does_not_differ_from_its_snapshot(row):
         assert defined.any() and (each.p_value[defined] == 1).all() and not each.difference[defined].any()
 
 
-@rows_where(lambda row: not is_retrieval(row) and not is_samplewise(row))
+@rows_where(lambda row: not (is_retrieval(row) or is_samplewise(row) or is_generative(row)))
 def test_a_samples_value_is_the_metric_on_it_alone(row):
     inputs, metric = row.inputs(n=12), row.make(keep_samples=True)
     metric.update(**inputs)

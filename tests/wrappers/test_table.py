@@ -14,7 +14,9 @@ import torchmetrics as tm
 import transformers
 
 import exactmetrics as em
+from exactmetrics.core.compat.twins import stock_class
 from exactmetrics.wrappers._shared import table
+from exactmetrics.wrappers._shared.generated import exact_class
 from tests.helpers import alone, assert_close, bits, feed, take
 from tests.wrappers import vision
 from tests.wrappers.stock import LOOK_AT_THE_BATCH, REDUCED, REPLAYED, Features, N, made, sentences, signals
@@ -92,7 +94,8 @@ GENERATIVE = [
 
 @over(GENERATIVE)
 def test_the_generative_metrics(case):
-    cls, (real, fake) = getattr(em, case[0]), signals(3, 4, 4)(np.random.default_rng(0)).values()
+    cls = exact_class(stock_class(getattr(em, case[0])))
+    real, fake = signals(3, 4, 4)(np.random.default_rng(0)).values()
 
     def value(metric, rank=0, ranks=1):
         for rows in torch.arange(N)[rank::ranks].split(2):

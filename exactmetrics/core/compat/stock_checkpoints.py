@@ -84,6 +84,8 @@ def _states(twin: Module) -> dict[str, Any]:
 def _is_default(saved: Any, default: Any) -> bool:
     if not isinstance(saved, Tensor) or not isinstance(default, Tensor):
         return isinstance(saved, list) and not saved
+    if default.numel() == 1:  # a twin need not know the size of a state, such as FID's number of features
+        default = default.reshape(()).expand_as(saved)
     return not has_values(saved) or torch.equal(saved, default.to(saved))
 
 

@@ -4,13 +4,13 @@ The twin supplies the gradient of `forward`, and the keys that a checkpoint of T
 """
 
 import functools
-import importlib
 import importlib.util
 import inspect
 from typing import Any
 
 from torchmetrics import Metric
 
+from ..._mirror import stock_export
 from ..state import config
 
 
@@ -27,7 +27,7 @@ def stock_class(cls: type) -> type[Metric] | None:
     if (generated_from := getattr(ours, "_stock_class", None)) is not None:
         return generated_from
     domain = ".".join(["torchmetrics", *ours.__module__.split(".")[1:2]])
-    found = getattr(importlib.import_module(domain), ours.__name__, None) if importlib.util.find_spec(domain) else None
+    found = stock_export(domain, ours.__name__) if importlib.util.find_spec(domain) else None
     return None if found is Metric else found
 
 

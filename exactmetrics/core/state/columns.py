@@ -78,7 +78,7 @@ def join_all(chunks: Sequence[Chunk]) -> Chunk:
     return {name: join([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
 
-def pack(chunks: Iterable[Chunk]) -> tuple[Chunk, ...]:
+def pack(chunks: Iterable[Chunk], largest: int = _SMALL) -> tuple[Chunk, ...]:
     """Joins runs of small chunks that are alike, so that tiny batches cost no more than large ones."""
 
     def form(chunk: Chunk) -> Any:
@@ -86,7 +86,7 @@ def pack(chunks: Iterable[Chunk]) -> tuple[Chunk, ...]:
         for name, column in chunk.items():
             if isinstance(column, list):
                 described.append(name)
-            elif column.nbytes > _SMALL:
+            elif column.nbytes > largest:
                 return object()
             else:
                 described.append((name, column.dtype, column.device, column.ndim == 1 or column.shape[1:]))

@@ -3,6 +3,7 @@
 import copy
 import functools
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,9 @@ from torchmetrics import Metric, MetricCollection
 from ...core.compat.compute_groups import without_compute_groups
 from ...core.custom.states import drop_recorder
 from ...core.random_state import seeded_random_state
+
+# The thread count is the whole process's. Do not hold this during a collective: simulated ranks are threads.
+THREAD_SETTINGS = threading.RLock()
 
 
 @contextmanager

@@ -5,7 +5,6 @@ The value comes from the metric's own `compute`, on states that are put together
 """
 
 import json
-import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -24,7 +23,15 @@ from ...errors import InputError, warn
 from ...kernels.dispatch import send, where_float64_works, widest_float
 from . import packing, stock_states, table
 from .arguments import Arguments, update_with
-from .isolation import in_eval_mode, light_copy, metrics_in, one_thread, repeatable, takes_half_precision
+from .isolation import (
+    THREAD_SETTINGS,
+    in_eval_mode,
+    light_copy,
+    metrics_in,
+    one_thread,
+    repeatable,
+    takes_half_precision,
+)
 from .stand_ins import StandIn
 from .stock_states import Slot
 
@@ -32,8 +39,6 @@ REDUCED = "way of accumulating"  # a fact of every reduced state
 _SHAPE, _ATTRIBUTES = "shape of the state ", "set of attributes that update changes"  # further facts
 _FORMS, _BYTES = "forms", "bytes"  # the columns of the list states; see `packing`
 _REPLAY = "Leave out reduce=True, and the inputs are kept and replayed."
-
-_thread_settings = threading.RLock()  # the thread count is the whole process's
 
 
 def contributions(template: Any, call: Arguments, device: torch.device) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -141,7 +146,7 @@ def _worker(template: Any) -> Any:
 
 @contextmanager
 def _isolated(template: Any, device: torch.device) -> Iterator[None]:
-    with _thread_settings, one_thread(), repeatable(device), in_eval_mode(template):
+    with THREAD_SETTINGS, one_thread(), repeatable(device), in_eval_mode(template):
         yield
 
 
