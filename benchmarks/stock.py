@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 import torchmetrics
-import torchmetrics.segmentation
 from torch.utils.data import DataLoader
 
 import exactmetrics as em
@@ -20,10 +19,6 @@ from benchmarks.measure import Case, compare
 def images(rows):
     target = torch.rand(rows, 3, 128, 128)
     return torch.rand_like(target).mul_(0.1).add_(target, alpha=0.9), target
-
-
-def masks(rows):
-    return torch.randint(19, (2, rows, 128, 128))
 
 
 def sounds(rows):
@@ -36,11 +31,6 @@ def sentences(rows):
 
 WORK = {  # the metric from either library, one batch, and the number of samples
     "PSNR, 3 x 128 x 128": (lambda lib: lib.image.PeakSignalNoiseRatio(1.0), images, 1600),
-    "mean IoU, 19 classes, 128 x 128": (
-        lambda lib: lib.segmentation.MeanIoU(19, input_format="index"),
-        masks,
-        320,
-    ),
     "SI-SDR, 16,000 values": (lambda lib: lib.audio.ScaleInvariantSignalDistortionRatio(), sounds, 3200),
     "word error rate, 20 words": (lambda lib: lib.text.WordErrorRate(), sentences, 3200),
 }

@@ -39,7 +39,9 @@ def count(images: Images, ignore: int | None) -> tuple[Overlaps, np.ndarray]:
     device = accelerator_of(inputs) or images.target.device
     channels = max(each.shape[1] if each.ndim > len(images.shape) else 1 for each in inputs)
     pixels, elements = tuned(device, host=(2**16, 2**21), accelerator=(2**24, 2**26))  # in one piece, at most
-    pieces = list(_pieces(images.shape, min(pixels, elements // channels)))
+    most_images = max(1, elements // images.classes)  # each has a bin for each class
+    size = min(pixels, elements // channels, most_images * math.prod(images.shape[1:]))
+    pieces = list(_pieces(images.shape, size))
 
     def count_piece(piece: tuple[slice, ...]) -> Tensor:
         preds, target = (send(_flattened(each, piece, len(images.shape)), device) for each in inputs)
@@ -119,12 +121,12 @@ def _counted(target: Tensor, truth: Tensor, classes: int, ignore: int | None) ->
 
 
 def _validated(values: Tensor, counted: Array | None, classes: int) -> tuple[Tensor, Tensor]:
-    """Labels within the classes or bool masks, 0 where ignored; and for each image whether a value was invalid."""
+    """Labels within the classes, or bool masks that are 0 where ignored; and which images had an invalid value."""
     if values.ndim == 3:
         return as_mask(values if counted is None else values.masked_fill(~tensor(counted)[:, None], 0))
-    labels = native(values) if counted is None else native(values) * counted
-    invalid = (labels < 0) | (labels >= classes)
-    return tensor(labels.clip(0, classes - 1)), tensor(invalid.any(1))
+    labels = values.int().clamp_(0, classes - 1)
+    invalid = native(labels) != native(values)
+    return labels, tensor((invalid if counted is None else invalid & counted).any(1))
 
 
 def _hits(first: Tensor, second: Tensor) -> Array:
@@ -132,7 +134,7 @@ def _hits(first: Tensor, second: Tensor) -> Array:
     if first.ndim == second.ndim:
         return native(first) == native(second)
     masks, labels = (first, second) if first.ndim == 3 else (second, first)
-    return native(masks.gather(1, labels[:, None])[:, 0])
+    return native(masks.gather(1, labels[:, None].long())[:, 0])
 
 
 def _areas(values: Tensor, where: Array | None, classes: int) -> Tensor:
@@ -140,7 +142,7 @@ def _areas(values: Tensor, where: Array | None, classes: int) -> Tensor:
     if values.ndim == 3:
         return mask_areas(values)
     size = len(values) * classes
-    bins = native(values) + native(torch.arange(1, size + 1, classes, device=values.device)[:, None])
+    bins = native(values) + native(torch.arange(1, size + 1, classes, dtype=torch.int32, device=values.device)[:, None])
     if where is not None:
         bins *= where  # bin 0 takes the pixels that do not count
     return histogram(tensor(bins), size + 1, (size + 1,))[1:].view(-1, classes)
