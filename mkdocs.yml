@@ -23,6 +23,7 @@ nav:
       - errors.md
   - Metrics:
       - classification.md
+      - clinical.md
       - sums.md
       - images.md
       - segmentation.md

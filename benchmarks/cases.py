@@ -7,7 +7,7 @@ import torch
 import torchmetrics
 
 import exactmetrics as em
-from benchmarks import data, detection, images, resampling, text
+from benchmarks import clinical, data, detection, images, resampling, segmentation, text
 from benchmarks.measure import Case
 
 
@@ -319,6 +319,8 @@ CASES = {
     **resampling.CASES,
     **text.CASES,
     **detection.CASES,
+    **segmentation.CASES,
+    **clinical.CASES,
 }
 
 

@@ -1,6 +1,7 @@
 """The equal error rate."""
 
 import itertools
+import math
 from typing import Any, Literal
 
 import numpy as np
@@ -24,7 +25,7 @@ class _EER(Ranked):
         classes = self._class_counts(data)
         self._warn_of_absent(data, classes, "positives", "the false negative rate is 1")
         self._warn_of_absent(data, classes, "negatives", "the false positive rate is 0")
-        curves = list(map(self._roc, classes))
+        curves = [self._roc(counts if self.average == "macro" else _near_crossing(counts)) for counts in classes]
         defined = np.array([bool(counts.positives and counts.negatives) for counts in classes])
         if self.average == "macro":
             counted = self._not_ignored()
@@ -35,6 +36,15 @@ class _EER(Ranked):
     def _roc(self, counts: ThresholdCounts) -> tuple[np.ndarray, np.ndarray]:
         fp, tp = (np.append(0, each) if self.thresholds is None else each for each in counts.corners())
         return divide(fp, counts.negatives), divide(tp, counts.positives)
+
+
+def _near_crossing(counts: ThresholdCounts) -> ThresholdCounts:
+    """A few of the thresholds, with all at which the rates are closest. The gap grows with the threshold."""
+    step = math.isqrt(len(counts.tp)) or 1
+    gaps = 1 - divide(counts.tp[::step], counts.positives) - divide(counts.fp[::step], counts.negatives)
+    bound = abs(gaps).min(initial=1) + 2 * _TIED
+    near = slice(max(gaps.searchsorted(-bound) - 1, 0) * step, gaps.searchsorted(bound, "right") * step)
+    return counts._replace(thresholds=counts.thresholds[near], tp=counts.tp[near], fp=counts.fp[near])
 
 
 def _where_rates_meet(fpr: np.ndarray, tpr: np.ndarray) -> float:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core import Data
 from ._shared.base import TaskWrapper, divide, reaches
 from ._shared.curves import OperatingPoint
 from ._shared.options import Task, ThresholdsArgument
@@ -13,6 +14,11 @@ from ._shared.threshold_counts import ThresholdCounts
 class _PrecisionAtFixedRecall(OperatingPoint):
     min_recall: float
     _strict = True
+
+    def _class_counts(self, data: Data) -> list[ThresholdCounts]:
+        classes = super()._class_counts(data)
+        self._warn_of_absent(data, classes, "positives", "the precision is 0")
+        return classes
 
     def _best(self, counts: ThresholdCounts) -> int | None:
         allowed = reaches(divide(counts.tp, counts.positives), self.min_recall, counts.tp)

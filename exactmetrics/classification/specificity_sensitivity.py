@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core import Data
 from ._shared.base import TaskWrapper, divide, reaches
 from ._shared.curves import OperatingPoint
 from ._shared.options import Task, ThresholdsArgument
@@ -19,6 +20,12 @@ class _SpecificityAtSensitivity(OperatingPoint):
     def _rejects_all(self) -> bool:
         """Whether the first point of the exact curve, where nothing is a positive, is sensitive enough."""
         return self.thresholds is None and not self.min_sensitivity
+
+    def _class_counts(self, data: Data) -> list[ThresholdCounts]:
+        classes = super()._class_counts(data)
+        self._warn_of_absent(data, classes, "positives", "the sensitivity is 0 at every threshold")
+        self._warn_of_absent(data, classes, "negatives", "the specificity is 1 at every threshold")
+        return classes
 
     def _best(self, counts: ThresholdCounts) -> int | None:
         allowed = reaches(divide(counts.tp, counts.positives), self.min_sensitivity, counts.tp)
