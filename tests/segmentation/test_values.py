@@ -224,15 +224,38 @@ def test_states_of_the_generated_classes_go_on(way, classes):
             assert_close(found.compute(), alone(getattr(em, name)(**options), inputs), 1e-6)
 
 
-@pytest.mark.parametrize("form", ["labels", "scores", "masks"])
-def test_a_large_image_needs_far_less_memory_than_a_one_hot_copy(form, monkeypatch):
-    target = torch.arange(512 * 512).view(1, 512, 512) % 150
-    channels = torch.arange(150).view(1, 150, 1, 1).expand(1, 150, 512, 512)
-    preds = {"labels": target, "scores": channels.float(), "masks": channels == 0}[form]
-    metric = em.MeanIoU(150, input_format="index" if form == "labels" else "mixed")
+def large(form):
+    """Two images of 150 classes, whose channels take no memory."""
+    labels = torch.arange(2 * 256 * 512).view(2, 256, 512) % 150
+    channels = torch.arange(150).view(1, 150, 1, 1)
+    scores, masks = (each.expand(2, 150, 256, 512) for each in (channels.float(), channels == 0))
+    return {"index": (labels, labels), "mixed": (scores, labels), "one-hot": (masks, masks)}[form]
+
+
+@pytest.mark.parametrize("input_format", ["index", "mixed", "one-hot"])
+@pytest.mark.parametrize("way", ["indexed", "tracked"])
+def test_large_images_need_far_less_memory_than_a_one_hot_copy(input_format, way, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)  # each thread holds a piece
-    metric.update(preds, target)
-    assert timed(lambda: metric.update(preds, target)).megabytes < channels.numel() / 2e6  # half a byte for each
+    inputs = large(input_format)
+
+    def evaluate():
+        metric, loader = em.MeanIoU(150, input_format=input_format), DataLoader(range(2), 2)
+        for rows in em.track(loader, metric) if way == "tracked" else loader:
+            metric.update(*inputs, index=rows if way == "indexed" else None)
+
+    evaluate()
+    assert timed(evaluate).megabytes < 25  # a copy takes 39 as bools, and 315 as int64
+
+
+def test_copies_of_a_large_target_are_still_compared():
+    masks = torch.zeros(2, 1, 2, 400, 400, dtype=torch.bool)
+    masks[1, 0, 1, 7, 7] = True
+
+    def evaluate(rank):
+        return alone(em.DiceScore(2), {"preds": masks[rank], "target": masks[rank], "index": [0]})
+
+    with pytest.raises(em.CoverageError, match="target"):
+        em.testing.simulate(2, evaluate)
 
 
 @pytest.mark.parametrize("level", LEVELS)

@@ -13,6 +13,7 @@ from ...core import Data, RowKeywords, Sum
 from ...core.inputs import as_tensor
 from ...core.options import flag, one_of, whole_number
 from ...errors import InputError
+from ...kernels.dispatch import send
 from ...kernels.row_sums import row_sums
 from ...wrappers._shared.formerly_generated import FormerlyGenerated
 from . import counting, shapes
@@ -22,6 +23,7 @@ from .shapes import InputFormat
 AggregationLevel = Literal["samplewise", "global"]
 
 CLASSES = "number of classes"  # a fact of the states of a metric that was built without `num_classes`
+_HASHED_WHOLE = 2**18  # elements of an image; stored states hold the hashes, so this must not change
 
 
 class Scores(NamedTuple):
@@ -114,7 +116,13 @@ class OverlapMetric(FormerlyGenerated):
             return
         images = self._checked(preds, target)
         preds, target = self._blanked(rows, preds, target)
-        terms = self._terms(*self._count(images._replace(preds=preds, target=target)))
+        overlaps, counted = self._count(images._replace(preds=preds, target=target))
+        # These two only identify the samples. Hashing all their channels would cost several one-hot copies.
+        if _has_large_channels(preds, images):
+            preds = preds[:, 0]
+        if _has_large_channels(target, images):
+            preds, target = preds.flatten(1), send(torch.from_numpy(overlaps.actual), target.device)
+        terms = self._terms(overlaps, counted)
         self.accumulate(terms, preds=preds, target=target, facts=self._facts(images.classes), **rows)
 
     def _checked(self, preds: Tensor, target: Tensor) -> shapes.Images:
@@ -176,6 +184,10 @@ def class_sums(values: np.ndarray) -> np.ndarray:
 
 def _sums(columns: dict[str, np.ndarray]) -> dict[str, Sum]:
     return {name: Sum(torch.from_numpy(each), per_column=each.ndim > 1) for name, each in columns.items()}
+
+
+def _has_large_channels(values: Tensor, images: shapes.Images) -> bool:
+    return values.ndim > len(images.shape) and values.shape[1:].numel() > _HASHED_WHOLE
 
 
 def _are_empty(preds: Tensor, target: Tensor) -> bool:

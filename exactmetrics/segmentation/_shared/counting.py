@@ -123,7 +123,7 @@ def _counted(target: Tensor, truth: Tensor, classes: int, ignore: int | None) ->
 def _validated(values: Tensor, counted: Array | None, classes: int) -> tuple[Tensor, Tensor]:
     """Labels within the classes, or bool masks that are 0 where ignored; and which images had an invalid value."""
     if values.ndim == 3:
-        return as_mask(values if counted is None else values.masked_fill(~tensor(counted)[:, None], 0))
+        return as_mask(values if counted is None else values.where(tensor(counted)[:, None], values.new_zeros(())))
     labels = values.int().clamp_(0, classes - 1)
     invalid = native(labels) != native(values)
     return labels, tensor((invalid if counted is None else invalid & counted).any(1))
