@@ -116,8 +116,15 @@ def _counted(target: Tensor, truth: Tensor, classes: int, ignore: int | None) ->
     if ignore is None:
         return None
     if target.ndim == 3 and not 0 <= ignore < classes:
-        return (native(target if target.is_floating_point() else target.long()) != ignore).any(1)
+        return (native(target) != ignore).any(1) if _can_hold(target.dtype, ignore) else None
     return native(truth) != ignore if truth.ndim == 2 else native(truth[:, ignore]) != 1
+
+
+def _can_hold(dtype: torch.dtype, value: int) -> bool:
+    """Torch would wrap a value that does not fit: -1 equals 255 in uint8."""
+    return dtype.is_floating_point or (
+        dtype != torch.bool and torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
+    )
 
 
 def _validated(values: Tensor, counted: Array | None, classes: int) -> tuple[Tensor, Tensor]:
