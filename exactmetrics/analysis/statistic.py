@@ -107,6 +107,8 @@ class Statistic(View):
         """The number for the metric's present rows. Collective. A slice that has no sample gives NaN."""
         source = _source_of(self.metric)
         result, partial = self._analysis(source)
+        if self._choice == "worst" and type(result) is dict:  # an entry of several numbers has no worst
+            result = {key: each for key, each in result.items() if each._scores is not None} or result
         chosen = map_leaves(lambda each: self._chosen(each, source, partial), result, lambda x: isinstance(x, Slices))
         return map_leaves(lambda each: getattr(each, str(self._bound)) if isinstance(each, Estimate) else each, chosen)
 
