@@ -20,6 +20,7 @@ from ..core.state import config
 from ..core.state.columns import DIGEST, Chunk
 from ..errors import InputError
 from ..kernels.arrays import host
+from ..kernels.dispatch import accelerator_of
 from ..wrappers._shared.formerly_generated import FormerlyGenerated, Upgraded
 from ._shared import coco_files, images, masks
 from ._shared.curves import Curves, Result, Weights
@@ -127,8 +128,11 @@ class MeanAveragePrecision(FormerlyGenerated):
         """
         preds, target = images.as_images(preds, target)
         has_weight = self._blanked(rows, torch.ones(len(preds), dtype=torch.bool, device="cpu"))[0].tolist()
-        kept = self._reader().read(images.only(preds, has_weight), images.only(target, has_weight))
+        preds, target = images.only(preds, has_weight), images.only(target, has_weight)
+        kept = self._reader().read(preds, target)
         self.accumulate(kept, preds=images.fingerprints(kept["detections"]), target=kept["target"], **rows)
+        if preds and self._input_device is None and accelerator_of([scores := preds[0]["scores"]]):
+            self._note_input_device(scores, had_rows=False)  # for the collectives; the rows stay on the host
 
     def _reader(self) -> images.Reader:
         return images.Reader(self.box_format, self.iou_type, self.average, self.backend, self.keep_masks)
@@ -251,7 +255,7 @@ class MeanAveragePrecision(FormerlyGenerated):
         iou_type: IouType | tuple[IouType, ...] = ("bbox",),
         backend: Backend = "pycocotools",
         *,
-        decode_masks: bool = True,
+        decode_masks: bool | None = None,
     ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
         """Reads COCO's files into `preds` and `target` for a metric with `box_format="xywh"`.
 
@@ -262,9 +266,11 @@ class MeanAveragePrecision(FormerlyGenerated):
             coco_target: the path of the ground truth, or the dict that it holds.
             iou_type: whether to read boxes, masks or both.
             backend: the library for the masks.
-            decode_masks: if False, masks stay run-length encoded. As tensors, each takes a byte for every pixel.
+            decode_masks: whether masks become tensors, with a byte for each pixel, or stay run-length encoded. By
+                default they become tensors unless those would take more than 4 GB. `update` takes both forms.
         """
-        backend, decode = one_of(backend, list(masks.BACKENDS), "backend"), flag(decode_masks, "decode_masks")
+        backend = one_of(backend, list(masks.BACKENDS), "backend")
+        decode = one_of(decode_masks, (None, False, True), "decode_masks")
         return coco_files.read(coco_preds, coco_target, _iou_types(iou_type), backend, decode)
 
     def tm_to_coco(self, name: str = "tm_map_input") -> None:

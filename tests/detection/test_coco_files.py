@@ -8,6 +8,7 @@ import torch
 from pycocotools.coco import COCO
 
 import exactmetrics as em
+from exactmetrics.detection._shared import coco_files
 from tests.detection.reference import encode, evaluated, scenes
 from tests.helpers import alone, assert_close, bits
 
@@ -124,6 +125,23 @@ def test_a_bad_result_is_refused(spoil, message):
     (first, *rest), truth = contents("bbox")
     with pytest.raises(em.InputError, match=message):
         read([spoil(first), *rest], truth)
+
+
+@pytest.mark.parametrize("segmentation", [[], [[0, 0, 1e12, 0, 5, 5]], [[0, 0, float("nan"), 0, 5, 5]], None], ids=str)
+def test_an_annotation_without_a_usable_mask_is_refused(segmentation):
+    results, truth = contents("segm")
+    truth["annotations"][0]["segmentation"] = segmentation
+    with pytest.raises(em.InputError, match=r"expected (polygons|a run-length encoding)"):
+        read(results, truth, "segm")
+
+
+def test_masks_stay_encoded_where_tensors_would_be_too_large(monkeypatch):
+    def forms(**options):
+        return {type(image["masks"]) for side in read(*contents("segm"), "segm", **options) for image in side}
+
+    assert forms() == {torch.Tensor}
+    monkeypatch.setattr(coco_files, "_MOST_DECODED_BYTES", 10**6)
+    assert forms() == {list} and forms(decode_masks=True) == {torch.Tensor}
 
 
 def test_swapped_and_broken_files_are_refused(tmp_path):

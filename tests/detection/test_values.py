@@ -180,5 +180,7 @@ def test_slices_and_samples_have_the_classes_of_the_whole_dataset():
     assert_close(found["map_per_class"]["day"], [*expected[0]["map_per_class"], -1])
     assert_close(found["map_per_class"]["night"], [-1, *expected[1]["map_per_class"]])
     assert_close(found["map"].worst, min(each["map"] for each in expected))
+    worst = em.Statistic(metric, worst="time").compute()
+    assert worst["map"] == found["map"].worst and "map_per_class" not in worst
     alone_values = [by_pycocotools(**take(day, [number]))["map"] for number in range(9)]
     assert_close(em.per_sample(metric)["map"][:9].nan_to_num(-1), alone_values)

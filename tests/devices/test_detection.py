@@ -29,3 +29,9 @@ def test_an_update_waits_once_and_brings_no_mask_to_the_host(cuda):
     with counted() as counts:
         metric.update(**inputs)
     assert counts.waits == 1 and counts.to_host < 5000, str(counts)
+
+
+def test_a_metric_that_was_never_moved_syncs_on_the_device_of_its_inputs(cuda):
+    metric, inputs = em.MeanAveragePrecision(), on(cuda, scenes(np.random.default_rng(0), 2))
+    metric.update(**inputs)
+    assert metric._working_device() == inputs["preds"][0]["scores"].device

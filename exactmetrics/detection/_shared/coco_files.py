@@ -15,8 +15,13 @@ from .images import BOX, CROWD, HEIGHT, LABEL, PIXELS, SCORE, WIDTH
 
 Images = list[dict[str, Any]]
 
+_MOST_DECODED_BYTES = 4e9  # unless the caller asks for more
+_LARGEST_COORDINATE = 10**6  # the libraries visit every pixel along a polygon's edges
 
-def read(results: Any, truth: Any, iou_type: tuple[str, ...], backend: str, decode: bool) -> tuple[Images, Images]:
+
+def read(
+    results: Any, truth: Any, iou_type: tuple[str, ...], backend: str, decode: bool | None
+) -> tuple[Images, Images]:
     """The predictions and targets of every image that the ground truth lists, in the order of their ids."""
     results, truth = _loaded(results), _loaded(truth)
     if not isinstance(results, list) or not isinstance(truth, dict) or "images" not in truth:
@@ -25,32 +30,39 @@ def read(results: Any, truth: Any, iou_type: tuple[str, ...], backend: str, deco
             f"{brief(results)} and {brief(truth)}."
         )
     try:
-        listed = dict(sorted(((image["id"], image) for image in truth["images"]), key=lambda entry: entry[0]))
-        found, true = _by_image(results), _by_image(truth.get("annotations", []))
-        if unknown := [key for key in found if key not in listed]:
-            raise InputError(
-                f"`coco_preds` has results for the image {unknown[0]!r}, which `coco_target` does not list. Its ids "
-                f"are {brief(list(listed))}. Pass the ground truth of these results."
-            )
-        preds, target = [], []
-        for key, image in listed.items():
-            detections, objects = found.get(key, []), true.get(key, [])
-            preds.append({"scores": _column([each["score"] for each in detections])})
-            target.append(
-                {
-                    "iscrowd": _column([each.get("iscrowd", 0) for each in objects]).long(),
-                    # To `update`, 0 means that no area was given.
-                    "area": _column([(each["area"] or math.ulp(0)) if "area" in each else 0 for each in objects]),
-                }
-            )
-            for fields, entries in (preds[-1], detections), (target[-1], objects):
-                fields.update(_shapes(entries, image, iou_type, backend, decode))
+        preds, target = _images(results, truth, iou_type, backend)
     except InputError:
         raise
     except KeyError as error:
         raise InputError(f"An entry of the COCO files has no {error}, which iou_type={iou_type} needs.") from error
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"An entry of the COCO files is not in COCO's format: {error}.") from error
+    if "segm" in iou_type:
+        pixels = sum(math.prod(mask["size"]) for image in (*preds, *target) for mask in image["masks"])
+        if decode or (decode is None and pixels <= _MOST_DECODED_BYTES):
+            for number, (found, true) in enumerate(zip(preds, target, strict=True)):
+                size = masks.common_size(f"image {number}", found["masks"], true["masks"])
+                found["masks"], true["masks"] = masks.decoded(found["masks"], size), masks.decoded(true["masks"], size)
+    return preds, target
+
+
+def _images(results: list[Any], truth: Any, iou_type: tuple[str, ...], backend: str) -> tuple[Images, Images]:
+    listed = {image["id"]: image for image in truth["images"]}
+    found, true = _by_image(results), _by_image(truth["annotations"])
+    if unknown := [key for key in found if key not in listed]:
+        raise InputError(
+            f"`coco_preds` has results for the image {unknown[0]!r}, which `coco_target` does not list. Its ids are "
+            f"{brief(list(listed))}. Pass the ground truth of these results."
+        )
+    preds, target = [], []
+    for key in sorted(listed):
+        detections, objects = found.get(key, []), true.get(key, [])
+        scores, crowds = [each["score"] for each in detections], [each.get("iscrowd", 0) for each in objects]
+        # To `update`, an area of 0 is one that was not given.
+        areas = [(each["area"] or math.ulp(0)) if "area" in each else 0 for each in objects]
+        preds.append({**_shapes(detections, listed[key], iou_type, backend), "scores": _column(scores)})
+        target.append(_shapes(objects, listed[key], iou_type, backend))
+        target[-1].update(iscrowd=_column(crowds).long(), area=_column(areas))
     return preds, target
 
 
@@ -74,35 +86,40 @@ def _column(values: list[Any]) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.float64, device="cpu")
 
 
-def _shapes(entries: list[Any], image: Any, iou_type: tuple[str, ...], backend: str, decode: bool) -> dict[str, Any]:
-    """The labels, and the boxes or masks. As in pycocotools, a mask can stand for its box, and a box for a mask."""
+def _shapes(entries: list[Any], image: Any, iou_type: tuple[str, ...], backend: str) -> dict[str, Any]:
+    """The labels, and the boxes or masks."""
     fields: dict[str, Any] = {"labels": as_integers(_column([each["category_id"] for each in entries]), "category_id")}
     if "bbox" in iou_type:
         fields["boxes"] = _column([_box(each, image, backend) for each in entries]).reshape(len(entries), 4)
     if "segm" in iou_type:
-        found = [_mask(each.get("segmentation") or _outline(*each["bbox"]), image, backend) for each in entries]
-        size = masks.common_size(f"the image {image['id']!r}", found)
-        fields["masks"] = masks.decoded(found, size) if decode else found
+        fields["masks"] = [_mask(each, image, backend) for each in entries]
     return fields
 
 
 def _box(entry: Any, image: Any, backend: str) -> list[float]:
+    """As in pycocotools, an entry without a box gets that of its mask."""
     if entry.get("bbox") or "segmentation" not in entry:
         return entry["bbox"]
-    return masks.library(backend).toBbox(_mask(entry["segmentation"], image, backend)).tolist()
+    return masks.library(backend).toBbox(_mask(entry, image, backend)).tolist()
 
 
-def _outline(x: float, y: float, width: float, height: float) -> list[list[float]]:
-    return [[x, y, x, y + height, x + width, y + height, x + width, y]]
-
-
-def _mask(segmentation: Any, image: Any, backend: str) -> masks.Encoded:
-    if isinstance(segmentation, list):
+def _mask(entry: Any, image: Any, backend: str) -> masks.Encoded:
+    """As in pycocotools, a result without a mask gets its box filled."""
+    if "segmentation" not in entry and "score" in entry and "bbox" in entry:
+        x, y, width, height = entry["bbox"]
+        mask = [[x, y, x, y + height, x + width, y + height, x + width, y]]
+    else:
+        mask = entry["segmentation"]
+    if isinstance(mask, list):
+        if not mask or not all(abs(number) < _LARGEST_COORDINATE for polygon in mask for number in polygon):
+            raise InputError(
+                f"The image {image['id']!r} has the segmentation {brief(mask)}; expected polygons with coordinates "
+                f'below {_LARGEST_COORDINATE:,}, or a run-length encoding. For boxes alone, pass iou_type="bbox".'
+            )
         # Fewer than three corners cover no pixel, and the libraries would take four numbers for a box.
-        polygons = [each for each in segmentation if len(each) >= 6] or [[0] * 6]
-        library = masks.library(backend)
-        segmentation = library.merge(library.frPyObjects(polygons, image["height"], image["width"]))
-    return masks.compressed(segmentation, f"image {image['id']!r}", backend)
+        polygons, library = [each for each in mask if len(each) >= 6] or [[0] * 6], masks.library(backend)
+        mask = library.merge(library.frPyObjects(polygons, image["height"], image["width"]))
+    return masks.compressed(mask, f"image {image['id']!r}", backend)
 
 
 def write(name: str, kept: dict[str, Any], iou_type: tuple[str, ...]) -> None:
