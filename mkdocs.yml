@@ -26,6 +26,7 @@ nav:
       - clinical.md
       - sums.md
       - images.md
+      - generative.md
       - segmentation.md
       - text.md
       - detection.md

@@ -7,10 +7,17 @@ from importlib.metadata import version
 
 import torch
 
-from benchmarks import cases, coverage, detection, resampling, scaling, stock
+from benchmarks import cases, coverage, detection, generative, resampling, scaling, stock
 from benchmarks.measure import compare
 
-STUDIES = {**scaling.STUDIES, **resampling.STUDIES, **coverage.STUDIES, **stock.STUDIES, **detection.STUDIES}
+STUDIES = {
+    **scaling.STUDIES,
+    **resampling.STUDIES,
+    **coverage.STUDIES,
+    **stock.STUDIES,
+    **detection.STUDIES,
+    **generative.STUDIES,
+}
 PACKAGES = [
     "torch",
     "numpy",

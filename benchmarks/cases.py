@@ -7,7 +7,7 @@ import torch
 import torchmetrics
 
 import exactmetrics as em
-from benchmarks import clinical, data, detection, images, resampling, segmentation, text
+from benchmarks import clinical, data, detection, generative, images, resampling, segmentation, text
 from benchmarks.measure import Case
 
 
@@ -316,6 +316,7 @@ CASES = {
         average="macro",
     ),
     **images.CASES,
+    **generative.CASES,
     **resampling.CASES,
     **text.CASES,
     **detection.CASES,
