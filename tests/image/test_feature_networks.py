@@ -11,8 +11,8 @@ import torchmetrics.image.kid
 from torch import nn
 
 import exactmetrics as em
-from exactmetrics._pickles import new_generated
 from exactmetrics.image._shared import networks
+from exactmetrics.wrappers._shared.generated import exact_class
 from tests.helpers import assert_close, bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:Metric `")
@@ -97,7 +97,7 @@ def test_it_equals_torchmetrics_after_manual_seed_0(module):
 @pytest.mark.parametrize("rows", [{}, {"sample_weight": 2, "slices": {"all": 0}}], ids=["plain", "annotated"])
 def test_a_state_of_the_generated_class_goes_on(module, rows):
     cls, options = CLASSES[module]
-    generated = type(new_generated(f"torchmetrics.image.{module}", cls.__name__))
+    generated = exact_class(getattr(getattr(torchmetrics.image, module), cls.__name__))
     former, ours = (
         fed(generated(convolutional().eval(), **options), REAL[:9], FAKE[:9], 4, **rows),
         cls(convolutional(), **options),
@@ -129,7 +129,7 @@ def test_batches_layouts_threads_and_autocast_change_no_bit(make, request):
     assert REAL.amax((1, 2, 3)).max() < 1
 
 
-def test_a_network_with_a_hook_runs_on_one_image_after_another():
+def test_only_known_layers_without_hooks_are_trusted_with_threads_and_batches():
     network = convolutional()
     assert networks.is_plain(network) and not networks.is_plain(Unruly())
     network[2].register_forward_hook(lambda *args: None)

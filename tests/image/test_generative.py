@@ -175,6 +175,14 @@ def test_real_features_outlast_a_reset_and_a_pickle(make):
         metric.update(real, real=torch.ones(30, dtype=torch.bool))
 
 
+def test_batches_are_joined_so_that_they_do_not_fragment_the_heap():
+    metric, rows = KID(None), torch.rand(33, 40, 2048)
+    for batch in rows:
+        metric.update(batch, real=False)
+    assert [len(chunk["features"]) for chunk in metric._state.streams[0].chunks] == [32 * 40, 40]
+    assert torch.equal(metric.fake_features[0].float(), rows.flatten(0, 1))
+
+
 def test_torchmetrics_states_can_be_read():
     real, fake = features(9, 4), features(7, 4, seed=1)
     assert FID(None).real_features_num_samples == 0 and KID(None).fake_features == []
