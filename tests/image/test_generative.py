@@ -77,7 +77,7 @@ def test_fid_of_singular_covariances(name):
 
 def test_a_mean_far_from_zero_costs_no_digit():
     real, fake = (features(90, 8, seed).mul(64).round() / 64 for seed in range(2))
-    assert_close(filled(FID(None), real + 2**30, fake + 2**30).compute(), reference.fid(real, fake), 1e-7)
+    assert_close(filled(FID(None), real + 2**30, fake + 2**30).compute(), reference.fid(real, fake))
 
 
 def test_kid_and_the_score_equal_their_definitions(small_blocks):

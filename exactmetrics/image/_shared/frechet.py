@@ -26,7 +26,8 @@ _TOLERANCE = 1e-11  # relative, of the sum of the singular values
 
 
 class _Gaussian(NamedTuple):
-    mean: Tensor
+    origin: Tensor  # one of the rows, which is taken off all, so that a mean far from 0 cancels no digit
+    mean: Tensor  # from the origin
     factor: Tensor  # F
     variance: float  # the trace of the covariance
 
@@ -39,7 +40,7 @@ def frechet_distance(table: FeatureTable) -> float | None:
     with table.peers.uneven_work():
         if real is None or generated is None:
             return None
-        offset = math.fsum((real.mean - generated.mean).square().tolist())
+        offset = math.fsum(((real.origin - generated.origin) + (real.mean - generated.mean)).square().tolist())
         if not math.isfinite(total := offset + real.variance + generated.variance):
             return math.nan
         product = _product(real.factor, generated.factor)
@@ -50,7 +51,6 @@ def frechet_distance(table: FeatureTable) -> float | None:
 def _fitted(table: FeatureTable, positions: np.ndarray) -> _Gaussian | None:
     """Collective. On rank 0, the Gaussian of these rows, on the host."""
     count = len(positions)
-    # With one of the rows as the origin, a mean that is far from 0 cancels no digit of the covariance.
     origin = table.fetch([positions[:1]] * table.workers)
     is_few = count <= table.width
     found = table.fetch([positions]).cpu() if is_few else _moments(table, positions, origin)
@@ -63,7 +63,7 @@ def _fitted(table: FeatureTable, positions: np.ndarray) -> _Gaussian | None:
         else:
             mean = found[-1] / count
             factor = _cholesky(found[:-1].addr_(found[-1], mean, alpha=-1).div_(count - 1))
-        return _Gaussian(origin[0] + mean, factor, math.fsum(float(row @ row) for row in factor))
+        return _Gaussian(origin[0], mean, factor, math.fsum(float(row @ row) for row in factor))
 
     with table.peers.uneven_work():
         return None if table.peers.rank else each_on_one_thread(fit, [found])[0]
