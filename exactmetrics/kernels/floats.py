@@ -22,6 +22,7 @@ from . import digits
 from .arrays import host
 from .digits import Pairs
 from .dispatch import kernel
+from .histograms import add_by_bin
 
 LIMBS = 68
 WIDTH, WIDE = LIMBS + 4, 2 * LIMBS + 4
@@ -35,6 +36,9 @@ _LOW = 2**32 - 1
 _LARGEST_LIMB = 2**43  # limbs may grow to this before they are carried
 _CARRY_EVERY = 2**6  # this many addends keep the limbs below _LARGEST_LIMB, and this many blocks keep them within int64
 _HOST_BLOCK, _DEVICE_BLOCK = 2**16, 2**24  # elements; the first is the most that `digits` takes
+_EXPONENTS = 2048  # of float64; the last is that of NaN and infinity
+# The product of any two values of these types is exact in float64.
+_NARROW = (torch.float32, torch.float16, torch.bfloat16, torch.bool, torch.uint8, torch.int8, torch.int16)
 
 
 # The device versions, which work from the bits of each value and never wait.
@@ -45,7 +49,9 @@ def _sum_on_device(values: Tensor, cells: Tensor | None, size: int, width: int =
     totals = values.new_zeros((rows, size, width), dtype=torch.int64)
     values, cells = values.reshape(rows, length), None if cells is None else cells.reshape(rows, length)
     for block in _blocks(rows, length, _DEVICE_BLOCK):
-        _add_values(totals[block[0]], values[block], None if cells is None else cells[block])
+        is_long = values.is_floating_point() and values[block].shape[1] >= 2 * _EXPONENTS * size
+        add_block = _add_by_exponent if is_long else _add_values
+        add_block(totals[block[0]], values[block], None if cells is None else cells[block])
     return totals.view(*shape, size, width)
 
 
@@ -56,8 +62,47 @@ def _products_on_device(x: Tensor, y: Tensor | None, pairs: Pairs) -> Tensor:
     totals = x.new_zeros((rows, len(pairs), WIDE), dtype=torch.int64)
     x, y = x.reshape(rows, length), y.reshape(rows, length)
     for block in _blocks(rows, length, _DEVICE_BLOCK // 4):
-        _add_products(totals[block[0]], x[block], y[block], pairs)
+        if x.dtype in _NARROW and y.dtype in _NARROW:
+            totals[block[0]] += _sum_on_device(_multiplied(x[block], y[block], pairs), None, 1, WIDE)[:, :, 0]
+        else:
+            _add_products(totals[block[0]], x[block], y[block], pairs)
     return totals.view(*shape, len(pairs), WIDE)
+
+
+def _multiplied(x: Tensor, y: Tensor, pairs: Pairs) -> Tensor:
+    """The float64 products of each of `pairs`, of shape (rows, pairs, length)."""
+    factors: list[Any] = [1.0, x.double(), y.double()]
+    products = factors[X].new_empty(len(x), len(pairs), x.shape[1])
+    for cell, (a, b) in enumerate(pairs):
+        torch.mul(factors[b], factors[a], out=products[:, cell])
+    return products
+
+
+def _add_by_exponent(totals: Tensor, values: Tensor, cells: Tensor | None) -> None:
+    """As `_add_values`, with a fraction of the work for each element, and more for each total.
+
+    The fractions of floats with one sign and exponent add up as plain integers. Only those sums are aligned to limbs.
+    """
+    rows, size, width = totals.shape
+    # After this, every NaN has the same fraction, 2**51.
+    bits = values.double().nan_to_num(math.nan, math.inf, -math.inf).view(torch.int64)
+    table = totals.new_zeros(3, rows, size, 2, _EXPONENTS)  # the negative numbers come first
+    bins = (bits >> 52).add_(_starts(table[0]) + _EXPONENTS)
+    if cells is not None:
+        bins.add_(cells, alpha=2 * _EXPONENTS)
+    fractions = bits.bitwise_and_(2**52 - 1).reshape(-1)
+    add_by_bin(table.view(3, -1), bins.reshape(-1), fractions, fractions >> 32, bins.new_ones(1).expand_as(fractions))
+    low, high, count = table
+    low -= high << 32  # the sum of whole fractions may have wrapped round, but that of their low halves cannot
+    nans = high[..., -1] >> 19
+    infinities = count[..., -1] - nans
+    counters = count[..., :-1].sum((-2, -1)), nans.sum(-1), infinities[..., 1], infinities[..., 0]
+    totals[..., COUNT:] += torch.stack(counters, -1)
+    high[..., 1:].add_(count[..., 1:], alpha=2**20)  # the leading bit, which subnormal numbers lack
+    signed = table[:2, :, :, 1, :-1] - table[:2, :, :, 0, :-1]
+    position = torch.arange(_EXPONENTS - 1, device=totals.device).clamp_(min=1) + (_point(width) - _POINT)
+    position = torch.stack([position, position + 32])[:, None, None]
+    _add_entries(totals, _starts(totals.flatten(0, 1)).view(rows, size, 1), _limbs(signed, position))
 
 
 def _add_values(totals: Tensor, values: Tensor, cells: Tensor | None) -> None:
@@ -71,7 +116,7 @@ def _add_products(totals: Tensor, x: Tensor, y: Tensor, pairs: Pairs) -> None:
 
 def _add_entries(totals: Tensor, starts: Tensor, entries: Iterator[Entry]) -> None:
     for cells, amounts in entries:
-        totals.view(-1).index_add_(0, (starts + cells).reshape(-1), amounts.reshape(-1))
+        add_by_bin(totals.view(1, -1), (starts + cells).reshape(-1), amounts.reshape(-1))
     carry(totals)
 
 
@@ -104,8 +149,8 @@ def product_entries(x: Tensor, y: Tensor, pairs: Pairs) -> Iterator[Entry]:
 def add_large_entries(totals: Tensor, cells: Tensor, amounts: Tensor) -> None:
     """Adds amounts so large that their sums could pass int64. The upper halves are summed apart, and then carried."""
     upper = torch.zeros_like(totals)
-    upper.view(-1).index_add_(0, cells, amounts >> 32)
-    totals.view(-1).index_add_(0, cells, amounts & _LOW)
+    add_by_bin(upper.view(1, -1), cells, amounts >> 32)
+    add_by_bin(totals.view(1, -1), cells, amounts & _LOW)
     totals[..., 1:COUNT] += upper[..., : COUNT - 1]
     totals[..., COUNT - 1 :] += upper[..., COUNT - 1 :] << 32
     carry(totals)

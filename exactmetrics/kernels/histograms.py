@@ -1,17 +1,37 @@
-"""Counting how many elements fall in each bin."""
+"""Counting how many elements fall in each bin, and adding up integers by bin."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import InputError
-from .dispatch import can_read, kernel
+from .dispatch import can_read, kernel, tuned
+
+_CROWD = 2**14  # fewer atomic adds than this are quick even if all go to one address
+
+
+def add_by_bin(totals: Tensor, bins: Tensor, *amounts: Tensor) -> Tensor:
+    """Adds each vector of `amounts` to its row of `totals`, at the columns that `bins` names. Returns `totals`.
+
+    An accelerator makes atomic adds to one address wait for each other. So where there are many elements for each
+    bin, neighbouring elements go to different copies of the totals, which are then summed.
+    """
+    elements, size = len(bins), totals.shape[1]
+    copies = tuned(bins.device, host=1, accelerator=min(elements // 4, 2**20) // size if elements >= _CROWD else 1)
+    spread = totals
+    if copies > 1:
+        spread = totals.new_zeros(len(totals), copies * size)
+        starts = torch.arange(0, copies * size, size, device=bins.device)
+        bins = starts.repeat(-(-elements // copies))[:elements].add_(bins)
+    for row, each in zip(spread, amounts, strict=True):
+        row.index_add_(0, bins, each)
+    return totals if spread is totals else totals.add_(spread.view(len(totals), copies, size).sum(1))
 
 
 def _histogram_on_device(bins: Tensor, size: int, shape: tuple[int, ...]) -> Tensor:
     # torch.bincount would wait for the device, to learn the largest bin.
     flat = bins.reshape(-1).long()
-    return flat.new_zeros(size).index_add_(0, flat, flat.new_ones(1).expand_as(flat)).view(shape)
+    return add_by_bin(flat.new_zeros(1, size), flat, flat.new_ones(1).expand_as(flat)).view(shape)
 
 
 @kernel(device=_histogram_on_device)

@@ -20,8 +20,12 @@ _NAN = 2**63 - 1
 def _max_keys_on_device(values: Tensor, cells: Tensor | None, size: int) -> Tensor:
     wide = values.double() + 0.0
     keys = torch.where(wide.isnan(), _NAN, _flip(wide.view(torch.int64)))
-    cells = torch.zeros_like(keys) if cells is None else cells.to(keys.device, torch.int64)
-    return keys.new_full((*values.shape[:-1], size), EMPTY).scatter_reduce_(-1, cells, keys, "amax")
+    maxima = keys.new_full((*values.shape[:-1], size), EMPTY)
+    if values.numel():  # a reduction for each of the few cells, where a scatter would queue at their addresses
+        for cell in range(1 if cells is None else size):
+            own = keys if cells is None else keys.masked_fill(cells.to(keys.device) != cell, EMPTY)
+            maxima[..., cell] = own.amax(-1)
+    return maxima
 
 
 @kernel(device=_max_keys_on_device, needs_float64=True)

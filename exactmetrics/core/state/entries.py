@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from ...kernels import floats, weights
-from ...kernels.dispatch import send, where_float64_works
+from ...kernels.dispatch import send, tuned, where_float64_works
+from ...kernels.histograms import add_by_bin
 
 if TYPE_CHECKING:
     from .totalling import Term
-
-_BLOCK = 2**14  # elements that are turned into entries at a time
 
 
 class Entries(NamedTuple):
@@ -35,7 +34,7 @@ class Entries(NamedTuple):
 def entries(term: "Term") -> Iterator[Entries]:
     """The entries of a term of any kind but "max", a block of rows and a place at a time."""
     width = min(term.elements.shape[1:].numel(), math.prod(term.spec.shape))
-    step = max(1, _BLOCK // max(width, 1))
+    step = max(1, tuned(term.elements.device, host=2**14, accelerator=2**19) // max(width, 1))
     for start in range(0, len(term), step):
         rows = slice(start, start + step)
         block = term.take(rows)
@@ -55,7 +54,7 @@ def weighted_total(term: "Term") -> dict[int, Tensor]:
         if place not in totals:
             totals[place] = amounts.new_zeros(shape)
         if term.spec.kind == "count":
-            totals[place].view(-1).index_add_(0, cells.reshape(-1), amounts.reshape(-1))
+            add_by_bin(totals[place].view(1, -1), cells.reshape(-1), amounts.reshape(-1))
         else:
             floats.add_large_entries(totals[place], cells.reshape(-1), amounts.reshape(-1))
     return {0: torch.zeros(shape, dtype=torch.int64, device=term.elements.device), **totals}

@@ -13,12 +13,14 @@ from torch import Tensor
 
 from ...kernels import floats, maxima
 from ...kernels.arrays import native, tensor
+from ...kernels.dispatch import can_read
 from ...kernels.floats import ONE, X, Y
 from ...kernels.histograms import check_bins, histogram
 from .columns import WEIGHT, Chunk, take
 from .entries import weighted_total
 
 _ROOM, _PENDING_TERMS = 2**15, 128  # how many elements, and batches, may wait to be totalled
+_DEVICE_ROOM = 2**22  # an accelerator totals millions of elements in the time that it takes to start the operators
 _PAIRS = {"weighted": ((X, Y), (ONE, Y)), "moments": ((ONE, X), (ONE, Y), (X, X), (X, Y), (Y, Y))}
 
 
@@ -137,9 +139,10 @@ class Term:
 
     def deferred(self) -> "Total":
         """The total or, for a small batch, a copy of its elements to be totalled together with later batches."""
-        size, room = self.elements.numel(), _room(self.spec)
-        cheap = self.values is None and self.weights is None and 4 * math.prod(self.spec.shape) <= _ROOM
-        if cheap or 4 * size > room:
+        size, on_host = self.elements.numel(), can_read(self.elements)
+        room = _room(self.spec) if on_host else _DEVICE_ROOM
+        few_counts = self.values is None and self.weights is None and 4 * math.prod(self.spec.shape) <= _ROOM
+        if (on_host and few_counts) or 4 * size > room:
             return self.total()
         values = None if self.values is None else self.values.clone()
         bins = None if (bins := self.checked_bins()) is None else bins.clone()
