@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .dispatch import can_read
+from .dispatch import can_read, send
 
 Array = Any  # an ndarray or a Tensor; use only the operators and methods that they share
 
@@ -23,6 +23,15 @@ def native(values: Tensor) -> Array:
 
 def tensor(values: Array) -> Tensor:
     return torch.from_numpy(values) if type(values) is np.ndarray else values
+
+
+def beside(array: np.ndarray, other: Array) -> Array:
+    """The array itself or, if `other` is a tensor, a copy on its device."""
+    return send(torch.from_numpy(array), other.device) if isinstance(other, Tensor) else array
+
+
+def where(mask: Array, chosen: Any, other: Any) -> Array:
+    return (torch.where if isinstance(mask, Tensor) else np.where)(mask, chosen, other)
 
 
 def bits(*masks: Array) -> Array:

@@ -1,9 +1,9 @@
-"""Powers and logarithms whose bits do not depend on an element's position in its tensor, as those of `pow` do.
+"""Powers and logarithms whose bits do not depend on an element's position in its tensor, as those of `pow` do."""
 
-The same code runs on every device, so there is nothing to dispatch.
-"""
-
+import numpy as np
 from torch import Tensor
+
+from .dispatch import kernel
 
 _MOST_FACTORS = 64
 
@@ -19,6 +19,14 @@ def powers(values: Tensor, exponent: float) -> Tensor:
         return values.log().mul_(exponent).exp_()
     root = powers(values, exponent // 2)
     return (root * root).mul_(values) if exponent % 2 else root * root
+
+
+@kernel(device=Tensor.sqrt_)
+def square_roots(values: Tensor) -> Tensor:
+    """Correctly rounded float64 roots, in place. Those of torch on a CPU can be off by one unit in the last place."""
+    with np.errstate(invalid="ignore"):
+        np.sqrt(values.numpy(), out=values.numpy())
+    return values
 
 
 def times_log(factors: Tensor, values: Tensor) -> Tensor:

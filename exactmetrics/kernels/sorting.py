@@ -15,7 +15,9 @@ def sort_rows(rows: Tensor) -> Tensor:
     return rows
 
 
-@kernel(device=lambda rows, k: torch.kthvalue(rows, k).values + 0)
+@kernel(
+    device=lambda rows, k: rows.topk(k, largest=False, sorted=False).values.amax(1) + 0
+)  # kthvalue is not deterministic
 def kth_smallest(rows: Tensor, k: int) -> Tensor:
     """The k-th smallest value of each row, counting from 1. Adding 0 gives zeros one sign, whichever was picked."""
     return torch.from_numpy(np.partition(rows.contiguous().numpy(), k - 1)[:, k - 1] + 0)
@@ -30,3 +32,18 @@ def nonzero(mask: Tensor) -> tuple[Tensor, ...]:
     j, i = np.divmod(np.flatnonzero(mask.T.numpy()), mask.shape[0])
     order = np.argsort(i.astype(np.min_scalar_type(mask.shape[0])), kind="stable")
     return torch.from_numpy(i[order]), torch.from_numpy(j[order])
+
+
+def _flat_nonzero_on_device(mask: Tensor) -> np.ndarray:
+    """One bit for each entry goes to the host, which unpacks only the bytes that have one set."""
+    words = torch.nn.functional.pad(mask.reshape(-1), (0, -mask.numel() % 8)).view(torch.int64)
+    packed = (words * 0x0102040810204080 >> 56).byte().cpu().numpy()  # the product's top byte has the eight flags
+    used = np.flatnonzero(packed != 0)
+    places = np.flatnonzero(np.unpackbits(packed[used], bitorder="little").view(bool))
+    return used[places >> 3] << 3 | places & 7
+
+
+@kernel(device=_flat_nonzero_on_device)
+def flat_nonzero(mask: Tensor) -> np.ndarray:
+    """The places of the true entries in the flattened mask, on the host. It waits for a device."""
+    return np.flatnonzero(mask.numpy())

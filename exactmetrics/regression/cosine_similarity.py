@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..kernels.powers import square_roots
 from ..kernels.row_sums import row_sums
 from ._shared.row_scores import Reduction, RowScore
 
@@ -27,5 +28,5 @@ class CosineSimilarity(RowScore):
         super().__init__(reduction, **kwargs)
 
     def _scores(self, first: Tensor, second: Tensor) -> Tensor:
-        lengths = row_sums(first * first).sqrt().mul_(row_sums(second * second).sqrt())
+        lengths = square_roots(row_sums(first * first)) * square_roots(row_sums(second * second))
         return (row_sums(first * second) / lengths).clamp_(-1.0, 1.0)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.powers import square_roots
 from ..kernels.row_sums import row_sums
 
 ROUNDING = 2.0**-53
@@ -40,7 +41,7 @@ class Distance:
         rows = rows.double()
         if self.unit == 1:
             return rows
-        return rows.sign_() if self.signs else rows.div_(rows.new_tensor([self.unit]))
+        return rows.sign_() if self.signs else rows.div_(rows.new_full([1], self.unit))
 
     def element_bound(self, largest: float) -> float:
         """Bounds the elements of the points, given a bound on those of the scaled rows."""
@@ -120,7 +121,7 @@ class Cosine(Distance):
         # Dividing by the largest element first makes parallel rows equal, bit for bit.
         rows = rows.double()
         rows /= rows.abs().amax(1, keepdim=True).clamp_(min=5e-324)
-        return rows.div_(row_sums(rows * rows).clamp_(min=1).sqrt_()[:, None])
+        return rows.div_(square_roots(row_sums(rows * rows).clamp_(min=1))[:, None])
 
     def element_bound(self, largest: float) -> float:
         return 1.0
@@ -142,7 +143,7 @@ class Cosine(Distance):
         return keys
 
     def from_products(self, products: Tensor, left: Tensor, right: Tensor) -> Tensor:
-        cosines = (products * products).div_((left * right).clamp_(min=5e-324)).sqrt_().copysign_(products)
+        cosines = square_roots((products * products).div_((left * right).clamp_(min=5e-324))).copysign_(products)
         keys = cosines.mul_(-2).add_(2)
         return keys.masked_fill_(keys < self._NEAR, torch.nan)
 

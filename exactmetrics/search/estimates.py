@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.dispatch import matmul_settings, tuned
+from ..kernels.sorting import kth_smallest
 from .distances import ROUNDING
 from .space import Space
 from .vectors import CACHE, on, spans
@@ -42,7 +43,7 @@ class Estimator:
         self.dtype = torch.float32  # of the operands in a sweep
         sides, distance = (space.queries, space.gallery), space.distance
         samples = [distance.points(side.take(side.sample(256))) for side in sides]
-        centres = [sample.median(0).values for sample in samples]
+        centres = [kth_smallest(sample.T, (len(sample) + 1) // 2) for sample in samples]  # medians
         if distance.euclidean:
             centres[0] = centres[1]
         self.centres = dict(zip(("queries", "gallery"), centres, strict=True))
@@ -102,7 +103,7 @@ class Estimator:
         relative += 0 if axes is None else 4 * SKEW
         underflow = (dim + 8) * (4 * torch.finfo(dtype).tiny + 2.0**-1022 * zoom**2)
         matrix = torch.empty(len(numbers), dim + 2 if axes is None else self.width, dtype=dtype, device=space.device)
-        slack = np.empty(len(numbers))
+        slack = matrix.new_empty(len(numbers), dtype=torch.float64)
         elements = min(tuned(space.tuned_for, host=4 * CACHE, accelerator=2**26), space.memory // 256)
         for span in spans(len(numbers), max(1, elements // dim)):
             points, length_offset = self.centred(side, numbers[span])
@@ -124,8 +125,8 @@ class Estimator:
             block = matrix[span[0] : span[-1] + 1]
             block[:, :-2] = points if is_query else points.mul_(-2)
             block[:, -2], block[:, -1] = (offset - error, 1) if is_query else (1, offset - error)
-            slack[span] = short.cpu().numpy()
-        return Operand(numbers, matrix, slack)
+            slack[span[0] : span[-1] + 1] = short
+        return Operand(numbers, matrix, slack.cpu().numpy())
 
     def as_gallery(self, queries: Operand) -> Operand:
         """In a set searched against itself, turns an operand of queries into the gallery operand of the same rows."""

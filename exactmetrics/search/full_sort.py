@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.dispatch import tuned
-from ..kernels.sorting import sort_rows
+from ..kernels.arrays import Array, beside, host, native, tensor
+from ..kernels.dispatch import is_host, tuned
+from ..kernels.sorting import flat_nonzero, sort_rows
 from ..kernels.threads import in_threads
 from .estimates import Estimator, Operand
 from .matrices import KeyMatrices
@@ -88,46 +89,61 @@ class _Sorter:
         place, rows = marked(queries)
         packed.view(-1)[on(device, place * size + rows)] ^= self.mark
         # Adjacent values are in their true order unless they are closer than the slack plus the replaced bits.
-        tolerance = (high - low).cpu().numpy()[:, 0] * 2.0 ** (self.bits - 50) + 2.0**-1000
-        tolerance = tolerance if slack is None else tolerance + slack
-        ordered = sort_rows(packed).cpu().numpy()
-        known = None if slack is not None else values.cpu().numpy()
+        tolerance = (high - low) * 2.0 ** (self.bits - 50) + 2.0**-1000
+        tolerance = native(tolerance if slack is None else tolerance + on(device, slack)[:, None])
+        ordered = sort_rows(packed)
 
         def finish(part: slice) -> np.ndarray:
-            rows = ordered[part]
+            rows, floats = native(ordered[part]), native(ordered[part].view(torch.float64))
             with np.errstate(invalid="ignore"):
-                close = np.flatnonzero(np.diff(rows.view(np.float64)) <= tolerance[part, None])
+                close = _flat_places(floats[:, 1:] - floats[:, :-1] <= tolerance[part])
             if len(close):
-                keys = None if known is None else known[part].reshape(-1)
+                keys = None if slack is not None else native(values[part]).reshape(-1)
                 self._reorder(queries[part], rows.reshape(-1), close + close // (size - 1), keys)
-            return np.flatnonzero((rows & self.mark) != self.mark * self.inverted) + part.start * size
+            return flat_nonzero(tensor((rows & self.mark) != self.mark * self.inverted)) + part.start * size
 
-        # A few rows at a time stay in the cache, and NumPy releases the GIL for them.
-        step = max(1, CACHE // size)
-        found = in_threads(finish, [slice(start, start + step) for start in range(0, len(queries), step)])
+        # On the host, a few rows at a time stay in the cache, and NumPy releases the GIL for them.
+        step = max(1, tuned(device, host=CACHE // size, accelerator=(len(queries) + 1) // 2))
+        parts = [slice(start, start + step) for start in range(0, len(queries), step)]
+        found = in_threads(finish, parts) if is_host(device) else [*map(finish, parts)]
         place, position = np.divmod(np.concatenate(found), size)
         return place, position + 1
 
-    def _row(self, packed: np.ndarray) -> np.ndarray:
+    def _row(self, packed: Array) -> Array:
         return (packed >> self.row_shift) & (2 ** (self.bits - 1) - 1)
 
-    def _reorder(self, queries: np.ndarray, flat: np.ndarray, close: np.ndarray, known: np.ndarray | None) -> None:
+    def _reorder(self, queries: np.ndarray, flat: Array, close: Array, known: Array | None) -> None:
         """Puts runs of close values in their true order. `close` has the index of the first of each close pair."""
         size = len(self.space.gallery)
         first, second = self._row(flat[close]), self._row(flat[close + 1])
         if known is None:
-            differs = self.stand_in[first] != self.stand_in[second]
+            stand_in = beside(self.stand_in, flat)
+            differs = stand_in[first] != stand_in[second]
         else:
             differs = known[close // size * size + first] != known[close // size * size + second]
         if not differs.any():  # true ties, which the tags have put in order
             return
-        run = np.cumsum(np.diff(close, prepend=-2) != 1)
-        mixed = np.isin(run, run[differs])
-        members, where = np.unique(np.concatenate([close[mixed], close[mixed] + 1]), return_index=True)
-        run, packed = np.tile(run[mixed], 2)[where], flat[members]
-        place, rows = members // size, self._row(packed)
-        true = self.space.keys(queries[place], rows) if known is None else known[place * size + rows]
-        flat[members] = packed[Pairs(run, packed & (2**self.bits - 1), true).order()]
+        close, run = _runs_that_differ(tensor(close), tensor(differs))
+        members, where = np.unique(np.concatenate([close, close + 1]), return_index=True)
+        at, place = beside(members, flat), members // size
+        run, packed = np.tile(run, 2)[where], host(tensor(flat[at]))
+        if known is None:
+            true = self.space.keys(queries[place], self._row(packed))
+        else:
+            true = host(tensor(known[at // size * size + self._row(flat[at])]))
+        flat[at] = beside(packed[Pairs(run, packed & (2**self.bits - 1), true).order()], flat)
+
+
+def _flat_places(mask: Array) -> Array:
+    """`flatnonzero`, with the result beside the mask."""
+    return mask.reshape(-1).nonzero().view(-1) if isinstance(mask, Tensor) else np.flatnonzero(mask)
+
+
+def _runs_that_differ(close: Tensor, differs: Tensor) -> np.ndarray:
+    """The `close` pairs in those runs of them in which any pair `differs`, and the number of each one's run."""
+    run = (close.diff(prepend=close[:1] - 2) != 1).cumsum(0)
+    mixed = differs.new_zeros(len(run) + 1).index_fill_(0, run * differs, True)
+    return host(torch.stack([close, run])[:, mixed[run]])
 
 
 def _side_by_side(parts: list[Any]) -> Tensor:

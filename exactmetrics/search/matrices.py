@@ -26,8 +26,7 @@ class KeyMatrices:
         if self.grid is not None:
             keys = self._of_integers(left, right, *self.grid)
         elif len(left) * len(right) * (space.dim + 32) <= 8 * len(queries) * len(rows):
-            flat = space.keys(np.repeat(left, len(right)), np.tile(right, len(left)))
-            keys = on(space.device, flat).view(len(left), len(right))
+            keys = space.keys_on_device(np.repeat(left, len(right)), np.tile(right, len(left))).view(len(left), -1)
         else:
             return None
         if space.gallery.first_equal is not None:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.sorting import flat_nonzero
 from .estimates import Estimator
 from .matrices import KeyMatrices
 from .pairs import Exclusions
@@ -18,7 +19,7 @@ from .sketch import plan_sketch
 from .space import Space
 from .sweep import sweep
 from .tiles import Found, Tile, count_below, just_above, masked
-from .vectors import on
+from .vectors import on, spans
 
 
 class Probes(NamedTuple):
@@ -127,13 +128,13 @@ class _Counter:
         if unsure.sum() > doubts:
             return False
         self._add(tile.queries, sure)
-        for probe in np.flatnonzero(unsure.any(0)):
-            places = np.flatnonzero(unsure[:, probe])
-            at = on(tile.values.device, places)
+        places, probes = np.nonzero(unsure)
+        for span in spans(len(places), len(tile.queries)):
+            at, probe = (on(tile.values.device, each[span]) for each in (places, probes))
             values = tile.values[at]
             between = (values >= lows[at, probe, None]) & (values < highs[at, probe, None])
-            i, j = np.divmod(np.flatnonzero(between.cpu().numpy()), len(tile.rows))
-            self._defer(tile.queries[places[i]], tile.rows[j], np.full(len(i), ~probe))
+            i, j = np.divmod(flat_nonzero(between), len(tile.rows))
+            self._defer(tile.queries[places[span[i]]], tile.rows[j], ~probes[span[i]])
         return True
 
     def _count_keys(self, tile: Tile, keys: Tensor) -> None:
@@ -144,11 +145,12 @@ class _Counter:
         # Equal keys are counted in; those from a probe's cut on are then taken out again.
         counts = count_below(keys, torch.where(on(keys.device, cuts > 0), just_above(limits), limits))
         columns = torch.arange(len(tile.rows), device=keys.device)
-        for probe, cut in enumerate(cuts.T):
-            split = np.flatnonzero((cut > 0) & (cut < len(tile.rows)))
-            at = on(keys.device, split)
-            late = (keys[at] == limits[at, probe, None]) & (columns >= on(keys.device, cut[split])[:, None])
-            counts[split, probe] -= late.count_nonzero(1).cpu().numpy()
+        split, late = np.nonzero((cuts > 0) & (cuts < len(tile.rows))), []
+        for span in spans(len(split[0]), len(tile.queries)):
+            at, probe, cut = (on(keys.device, each[span]) for each in (*split, cuts[split]))
+            late.append(((keys[at] == limits[at, probe, None]) & (columns >= cut[:, None])).count_nonzero(1))
+        if late:
+            counts[split] -= torch.cat(late).cpu().numpy()
         self._add(tile.queries, counts * self._is_live(tile, width))
 
     def _is_live(self, tile: Tile, width: int) -> np.ndarray:

@@ -5,10 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from ..kernels.arrays import host
 from ..kernels.dispatch import tuned
 from .distances import Distance
-from .vectors import CACHE, Vectors, spans
+from .vectors import CACHE, Vectors, on, spans
 
 
 @dataclasses.dataclass
@@ -46,11 +48,11 @@ class Space:
                 for v, n in [(self.queries, queries), (self.gallery, rows)]
             )
             distinct, inverse = np.unique(left * len(self.gallery) + right, return_inverse=True)
-            return self._keys(*np.divmod(distinct, len(self.gallery)))[inverse]
-        return self._keys(queries, rows)
+            return host(self.keys_on_device(*np.divmod(distinct, len(self.gallery))))[inverse]
+        return host(self.keys_on_device(queries, rows))
 
-    def _keys(self, queries: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        keys = np.empty(len(rows))
+    def keys_on_device(self, queries: np.ndarray, rows: np.ndarray) -> Tensor:
+        keys = torch.empty(len(rows), dtype=torch.float64, device=self.device)
         # Rows that lie in many pieces are cheaper to fetch in bulk, and in the order of storage.
         scattered = len(self.gallery.pieces) > 1
         order = np.argsort(self.gallery.rows[rows]) if scattered else np.arange(len(rows))
@@ -59,5 +61,6 @@ class Space:
         for span in spans(len(rows), bulk if scattered else step):
             pairs = order[span]
             left, right = self.queries.take(queries[pairs]).split(step), self.gallery.take(rows[pairs]).split(step)
-            keys[pairs] = torch.cat([self.distance.keys(*both) for both in zip(left, right, strict=True)]).cpu().numpy()
-        return keys
+            found = [self.distance.keys(*both) for both in zip(left, right, strict=True)]
+            torch.cat(found, out=keys[span[0] : span[-1] + 1])
+        return torch.empty_like(keys).index_copy_(0, on(self.device, order), keys) if scattered else keys

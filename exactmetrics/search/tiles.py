@@ -88,6 +88,8 @@ class Tile(NamedTuple):
                 i, j = nonzero(_minima(values.view(torch.int16)) <= limits.clamp(min=0).abs().view(torch.int16))
             else:
                 i, j = nonzero(_minima(values) <= limits)
+            if len(i) > most:  # each of these strips holds a pair
+                return None
             sparse = len(i) * STRIP * 4 < values.numel()
         if sparse:
             stride, (row_step, column_step) = len(self.rows) // STRIP, values.stride()
@@ -97,13 +99,13 @@ class Tile(NamedTuple):
             i, j = i[hit], place * stride + j[hit]
         else:
             mask = values <= limits
-            if mask.count_nonzero() > most:
+            if most < mask.numel() and mask.count_nonzero() > most:
                 return None
             i, j = nonzero(mask)
         if len(i) > most:
             return None
-        low = values[i, j].double().cpu().numpy()
-        q, g = i.cpu().numpy(), j.cpu().numpy()
+        q, g, low = torch.stack([i, j, values[i, j].double().view(torch.int64)]).cpu().numpy()  # in one wait
+        low = low.view(np.float64)
         found = Found(self.queries[q], self.rows[g], low, low + self.query_slack[q] + self.row_slack[g])
         return found.take(exclusions.visible(found.query, found.row))
 
@@ -125,7 +127,7 @@ def count_below(values: Tensor, limits: Tensor) -> np.ndarray:
 
 def just_above(limits: Tensor) -> Tensor:
     """The next floats up, so that `value < just_above(limit)` means `value <= limit`."""
-    return limits.nextafter(limits.new_tensor(torch.inf))
+    return limits.nextafter(limits.new_full((), torch.inf))
 
 
 def masked(values: Tensor, queries: np.ndarray, rows: np.ndarray, exclusions: Exclusions) -> Tensor:

@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.dispatch import send, tuned
+
 CACHE = 2**17  # elements of a block that stays in a CPU's cache
 
 
 def on(device: torch.device, array: np.ndarray) -> Tensor:
-    return torch.from_numpy(np.ascontiguousarray(array)).to(device)
+    return send(torch.from_numpy(np.ascontiguousarray(array)), device)
 
 
 def spans(count: int, size: int) -> Iterator[np.ndarray]:
@@ -29,6 +31,7 @@ class Vectors:
         self.dim, self.device = pieces[0].shape[1], pieces[0].device
         dtypes = {piece.dtype for piece in pieces}
         self.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float64
+        self._block_rows = max(1, tuned(self.device, host=CACHE, accelerator=2**21) // self.dim)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -55,7 +58,7 @@ class Vectors:
     def blocks(self) -> Iterator[tuple[np.ndarray, Tensor]]:
         """Every row once, with its number, in the order of storage."""
         order = np.argsort(self.rows, kind="stable")
-        for span in spans(len(self), max(1, CACHE // self.dim)):
+        for span in spans(len(self), self._block_rows):
             yield order[span], self.take(order[span])
 
     def sample(self, size: int = 1024) -> np.ndarray:
@@ -65,8 +68,8 @@ class Vectors:
     @functools.cached_property
     def extent(self) -> tuple[float, float]:
         """Bounds on all elements; NaN if one is NaN."""
-        ends = [torch.stack(piece.aminmax()).double().cpu() for piece in self.pieces if len(piece)]
-        low, high = torch.cat(ends).aminmax() if ends else (0.0, 0.0)
+        ends = [end.double() for piece in self.pieces if len(piece) for end in piece.aminmax()]
+        low, high = torch.stack(ends).cpu().aminmax() if ends else (0.0, 0.0)
         return float(low), float(high)
 
     @functools.cached_property
@@ -101,7 +104,7 @@ class Vectors:
         _, first, inverse = np.unique(hashes, return_index=True, return_inverse=True)
         first_equal = first[inverse]
         suspects = np.flatnonzero(first_equal != np.arange(len(self)))
-        for span in spans(len(suspects), max(1, CACHE // self.dim)):
+        for span in spans(len(suspects), self._block_rows):
             rows = suspects[span]
             unequal = rows[(self.take(rows) != self.take(first_equal[rows])).any(1).cpu().numpy()]
             first_equal[unequal] = unequal
