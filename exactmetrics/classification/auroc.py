@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..core import Data
+from ..core.checks import ValidateArgs
 from ._shared.base import TaskWrapper, divide
 from ._shared.curves import Area, MulticlassArea, MultilabelArea
 from ._shared.options import Average, Task, ThresholdsArgument
@@ -64,7 +65,7 @@ class BinaryAUROC(_AUROC, task="binary"):
         max_fpr: float | None = None,
         thresholds: ThresholdsArgument = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -103,7 +104,7 @@ class AUROC(TaskWrapper):
         average: Average = "macro",
         max_fpr: float | None = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         skip_absent: bool = False,
         **kwargs: Any,

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..core import Data
+from ..core.checks import ValidateArgs
 from ._shared.base import TaskWrapper, divide
 from ._shared.curves import Area, BinaryRanked, MulticlassArea, MultilabelArea
 from ._shared.options import Average, Task, ThresholdsArgument
@@ -69,7 +70,7 @@ class AveragePrecision(TaskWrapper):
         num_labels: int | None = None,
         average: Average = "macro",
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         skip_absent: bool = False,
         **kwargs: Any,

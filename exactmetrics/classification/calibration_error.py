@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from ..core import Data, Job, Sum
-from ..core.inputs import refuse
+from ..core.checks import ValidateArgs, check
 from ..core.state.columns import moved
 from ..kernels.arrays import native, tensor, winners
 from ._shared import batches, logit_rules
@@ -55,8 +55,8 @@ class _CalibrationError(ClassificationMetric):
         if self.from_logits is False and self.validate_args:
             expected = "With from_logits=False, `preds` must be probabilities"
             for mask, scores in zip(masks, extremes, strict=True):
-                bad = tensor(mask if batch.counted is None else mask & batch.counted)
-                refuse(bad, scores, expected, "For logits, leave from_logits out.")
+                bad = mask if batch.counted is None else mask & batch.counted
+                check(self.validate_args, bad, scores, expected, "For logits, leave from_logits out.")
         return tensor(masks[0] | masks[-1])
 
     def _gaps(self, confidence: Tensor, outcome: Tensor, bins: Tensor, where: Tensor | None) -> Sum:
@@ -90,7 +90,7 @@ class BinaryCalibrationError(_CalibrationError, task="binary"):
         n_bins: int = 15,
         norm: Norm = "l1",
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -107,7 +107,7 @@ class MulticlassCalibrationError(_CalibrationError, task="multiclass"):
         n_bins: int = 15,
         norm: Norm = "l1",
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -136,7 +136,7 @@ class CalibrationError(TaskWrapper):
         norm: Norm = "l1",
         num_classes: int | None = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         **kwargs: Any,
     ) -> Any:
         return cls._build(locals())

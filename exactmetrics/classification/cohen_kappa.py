@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..core import Data
+from ..core.checks import ValidateArgs
 from ._shared.base import TaskWrapper, as_rationals, divide
 from ._shared.counting import Counting
 from ._shared.options import Task, Weights
@@ -42,7 +43,7 @@ class BinaryCohenKappa(_CohenKappa, task="binary"):
         threshold: float = 0.5,
         ignore_index: int | None = None,
         weights: Weights = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -58,7 +59,7 @@ class MulticlassCohenKappa(_CohenKappa, task="multiclass"):
         num_classes: int,
         ignore_index: int | None = None,
         weights: Weights = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -86,7 +87,7 @@ class CohenKappa(TaskWrapper):
         num_classes: int | None = None,
         weights: Weights = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         **kwargs: Any,
     ) -> Any:
         return cls._build(locals())

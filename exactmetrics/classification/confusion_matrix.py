@@ -7,6 +7,7 @@ from torch import Tensor
 from torchmetrics.utilities.plot import plot_confusion_matrix
 
 from ..core import Data
+from ..core.checks import ValidateArgs
 from ..core.compat.plotting import require_matplotlib
 from ..errors import InputError
 from ._shared.base import TaskWrapper, divide
@@ -55,7 +56,7 @@ class BinaryConfusionMatrix(_ConfusionMatrix, task="binary"):
         threshold: float = 0.5,
         ignore_index: int | None = None,
         normalize: Normalize = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -71,7 +72,7 @@ class MulticlassConfusionMatrix(_ConfusionMatrix, task="multiclass"):
         num_classes: int,
         ignore_index: int | None = None,
         normalize: Normalize = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -88,7 +89,7 @@ class MultilabelConfusionMatrix(_ConfusionMatrix, task="multilabel"):
         threshold: float = 0.5,
         ignore_index: int | None = None,
         normalize: Normalize = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -118,7 +119,7 @@ class ConfusionMatrix(TaskWrapper):
         num_labels: int | None = None,
         normalize: Normalize = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         **kwargs: Any,
     ) -> Any:
         return cls._build(locals())

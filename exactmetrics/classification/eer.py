@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..core import Data
+from ..core.checks import ValidateArgs
 from ._shared.base import TaskWrapper, divide
 from ._shared.curves import BinaryRanked, MulticlassRanked, MultilabelRanked, mean_curve
 from ._shared.options import Task, ThresholdsArgument
@@ -88,7 +89,7 @@ class EER(TaskWrapper):
         num_labels: int | None = None,
         average: Literal["macro", "micro"] | None = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         **kwargs: Any,
     ) -> Any:
         return cls._build(locals())

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..core import Count, Data
+from ..core.checks import ValidateArgs
 from ..kernels.arrays import Array, bits, tensor
 from ._shared import batches
 from ._shared.base import TaskWrapper, divide
@@ -46,7 +47,7 @@ class MulticlassExactMatch(_ExactMatch, task="multiclass"):
         num_classes: int,
         multidim_average: Multidim = "global",
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -67,7 +68,7 @@ class MultilabelExactMatch(_ExactMatch, task="multilabel"):
         threshold: float = 0.5,
         multidim_average: Multidim = "global",
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -105,7 +106,7 @@ class ExactMatch(TaskWrapper):
         num_labels: int | None = None,
         multidim_average: Multidim = "global",
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         **kwargs: Any,
     ) -> Any:
         return cls._build(locals())

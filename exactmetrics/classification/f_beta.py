@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.checks import ValidateArgs
 from ._shared.base import TaskWrapper, divide
 from ._shared.counting import Rate
 from ._shared.options import Average, Multidim, Task
@@ -27,7 +28,7 @@ class BinaryFBetaScore(_FScore, task="binary"):
         threshold: float = 0.5,
         multidim_average: Multidim = "global",
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         zero_division: float = 0,
         *,
         from_logits: bool | None = None,
@@ -47,7 +48,7 @@ class MulticlassFBetaScore(_FScore, task="multiclass"):
         average: Average = "macro",
         multidim_average: Multidim = "global",
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         zero_division: float = 0,
         *,
         from_logits: bool | None = None,
@@ -67,7 +68,7 @@ class MultilabelFBetaScore(_FScore, task="multilabel"):
         average: Average = "macro",
         multidim_average: Multidim = "global",
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         zero_division: float = 0,
         *,
         from_logits: bool | None = None,
@@ -100,7 +101,7 @@ class FBetaScore(TaskWrapper):
         multidim_average: Multidim = "global",
         top_k: int = 1,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         zero_division: float = 0,
         **kwargs: Any,
     ) -> Any:
@@ -115,7 +116,7 @@ class BinaryF1Score(_FScore, task="binary"):
         threshold: float = 0.5,
         multidim_average: Multidim = "global",
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         zero_division: float = 0,
         *,
         from_logits: bool | None = None,
@@ -134,7 +135,7 @@ class MulticlassF1Score(_FScore, task="multiclass"):
         average: Average = "macro",
         multidim_average: Multidim = "global",
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         zero_division: float = 0,
         *,
         from_logits: bool | None = None,
@@ -153,7 +154,7 @@ class MultilabelF1Score(_FScore, task="multilabel"):
         average: Average = "macro",
         multidim_average: Multidim = "global",
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         zero_division: float = 0,
         *,
         from_logits: bool | None = None,
@@ -182,7 +183,7 @@ class F1Score(TaskWrapper):
         multidim_average: Multidim = "global",
         top_k: int = 1,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         zero_division: float = 0,
         **kwargs: Any,
     ) -> Any:

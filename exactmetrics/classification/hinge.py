@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..core import Count, Data, Job, Sum
+from ..core.checks import ValidateArgs
 from ..core.terms import Term
 from ..kernels.arrays import bits, native, tensor
 from ..kernels.dispatch import send, where_float64_works
@@ -82,7 +83,7 @@ class BinaryHingeLoss(_HingeLoss, task="binary"):
         self,
         squared: bool = False,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -99,7 +100,7 @@ class MulticlassHingeLoss(_HingeLoss, task="multiclass"):
         squared: bool = False,
         multiclass_mode: HingeMode = "crammer-singer",
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -129,7 +130,7 @@ class HingeLoss(TaskWrapper):
         squared: bool = False,
         multiclass_mode: HingeMode = "crammer-singer",
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         **kwargs: Any,
     ) -> Any:
         return cls._build(locals())

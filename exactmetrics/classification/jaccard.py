@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..core import Data
+from ..core.checks import ValidateArgs
 from ._shared.base import TaskWrapper, divide
 from ._shared.counting import Outcomes, Rate
 from ._shared.options import Average, Task
@@ -16,6 +17,9 @@ class _JaccardIndex(Rate):
 
     def _rate(self, tp: np.ndarray, fp: np.ndarray, tn: np.ndarray, fn: np.ndarray, undefined: float) -> np.ndarray:
         return divide(tp, tp + fp + fn, undefined)
+
+    def _finishes_on_device(self) -> bool:
+        return self.average != "micro" and super()._finishes_on_device()
 
     def _value(self, outcomes: Outcomes, data: Data) -> np.ndarray:
         if self.average == "micro":
@@ -30,7 +34,7 @@ class BinaryJaccardIndex(_JaccardIndex, task="binary"):
         self,
         threshold: float = 0.5,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         zero_division: float = 0,
         *,
         from_logits: bool | None = None,
@@ -47,7 +51,7 @@ class MulticlassJaccardIndex(_JaccardIndex, task="multiclass"):
         num_classes: int,
         average: Average = "macro",
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         zero_division: float = 0,
         *,
         from_logits: bool | None = None,
@@ -65,7 +69,7 @@ class MultilabelJaccardIndex(_JaccardIndex, task="multilabel"):
         threshold: float = 0.5,
         average: Average = "macro",
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         zero_division: float = 0,
         *,
         from_logits: bool | None = None,
@@ -96,7 +100,7 @@ class JaccardIndex(TaskWrapper):
         num_labels: int | None = None,
         average: Average = "macro",
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         **kwargs: Any,
     ) -> Any:
         return cls._build(locals())

@@ -5,6 +5,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..core import Data
+from ..core.checks import ValidateArgs
 from ._shared.base import TaskWrapper
 from ._shared.curves import Area
 from ._shared.options import Task, ThresholdsArgument
@@ -39,7 +40,7 @@ class BinaryLogAUC(_LogAUC, task="binary"):
         fpr_range: tuple[float, float] = (0.001, 0.1),
         thresholds: ThresholdsArgument = None,
         ignore_index: int | None = None,
-        validate_args: bool = False,
+        validate_args: ValidateArgs = False,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -57,7 +58,7 @@ class MulticlassLogAUC(_LogAUC, task="multiclass"):
         average: Literal["macro", "none"] | None = None,
         thresholds: ThresholdsArgument = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         skip_absent: bool = False,
@@ -76,7 +77,7 @@ class MultilabelLogAUC(_LogAUC, task="multilabel"):
         average: Literal["macro", "none"] | None = None,
         thresholds: ThresholdsArgument = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         skip_absent: bool = False,
@@ -105,7 +106,7 @@ class LogAUC(TaskWrapper):
         num_classes: int | None = None,
         num_labels: int | None = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         **kwargs: Any,
     ) -> Any:
         return cls._build(locals())

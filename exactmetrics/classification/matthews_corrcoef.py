@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from ..core import Data
+from ..core.checks import ValidateArgs
 from ._shared.base import TaskWrapper, as_rationals
 from ._shared.counting import Counting
 from ._shared.options import Task
@@ -33,7 +34,7 @@ class BinaryMatthewsCorrCoef(_MatthewsCorrCoef, task="binary"):
         self,
         threshold: float = 0.5,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -48,7 +49,7 @@ class MulticlassMatthewsCorrCoef(_MatthewsCorrCoef, task="multiclass"):
         self,
         num_classes: int,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -64,7 +65,7 @@ class MultilabelMatthewsCorrCoef(_MatthewsCorrCoef, task="multilabel"):
         num_labels: int,
         threshold: float = 0.5,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -91,7 +92,7 @@ class MatthewsCorrCoef(TaskWrapper):
         num_classes: int | None = None,
         num_labels: int | None = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         **kwargs: Any,
     ) -> Any:
         return cls._build(locals())

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..core import Data
+from ..core.checks import ValidateArgs
 from ._shared.base import TaskWrapper, divide, reaches
 from ._shared.curves import OperatingPoint
 from ._shared.options import Task, ThresholdsArgument
@@ -40,7 +41,7 @@ class BinaryPrecisionAtFixedRecall(_PrecisionAtFixedRecall, task="binary"):
         min_recall: float,
         thresholds: ThresholdsArgument = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -57,7 +58,7 @@ class MulticlassPrecisionAtFixedRecall(_PrecisionAtFixedRecall, task="multiclass
         min_recall: float,
         thresholds: ThresholdsArgument = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -74,7 +75,7 @@ class MultilabelPrecisionAtFixedRecall(_PrecisionAtFixedRecall, task="multilabel
         min_recall: float,
         thresholds: ThresholdsArgument = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -103,7 +104,7 @@ class PrecisionAtFixedRecall(TaskWrapper):
         num_classes: int | None = None,
         num_labels: int | None = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         **kwargs: Any,
     ) -> Any:
         return cls._build(locals())

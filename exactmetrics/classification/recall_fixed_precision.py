@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.checks import ValidateArgs
 from ._shared.base import TaskWrapper, divide, reaches
 from ._shared.curves import OperatingPoint
 from ._shared.options import Task, ThresholdsArgument
@@ -26,7 +27,7 @@ class BinaryRecallAtFixedPrecision(_RecallAtFixedPrecision, task="binary"):
         min_precision: float,
         thresholds: ThresholdsArgument = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -43,7 +44,7 @@ class MulticlassRecallAtFixedPrecision(_RecallAtFixedPrecision, task="multiclass
         min_precision: float,
         thresholds: ThresholdsArgument = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -60,7 +61,7 @@ class MultilabelRecallAtFixedPrecision(_RecallAtFixedPrecision, task="multilabel
         min_precision: float,
         thresholds: ThresholdsArgument = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -88,7 +89,7 @@ class RecallAtFixedPrecision(TaskWrapper):
         num_classes: int | None = None,
         num_labels: int | None = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         **kwargs: Any,
     ) -> Any:
         return cls._build(locals())

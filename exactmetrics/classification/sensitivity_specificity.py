@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.checks import ValidateArgs
 from ._shared.base import TaskWrapper, divide, reaches
 from ._shared.curves import OperatingPoint
 from ._shared.options import Task, ThresholdsArgument
@@ -29,7 +30,7 @@ class BinarySensitivityAtSpecificity(_SensitivityAtSpecificity, task="binary"):
         min_specificity: float,
         thresholds: ThresholdsArgument = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -46,7 +47,7 @@ class MulticlassSensitivityAtSpecificity(_SensitivityAtSpecificity, task="multic
         min_specificity: float,
         thresholds: ThresholdsArgument = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -63,7 +64,7 @@ class MultilabelSensitivityAtSpecificity(_SensitivityAtSpecificity, task="multil
         min_specificity: float,
         thresholds: ThresholdsArgument = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -92,7 +93,7 @@ class SensitivityAtSpecificity(TaskWrapper):
         num_classes: int | None = None,
         num_labels: int | None = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         **kwargs: Any,
     ) -> Any:
         return cls._build(locals())

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..core import Data
+from ..core.checks import ValidateArgs
 from ._shared.base import TaskWrapper, divide, reaches
 from ._shared.curves import OperatingPoint
 from ._shared.options import Task, ThresholdsArgument
@@ -48,7 +49,7 @@ class BinarySpecificityAtSensitivity(_SpecificityAtSensitivity, task="binary"):
         min_sensitivity: float,
         thresholds: ThresholdsArgument = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -65,7 +66,7 @@ class MulticlassSpecificityAtSensitivity(_SpecificityAtSensitivity, task="multic
         min_sensitivity: float,
         thresholds: ThresholdsArgument = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -82,7 +83,7 @@ class MultilabelSpecificityAtSensitivity(_SpecificityAtSensitivity, task="multil
         min_sensitivity: float,
         thresholds: ThresholdsArgument = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -110,7 +111,7 @@ class SpecificityAtSensitivity(TaskWrapper):
         num_classes: int | None = None,
         num_labels: int | None = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         **kwargs: Any,
     ) -> Any:
         return cls._build(locals())

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..kernels.arrays import host
+from ..kernels.dispatch import has_float64, is_host
 from .repetition import check_repeatable, repeats
 from .state import columns
+from .state.batch import Batch
 from .state.columns import WEIGHT, Chunk, Column
 from .terms import Term
 from .totals import Totals
@@ -116,6 +118,29 @@ class Data(Totals):
         data = self._strictly()
         data._totals, data.samples, data._counts, data._has_all_rows = totals, samples, counts, False
         return data
+
+
+class DeviceData(Data):
+    """The counts of one batch as float64 on its accelerator, so that `forward` finishes without waiting for it."""
+
+    is_batch, partial, whole_weights = True, False, True
+
+    def __init__(self, batch: Batch) -> None:
+        self._specs, self._terms, self.samples, self.facts = batch.specs, batch.terms, batch.size, batch.facts
+        self._warnings = {}
+
+    @staticmethod
+    def serves(batches: list[Batch]) -> bool:
+        if len(batches) != 1 or batches[0].columns or WEIGHT in batches[0].annotations:
+            return False
+        devices = {term.elements.device if term.spec.kind == "count" else None for term in batches[0].terms.values()}
+        return all(device and not is_host(device) and has_float64(device) for device in devices)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._specs
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._specs[name].visible(self._terms[name].total()).double()
 
 
 def _copied(column: Any) -> Column:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from ..distributed.meshes import whole_tensor
 from ..errors import InputError, LabelError, ShapeError
+from ..kernels.arrays import Array, largest, tensor
+from .checks import Check, ValidateArgs, check
 from .identity.ids import listed_ids
 from .masked_arrays import data_and_mask, has_masked_entries, warn_if_masked
 
@@ -80,14 +82,14 @@ def _convert(value: Any, name: str) -> Tensor:
         ) from error
 
 
-def as_integers(value: Any, name: str, validate: bool = True) -> Tensor:
+def as_integers(value: Any, name: str, validate: ValidateArgs = True) -> Tensor:
     """An int64 tensor, from any integer or bool dtype, or from floats that hold whole numbers."""
-    tensor = as_tensor(value, name)
-    if tensor.dtype == torch.int64:
-        return tensor
-    whole = tensor.to(torch.int64)
-    if validate and tensor.is_floating_point():
-        refuse((whole != tensor) | tensor.isinf(), tensor, f"`{name}` must hold whole numbers", error=LabelError)
+    given = as_tensor(value, name)
+    if given.dtype == torch.int64:
+        return given
+    whole = given.to(torch.int64)
+    if validate and given.is_floating_point():
+        check(validate, (whole != given) | given.isinf(), given, f"`{name}` must hold whole numbers", "", LabelError)
     return whole
 
 
@@ -216,21 +218,21 @@ def same_rows(**inputs: Any) -> int:
 
 def refuse(bad: Tensor, values: Tensor, expected: str, fix: str = "", error: type[InputError] = InputError) -> None:
     """Raises if the mask `bad` marks any of `values`, naming the first such value and its row."""
-    if bad.any():
-        where = tuple(bad.nonzero()[0].tolist())
-        row = f"row {where[0]} of this batch holds" if where else "got"
-        raise error(f"{expected}, but {row} {values[where].item()}. {fix}".rstrip())
+    Check(bad, values, expected, fix, error).refuse()
 
 
-def refuse_nan(values: Tensor, name: str) -> None:
-    """Raises for the first NaN. The maximum is NaN if any value is, so a valid batch costs one reduction."""
-    if values.is_floating_point() and values.numel() and (top := values.max().item()) != top:
-        refuse(
-            values.isnan(),
-            values,
-            f"`{name}` must not be NaN",
-            "Look for a diverged model or a 0/0 upstream.",
-        )
+def check_nan(
+    validate: ValidateArgs, values: Array, name: str, counted: Array | None = None, by_class: bool = False
+) -> None:
+    """Refuses NaN, as `check` does, where the mask `counted` is true. With `by_class`, that lacks the second axis.
+
+    A maximum is NaN if any value is, so on the host a valid batch costs one reduction.
+    """
+    if type(values) is np.ndarray and (top := largest(values)) == top:
+        return
+    values = tensor(values).amax(1) if by_class else tensor(values)
+    bad = values.isnan() if counted is None else values.isnan() & tensor(counted)
+    check(validate, bad, values, f"`{name}` must not be NaN", "Look for a diverged model or a 0/0 upstream.")
 
 
 def brief(value: Any) -> str:

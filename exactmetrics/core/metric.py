@@ -15,13 +15,15 @@ from .._uncompiled import uncompiled
 from ..distributed import ALONE, Peers, Transport, connect
 from ..distributed.transport import alone, is_alone
 from ..errors import ExactMetricsError, InputError, warn
+from ..kernels.dispatch import can_read
+from .checks import masked_where_invalid, refuse_invalid, run_postponed
 from .compat import twins
 from .compat.adapter import TorchMetricsAdapter, stored_in
 from .compat.eager import without_compile_or_autocast
 from .compat.gradients import IsDifferentiable, detached, gradient_of_forward
 from .compat.plotting import plot_values
 from .compat.results import delivered
-from .data import Data
+from .data import Data, DeviceData
 from .evaluation import Derived, Evaluation, derived_units, evaluate, is_derive_hook, overrides_unknown_to, request
 from .hints import AnalysisHints
 from .identity.cursor import Cursor
@@ -213,6 +215,10 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
         """Metrics that share a state and have equal keys share one call of `derive`, which serves all `job.metrics`."""
         return None
 
+    def _finishes_on_device(self) -> bool:
+        """Whether `forward` may skip `derive`, and give `finish` a `DeviceData`."""
+        return False
+
     def _stock_twin(self) -> Module | None:
         """A new TorchMetrics metric with this one's arguments that never syncs, or None if there is no such class."""
         return twins.with_same_arguments(self)
@@ -298,6 +304,7 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
         rows: RowKeywords,
         given: Given,
     ) -> None:
+        invalid = run_postponed()
         said = given_row_keywords(self._waiting_rows, rows) if rows or self._waiting_rows else rows
         state = None
         if not said and self._captured is None and not self._keep_samples:
@@ -311,8 +318,11 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
             append = appended if self._captured is None else appended_in_forward
             state = append(self._state, batch, self._cursor, self.compute_on_cpu, self.lists_samples(), id(self))
             if self._captured is not None:
+                batch.invalid = invalid
                 self._captured.append(batch)
-        if type(preds) is Tensor and preds.numel() > _LARGE_BATCH:
+        if invalid:
+            state = state.with_invalid(invalid)
+        if type(preds) is Tensor and preds.numel() > _LARGE_BATCH and can_read(preds):
             state = state.after_large_batch(preds.numel())
         self.__dict__["_state"] = state
 
@@ -338,7 +348,9 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
             return value
 
     def _batch_value(self, batches: list[Batch]) -> Any:
-        return self._final_value(self._data_of(batches, is_batch=True))
+        on_device = self._finishes_on_device() and DeviceData.serves(batches)
+        value = self._final_value(DeviceData(batches[0]) if on_device else self._data_of(batches, is_batch=True))
+        return masked_where_invalid(value, [batch.invalid for batch in batches])
 
     def _data_of(self, batches: list[Batch], is_batch: bool) -> Data | None:
         if not batches:
@@ -358,6 +370,7 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
             self._set(_captured=captured)
             try:
                 self.update(*inputs)
+                refuse_invalid(self._state.invalid)
             finally:
                 self._set(_captured=None)
                 self._forget()

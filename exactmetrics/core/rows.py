@@ -11,6 +11,7 @@ from torch import Tensor
 from ..distributed.meshes import any_dtensor, tracked_rows
 from ..errors import warn
 from ..kernels.dispatch import can_read
+from .checks import postponed
 from .compat.eager import without_compile_or_autocast
 from .inner_metrics import computing, gets_merged_rows, taking_merged_rows
 from .inputs import RaggedInput
@@ -106,6 +107,7 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
             if metric._cursor is not None and outer is None and any_dtensor(*args, *keywords.values()):
                 args, keywords, waiting = _tracked_dtensors(metric, args, keywords, waiting)
             attributes["_waiting_rows"] = waiting
+            checks = postponed.set([]) if outer is None else None
             try:
                 try:
                     update(metric, *args, **keywords)
@@ -122,6 +124,8 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
                 raise
             finally:
                 attributes["_waiting_rows"] = outer
+                if checks is not None:
+                    postponed.reset(checks)
             if outer is None:
                 attributes["_update_count"] += 1
                 attributes["_last_derived"] = None

@@ -51,7 +51,7 @@ def kernel(*, device: Callable[..., Any], needs_float64: bool = False) -> Callab
         def dispatch(first: Tensor, *rest: Any) -> Any:
             if first.is_cpu:
                 return reference(first, *rest)
-            if needs_float64 and not _has_float64(first.device):
+            if needs_float64 and not has_float64(first.device):
                 return reference(first.cpu(), *(each.cpu() if isinstance(each, Tensor) else each for each in rest))
             return device(first, *rest)
 
@@ -81,12 +81,12 @@ def tuned(device: torch.device, *, host: T, accelerator: T) -> T:
 
 def widest_float(device: torch.device) -> torch.dtype:
     """float64, or float32 on a device that lacks it."""
-    return torch.float64 if _has_float64(device) else torch.float32
+    return torch.float64 if has_float64(device) else torch.float32
 
 
 def where_float64_works(tensor: Tensor) -> Tensor:
     """The tensor itself, or a copy on the host if its device lacks float64. The dtype stays."""
-    return tensor if tensor.is_cpu or _has_float64(tensor.device) else tensor.cpu()
+    return tensor if tensor.is_cpu or has_float64(tensor.device) else tensor.cpu()
 
 
 def accelerator_of(values: Iterable[Any]) -> torch.device | None:
@@ -103,7 +103,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 
 def moved_exactly(tensor: Tensor, device: torch.device | str) -> Tensor:
     """The tensor on `device`, unless it is a float64 that the device could not hold."""
-    return tensor if tensor.dtype == torch.float64 and not _has_float64(torch.device(device)) else tensor.to(device)
+    return tensor if tensor.dtype == torch.float64 and not has_float64(torch.device(device)) else tensor.to(device)
 
 
 def portable_name(device: torch.device) -> str:
@@ -121,5 +121,5 @@ def matmul_settings(device: torch.device) -> Any:
     return getattr(torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn, "matmul", None)
 
 
-def _has_float64(device: torch.device) -> bool:
+def has_float64(device: torch.device) -> bool:
     return device.type != "mps"

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from ..core import RowKeywords
-from ..core.inputs import refuse
+from ..core.checks import ValidateArgs, check
 from ..errors import InputError
-from ..kernels.arrays import largest, native, tensor
+from ..kernels.arrays import native, tensor
 from ..kernels.powers import powers, times_log
 from ._shared.deviations import DeviationFromTargets
 
@@ -33,10 +33,10 @@ class TweedieDevianceScore(DeviationFromTargets):
 
     higher_is_better = None  # type: ignore[assignment]
     power: float
-    validate_args: bool
+    validate_args: ValidateArgs
     _strict = True
 
-    def __init__(self, power: float = 0.0, *, validate_args: bool = True, **kwargs: Any) -> None:
+    def __init__(self, power: float = 0.0, *, validate_args: ValidateArgs = True, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         if not isinstance(power, numbers.Real) or not math.isfinite(power) or 0 < power < 1:
             raise InputError(f"`power` must be a finite number up to 0 or from 1 up, got {power!r}.")
@@ -47,13 +47,11 @@ class TweedieDevianceScore(DeviationFromTargets):
             return
         low_preds = native(preds) <= 0
         low_targets = native(target) <= 0 if self.power >= 2 else native(target) < (0 if self.power > 0 else -math.inf)
-        if largest(low_preds | low_targets):
-            low_preds, low_targets = self._blanked(rows, tensor(low_preds), tensor(low_targets))
-            start, fix = f"With power={self.power:g},", "To leave such elements out, pass mask=."
-            refuse(low_preds, preds, f"{start} `preds` must be above 0", fix)
-            refuse(
-                low_targets, target, f"{start} `targets` must be {'above' if self.power >= 2 else 'at least'} 0", fix
-            )
+        low_preds, low_targets = self._blanked(rows, tensor(low_preds), tensor(low_targets))
+        start, fix = f"With power={self.power:g},", "To leave such elements out, pass mask=."
+        check(self.validate_args, native(low_preds), preds, f"{start} `preds` must be above 0", fix)
+        bound = "above" if self.power >= 2 else "at least"
+        check(self.validate_args, native(low_targets), target, f"{start} `targets` must be {bound} 0", fix)
 
     def _deviation(self, preds: Tensor, target: Tensor) -> Tensor:
         if self.power == 0:

@@ -12,15 +12,16 @@ from torchmetrics.retrieval import base as stock
 from typing_extensions import Unpack
 
 from ..core import Data, ExactMetric, Job, RowKeywords, Units
+from ..core.checks import ValidateArgs, check
 from ..core.compat.relatives import related_as_in_stock
 from ..core.hints import EXTREME, UnitValues
 from ..core.identity.ids import as_id, id_kind, listed_ids, numbered
-from ..core.inputs import as_ids, as_integers, as_strings, as_tensor, refuse, refuse_nan
+from ..core.inputs import as_ids, as_integers, as_strings, as_tensor, check_nan
 from ..core.options import one_of, whole_number
 from ..core.state import columns, config
 from ..core.state.columns import WEIGHT
 from ..errors import InexactWarning, InputError
-from ..kernels.arrays import host
+from ..kernels.arrays import host, native
 from ..metric import Metric
 from ..search.pairs import places
 from ._engine import averages, formulas
@@ -81,7 +82,7 @@ class ScoreMetric(ExactMetric):
         top_k: int | None = None,
         aggregation: Aggregation = "mean",
         *,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -123,13 +124,13 @@ class ScoreMetric(ExactMetric):
 
     def _validate(self, preds: Tensor, target: Tensor, queries: Any, index: Any) -> None:
         counted = None if self.ignore_index is None else target.double() != self.ignore_index
-        refuse_nan(preds if counted is None else preds.masked_fill(~counted, 0), "preds")
+        check_nan(self.validate_args, native(preds), "preds", counted)
         if self._graded:
-            refuse(~target.isfinite(), target, "`target` must be finite")
+            check(self.validate_args, ~target.isfinite(), target, "`target` must be finite")
         elif target.dtype != torch.bool:
             bad = (target != 0) & (target != 1)
             fix = "Only RetrievalNormalizedDCG takes grades; `ignore_index` leaves rows out."
-            refuse(bad if counted is None else bad & counted, target, "`target` must be 0 or 1", fix)
+            check(self.validate_args, bad if counted is None else bad & counted, target, "`target` must be 0 or 1", fix)
         if index is not None and preds.shape[1] == 1 and id_kind(ids := as_ids(index, len(preds))) == id_kind(queries):
             own, asked = (x.flatten().tolist() if isinstance(x, Tensor) else x for x in (ids[:64], queries[:64]))
             # A sample may be a query of one row, and padding may repeat it; but then with the same score.

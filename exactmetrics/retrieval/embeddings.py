@@ -11,6 +11,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ..core import Data, ExactMetric, Job, RowKeywords, Units
+from ..core.checks import ValidateArgs
 from ..core.hints import NUMBERED, UnitValues
 from ..core.identity.hashing import digest
 from ..core.identity.ids import as_id, comparable, id_kind
@@ -79,7 +80,7 @@ class EmbeddingMetric(ExactMetric):
         average: Literal["query", "label"] = "query",
         max_memory: int | str | None = None,
         progress: bool = True,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)

@@ -13,9 +13,10 @@ from torch.nn.utils.rnn import pad_sequence
 from typing_extensions import Unpack
 
 from ..core import Data, ExactMetric, Job, RowKeywords, Sum, Units
+from ..core.checks import ValidateArgs, check
 from ..core.hints import NUMBERED
 from ..core.identity.ids import as_id, id_kind
-from ..core.inputs import as_ids, as_tensor, has_rows, refuse, same_rows
+from ..core.inputs import as_ids, as_tensor, has_rows, same_rows
 from ..core.options import whole_number
 from ..core.state import columns
 from ..core.state.columns import ID, SUBROW, WEIGHT, Column
@@ -43,7 +44,7 @@ class PassAtK(ExactMetric):
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
 
-    def __init__(self, k: int | Sequence[int] = 1, *, validate_args: bool = True, **kwargs: Any) -> None:
+    def __init__(self, k: int | Sequence[int] = 1, *, validate_args: ValidateArgs = True, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         several = isinstance(k, (list, tuple, range))
         self.k: Any = list(dict.fromkeys(whole_number(each, "k") for each in k)) if several else whole_number(k, "k")  # type: ignore[union-attr]
@@ -62,7 +63,8 @@ class PassAtK(ExactMetric):
         passed, generated = _as_matrix(passed)
         (passed,) = self._blanked(rows, passed)
         if self.validate_args and passed.dtype != torch.bool:
-            refuse((passed != 0) & (passed != 1), passed, "`passed` must be 0 or 1", "Compare scores with a threshold.")
+            bad = (passed != 0) & (passed != 1)
+            check(self.validate_args, bad, passed, "`passed` must be 0 or 1", "Compare scores with a threshold.")
         counts = torch.stack([generated, (passed != 0).sum(1)], 1)
         kept: dict[str, Column] = {"counts": counts}
         if problem is not None:

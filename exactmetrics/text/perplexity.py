@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..core import Data, ExactMetric, Sum
-from ..core.inputs import as_integers, as_tensor, refuse
+from ..core.checks import ValidateArgs, check
+from ..core.inputs import as_integers, as_tensor
 from ..errors import InputError
 from ..kernels.dispatch import can_read, tuned, where_float64_works
 from ..kernels.row_sums import row_sums
@@ -32,7 +33,7 @@ class Perplexity(ExactMetric):
 
     higher_is_better = False
 
-    def __init__(self, ignore_index: int | None = None, *, validate_args: bool = True, **kwargs: Any) -> None:
+    def __init__(self, ignore_index: int | None = None, *, validate_args: ValidateArgs = True, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         if ignore_index is not None and not isinstance(ignore_index, numbers.Integral):
             raise InputError(f"`ignore_index` must be an integer or None, got {ignore_index!r}.")
@@ -54,11 +55,13 @@ class Perplexity(ExactMetric):
             torch.ones_like(target, dtype=torch.bool) if self.ignore_index is None else target != self.ignore_index
         )
         if self.validate_args or can_read(target):
-            outside = counted & ((target < 0) | (target >= vocabulary))
-            refuse(outside, target, f"`target` must lie in 0 to {vocabulary - 1}", "Name padding as ignore_index.")
+            given, target = target, target.clamp(0, vocabulary - 1)
+            expected, fix = f"`target` must lie in 0 to {vocabulary - 1}", "Name padding as ignore_index."
+            check(self.validate_args, counted & (given != target), given, expected, fix)
         loss = token_losses(preds, target, counted)
         if self.validate_args:
-            refuse(
+            check(
+                self.validate_args,
                 counted & loss.isnan(),
                 loss,
                 "The softmax of `preds` must not be NaN",

@@ -4,6 +4,7 @@ The device versions run on CPU tensors here, and on a GPU in tests/devices/test_
 """
 
 import importlib
+import itertools
 import math
 import pkgutil
 from collections.abc import Callable, Iterator
@@ -55,14 +56,29 @@ def matrices() -> Iterator[torch.Tensor]:
     yield usual[:, :0]
 
 
+def long_rows() -> Iterator[torch.Tensor]:
+    """A device adds these up by exponent, and in several copies of the totals."""
+    for values in itertools.islice(matrices(), 9):
+        yield values[:5].repeat(1, 21_000 // values.shape[1])
+    signalling_nans = torch.tensor([0x7FF0000000000001, -1, 0x7FF4000000000000]).view(torch.float64)
+    yield torch.cat([signalling_nans, torch.full((21_000,), -math.inf)])[None]
+    yield torch.tensor([[5e-324, -2.2e-308, 1.7976931348623157e308, 1 - 2**-53]], dtype=torch.float64).repeat(1, 9000)
+
+
+def float_rows() -> Iterator[tuple[Any, ...]]:
+    generator = torch.Generator().manual_seed(0)
+    for length in *range(20), 127, 128, 129, 250, 257, 1000, 1001, 21_841:
+        yield (torch.rand(3, length, dtype=torch.float64, generator=generator) ** 8,)
+
+
 def with_cells() -> Iterator[tuple[Any, ...]]:
-    for values in matrices():
+    for values in *matrices(), *long_rows():
         yield values, None, 2
         yield values, (torch.arange(values.numel()) % 7 % 4).view(values.shape), 5
 
 
 def factors() -> Iterator[tuple[Any, ...]]:
-    for x in matrices():
+    for x in *matrices(), *long_rows():
         yield x, None, ((X, Y), (ONE, Y))
         yield x, x.flip(1), ((ONE, X), (ONE, Y), (X, X), (X, Y), (Y, Y))
 
@@ -78,6 +94,7 @@ def bins() -> Iterator[tuple[Any, ...]]:
     for dtype in torch.int64, torch.int16, torch.uint8, torch.bool:
         yield (torch.arange(600).view(20, 30) ** 2 % 11).to(dtype).T, 12, (3, 4)
     yield torch.zeros(0, dtype=torch.int64), 3, (1, 3)
+    yield torch.arange(50_001) ** 2 % 11, 12, (12,)
 
 
 def integer_rows() -> Iterator[tuple[Any, ...]]:
@@ -95,7 +112,11 @@ def rows_and_k() -> Iterator[tuple[Any, ...]]:
 
 def masks() -> Iterator[tuple[Any, ...]]:
     mask = torch.rand(300, 400, generator=torch.Generator().manual_seed(0)) < 0.01
-    return iter([(mask,), (mask.T,), (mask[:, :1],), (mask & False,)])
+    return iter([(mask,), (mask.T,), (mask[:, :1],), (mask & False,), (~mask[:7, :9],), (mask | mask.roll(1),)])
+
+
+def squares() -> Iterator[tuple[Any, ...]]:
+    yield (torch.arange(1000, dtype=torch.float64) ** 2,)  # torch on a CPU rounds some other roots wrongly
 
 
 def channels() -> Iterator[tuple[Any, ...]]:
@@ -130,11 +151,14 @@ CASES = {
     "add": Case(two_totals, exact_values),
     "histogram": Case(bins),
     "max_keys": Case(with_cells),
+    "pairwise_sum": Case(float_rows),
     "sort_rows": Case(integer_rows),
     "kth_smallest": Case(rows_and_k),
     "nonzero": Case(masks),
     "as_mask": Case(channels),
     "mask_areas": Case(areas),
+    "flat_nonzero": Case(masks),
+    "square_roots": Case(squares),
 }
 
 

@@ -10,8 +10,11 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from ...core import Data, ExactMetric, Job, Units
+from ...core.checks import ValidateArgs
 from ...core.options import no_argument, one_of, suggestion
 from ...errors import InputError
+from ...kernels.arrays import Array, beside, where
+from ...kernels.row_sums import pairwise_sum
 from . import batches
 from .options import CHECKS, Average, Task
 from .score_checks import mostly_probabilities
@@ -25,7 +28,7 @@ class ClassificationMetric(ExactMetric):
     num_labels: Any = None
     average: Average = None
     from_logits: bool | None = None
-    validate_args = True
+    validate_args: ValidateArgs = True
     _averages: ClassVar[tuple[Average, ...]] = ("micro", "macro", "weighted", "none", None)
     _strict = False  # whether it refuses the shapes and dtypes that TorchMetrics refuses, instead of converting them
     _needs_scores = False  # false if `preds` may be labels
@@ -123,17 +126,21 @@ class ClassificationMetric(ExactMetric):
         """A mask of the classes that take part in averages."""
         return np.arange(self._columns) != (self.ignore_index if self.task == "multiclass" else None)
 
-    def _averaged(self, values: np.ndarray, support: np.ndarray, present: Any = True, empty: float = 0.0) -> np.ndarray:
+    def _averaged(self, values: Array, support: Array, present: Any = True, empty: float = 0.0) -> Array:
         """The average along the last axis, over the classes that are `present` and not NaN; `empty` if none is."""
         if self._per_class:
             return values
         defined = values == values
-        weights = (support if self.average == "weighted" else 1) * (present & self._not_ignored() & defined)
-        return divide((np.where(defined, values, 0.0) * weights).sum(-1), weights.sum(-1), empty)
+        counted = beside(self._not_ignored(), values) & present & defined
+        weights = support * counted if self.average == "weighted" else counted
+        terms = where(defined, values, 0.0) * weights
+        return divide(pairwise_sum(terms) if isinstance(terms, Tensor) else terms.sum(-1), weights.sum(-1), empty)
 
 
-def divide(numerator: Any, denominator: Any, undefined: float = 0.0) -> np.ndarray:
-    """The quotient in float64, and `undefined` where the denominator is 0."""
+def divide(numerator: Any, denominator: Any, undefined: float = 0.0) -> Array:
+    """The quotient in float64, and `undefined` where the denominator is 0. A tensor must be float64 already."""
+    if isinstance(numerator, Tensor):
+        return (numerator / denominator).masked_fill_(denominator == 0, undefined)
     if not getattr(denominator, "ndim", 0) and denominator:  # several times faster, for small and for large arrays
         return np.asarray(numerator / np.float64(denominator))
     quotient = np.full(np.broadcast(numerator, denominator).shape, undefined, np.float64)

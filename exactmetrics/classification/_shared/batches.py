@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.inputs import as_integers, as_tensor, refuse
+from ...core.checks import ValidateArgs, check
+from ...core.inputs import as_integers, as_tensor, check_nan
 from ...errors import InputError, LabelError, ShapeError
 from ...kernels.arrays import SMALL, Array, largest, native, tensor, winners
 from ...kernels.dispatch import can_read
@@ -24,7 +25,7 @@ class Labelled(NamedTuple):
         return None if self.counted is None else tensor(self.counted)
 
 
-def binary(preds: Any, target: Any, labels: int | None, ignore: int | None, validate: bool) -> Labelled:
+def binary(preds: Any, target: Any, labels: int | None, ignore: int | None, validate: ValidateArgs) -> Labelled:
     """Inputs of one shape: (N, ...), or (N, labels, ...) if `labels` is given."""
     _refuse_strings(preds, target)
     if not preds.shape[0]:
@@ -43,7 +44,7 @@ def binary(preds: Any, target: Any, labels: int | None, ignore: int | None, vali
     return _labelled(preds, target, 2, ignore, validate)
 
 
-def multiclass(preds: Any, target: Any, classes: int | None, ignore: int | None, validate: bool) -> Labelled:
+def multiclass(preds: Any, target: Any, classes: int | None, ignore: int | None, validate: ValidateArgs) -> Labelled:
     """`target` of shape (N, ...), and `preds` as scores of shape (N, classes, ...) or as labels like `target`."""
     _refuse_strings(preds, target)
     shape, target_shape = preds.shape, target.shape
@@ -120,15 +121,15 @@ def plain_pairs(preds: Any, target: Any, classes: int) -> Tensor | None:
         return None
 
 
-def scores(batch: Labelled, validate: bool) -> Tensor:
+def scores(batch: Labelled, validate: ValidateArgs) -> Tensor:
     """The predictions as floats, none of them NaN where it counts."""
     preds = batch.preds if batch.preds.is_floating_point() else batch.preds.double()
     if validate:
-        _refuse_nan(native(preds), batch)
+        check_nan(validate, native(preds), "preds", batch.counted, by_class=preds.ndim > batch.target.ndim)
     return preds
 
 
-def class_scores(batch: Labelled, validate: bool) -> Tensor:
+def class_scores(batch: Labelled, validate: ValidateArgs) -> Tensor:
     """As `scores`, for a multiclass metric that needs a score for each class rather than predicted labels."""
     if batch.preds.ndim == batch.target.ndim:
         raise InputError(
@@ -138,56 +139,54 @@ def class_scores(batch: Labelled, validate: bool) -> Tensor:
     return scores(batch, validate)
 
 
-def predicted_labels(batch: Labelled, classes: int | None, validate: bool) -> Array:
+def predicted_labels(batch: Labelled, classes: int | None, validate: ValidateArgs) -> Array:
     """The class with each entry's highest score (the lowest class if tied), or `preds` if it holds labels."""
     if batch.preds.ndim > batch.target.ndim:
         values = native(batch.preds)
-        if validate:
-            _refuse_nan(values, batch)
+        if validate and batch.preds.is_floating_point():
+            check_nan(validate, values, "preds", batch.counted, by_class=True)
         return winners(values)
     labels = native(batch.preds.long())
     if validate:
         if batch.preds.is_floating_point():
             given = native(batch.preds)
             fix = "Scores need one more axis than `target`, which holds class numbers and is not one-hot."
-            _refuse(given != labels, batch.counted, given, "`preds` of the shape of `target` must be labels", fix)
-        _check_range(labels, batch.counted, classes, "preds", "Pass scores as floats.")
+            expected = "`preds` of the shape of `target` must be labels"
+            _check_labels(validate, given != labels, batch.counted, given, expected, fix)
+        labels = _in_range(validate, labels, batch.counted, classes, "preds", "Pass scores as floats.")
     return labels
 
 
-def _labelled(preds: Tensor, target: Tensor, classes: int | None, ignore: int | None, validate: bool) -> Labelled:
+def _labelled(
+    preds: Tensor, target: Tensor, classes: int | None, ignore: int | None, validate: ValidateArgs
+) -> Labelled:
     labels = native(target if target.dtype is torch.int64 else as_integers(target, "target", validate))
     counted = None if ignore is None else labels != ignore
     if validate:
-        _check_range(labels, counted, classes, "target", "To leave such entries out, name them with ignore_index=.")
+        fix = "To leave such entries out, name them with ignore_index=."
+        labels = _in_range(validate, labels, counted, classes, "target", fix)
     return Labelled(preds, labels, counted)
 
 
-def _check_range(labels: Array, counted: Array | None, classes: int | None, name: str, fix: str) -> None:
-    # Read as unsigned, a negative label is huge, so one maximum checks both bounds.
-    if classes and counted is None and type(labels) is np.ndarray and largest(labels.view(np.uint64)) < classes:
-        return
-    if classes is None:
-        _refuse(labels < 0, counted, labels, f"`{name}` must hold labels from 0 up", fix)
-    else:
-        expected = f"`{name}` must hold labels from 0 to {classes - 1} ({classes} classes)"
-        _refuse((labels < 0) | (labels >= classes), counted, labels, expected, fix)
+def _in_range(
+    validate: ValidateArgs, labels: Array, counted: Array | None, classes: int | None, name: str, fix: str
+) -> Array:
+    """Checks the labels. Since the refusal may come later, it returns them with none out of range where they count."""
+    if type(labels) is np.ndarray and classes:
+        # Read as unsigned, a negative label is huge, so one comparison checks both bounds.
+        unsigned = labels.view(np.uint64)
+        if largest(unsigned) < classes if counted is None else not largest((unsigned >= classes) & counted):
+            return labels
+    clamped = native(tensor(labels).clamp(0, classes and classes - 1))
+    limits = "from 0 up" if classes is None else f"from 0 to {classes - 1} ({classes} classes)"
+    _check_labels(validate, clamped != labels, counted, labels, f"`{name}` must hold labels {limits}", fix)
+    return clamped
 
 
-def _refuse_nan(values: Array, batch: Labelled) -> None:
-    if (top := largest(values)) != top:
-        counted = batch.counted if batch.counted is None or values.ndim == batch.target.ndim else batch.counted[:, None]
-        fix = "Look for a diverged model or a 0/0 upstream."
-        _refuse(values != values, counted, values, "`preds` must not be NaN", fix, InputError)
-
-
-def _refuse(
-    bad: Array, counted: Array | None, values: Array, expected: str, fix: str, error: type[InputError] = LabelError
+def _check_labels(
+    validate: ValidateArgs, bad: Array, counted: Array | None, values: Array, expected: str, fix: str
 ) -> None:
-    if counted is not None:
-        bad = bad & counted
-    if largest(bad):
-        refuse(tensor(bad), tensor(values), expected, fix, error)
+    check(validate, bad if counted is None else bad & counted, values, expected, fix, LabelError)
 
 
 def _refuse_strings(preds: Any, target: Any) -> None:

@@ -16,10 +16,13 @@ import torch
 from torch import Tensor
 
 from ...core import Count, Data, Job
+from ...core.checks import ValidateArgs
+from ...core.data import DeviceData
+from ...core.evaluation import overrides_unknown_to
 from ...core.state.state import State
 from ...core.terms import Term
 from ...errors import InputError
-from ...kernels.arrays import Array, bits, host, native, tensor
+from ...kernels.arrays import Array, bits, host, native, tensor, where
 from . import batches, logit_rules, samplewise
 from .base import ClassificationMetric, TaskWrapper
 from .options import MAX_MATRIX_CLASSES, Average, Multidim, Task
@@ -85,22 +88,22 @@ class Counting(ClassificationMetric):
         return {name: (samplewise.as_bins if as_bins else samplewise.as_counts)(term) for name, term in terms.items()}
 
     def _terms(self, batch: batches.Labelled) -> dict[str, Count]:
-        where = batch.where
+        counted = batch.where
         if self.task != "multiclass":
             outside, as_logit, as_probability = self._decisions(batch)
             cells = tensor(bits(outside, batch.target == 1, as_logit, as_probability))
-            return {"cells": Count(cells, 16, where=where, per_column=self.task == "multilabel")}
+            return {"cells": Count(cells, 16, where=counted, per_column=self.task == "multilabel")}
         classes, target, predicted = self.num_classes, batch.target, self._predicted(batch)
         if classes is None:  # a micro average needs only hits and misses: call every target 0 and every miss 1
-            return {"pairs": Count(tensor(bits(predicted != target)), 4, where=where)}
+            return {"pairs": Count(tensor(bits(predicted != target)), 4, where=counted)}
         if self._pools_classes:
             hits = tensor(bits(predicted == target))
-            return {"targets": Count(hits, 2, where=where), "predictions": Count(hits * 0, 1, where=where)}
+            return {"targets": Count(hits, 2, where=counted), "predictions": Count(hits * 0, 1, where=counted)}
         if self._keeps_matrix():
             return {"pairs": _count_in_place(target * classes + predicted, classes**2, batch)}
         return {
             "targets": _count_in_place(target + target + (predicted == target), 2 * classes, batch),
-            "predictions": _count_in_place(predicted if where is None else predicted + 0, classes, batch),
+            "predictions": _count_in_place(predicted if counted is None else predicted + 0, classes, batch),
         }
 
     def _decisions(self, batch: batches.Labelled) -> tuple[Array, Array, Array]:
@@ -151,7 +154,7 @@ class Counting(ClassificationMetric):
     def lists_samples(self) -> bool:
         return self.multidim_average == "samplewise"
 
-    def _counts(self, data: Data, name: str) -> np.ndarray:
+    def _counts(self, data: Data, name: str) -> Array:
         """The total of a term or, if samplewise, each sample's total along a first axis, in id order.
 
         A stack of replicates comes along a first axis too.
@@ -159,7 +162,7 @@ class Counting(ClassificationMetric):
         if data._is_stack:
             return np.ascontiguousarray(np.moveaxis(data[name].numpy(), -1, 0))
         if self.multidim_average == "global":
-            return data[name].numpy()
+            return data[name] if isinstance(data, DeviceData) else data[name].numpy()
         return host(data.ordered(name)[name])
 
     def _count_outside(self, job: Job, rows: Mapping[str, Any]) -> tuple[int, int]:
@@ -174,7 +177,11 @@ class Counting(ClassificationMetric):
         """Turns counts by the digits (outside, ..., as a logit, as a probability) into counts by (..., decision)."""
         cells = self._counts(data, self._decisions_term)
         cells = cells.reshape(*cells.shape[:-1], 2, -1, 2, 2)
-        return cells.sum((-4, -1 if self._are_logits(data) else -2))
+        if not isinstance(data, DeviceData):
+            return cells.sum((-4, -1 if self._are_logits(data) else -2))
+        if self.from_logits is not None:
+            return cells.sum((-4, -1 if self.from_logits else -2))
+        return where(cells[..., 1, :, :, :].any(), cells.sum((-4, -1)), cells.sum((-4, -2)))
 
     def _matrix(self, data: Data) -> np.ndarray:
         """Counts by (target, prediction) on the last two axes."""
@@ -238,6 +245,9 @@ class Rate(Counting):
     def _finishes_stacks(self) -> bool:
         return True
 
+    def _finishes_on_device(self) -> bool:
+        return not overrides_unknown_to(type(self), "_finishes_on_device", ("derive", "finish"))
+
     def _element_values(self, terms: Mapping[str, Term]) -> np.ndarray | None:
         if self.task != "multiclass" or self._closed_form() is None:
             return None
@@ -290,7 +300,7 @@ class BinaryCounting(Counting, task="binary"):
         threshold: float = 0.5,
         multidim_average: Multidim = "global",
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         zero_division: float = 0,
         from_logits: bool | None = None,
@@ -309,7 +319,7 @@ class MulticlassCounting(Counting, task="multiclass"):
         average: Average = "macro",
         multidim_average: Multidim = "global",
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         zero_division: float = 0,
         from_logits: bool | None = None,
@@ -331,7 +341,7 @@ class MultilabelCounting(Counting, task="multilabel"):
         average: Average = "macro",
         multidim_average: Multidim = "global",
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         zero_division: float = 0,
         from_logits: bool | None = None,
@@ -351,7 +361,7 @@ class CountingTask(TaskWrapper):
         multidim_average: Multidim = "global",
         top_k: int = 1,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         **kwargs: Any,
     ) -> Any:
         return cls._build(locals())

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchmetrics.utilities.plot import plot_curve
 
 from ...core import Data
+from ...core.checks import ValidateArgs
 from ...core.compat.plotting import require_matplotlib
 from ...core.hints import CURVE
 from ...core.state.columns import moved
@@ -196,7 +197,7 @@ class BinaryRanked(Ranked, task="binary"):
         self,
         thresholds: ThresholdsArgument = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         normalization: Literal["sigmoid"] | None = "sigmoid",
         *,
         from_logits: bool | None = None,
@@ -221,7 +222,7 @@ class MulticlassArea(Area, task="multiclass"):
         average: Average = "macro",
         thresholds: ThresholdsArgument = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         skip_absent: bool = False,
@@ -237,7 +238,7 @@ class MultilabelArea(Area, task="multilabel"):
         average: Average = "macro",
         thresholds: ThresholdsArgument = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         skip_absent: bool = False,
@@ -255,7 +256,7 @@ class MulticlassRanked(Ranked, task="multiclass"):
         thresholds: ThresholdsArgument = None,
         average: Literal["micro", "macro"] | None = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -269,7 +270,7 @@ class MultilabelRanked(Ranked, task="multilabel"):
         num_labels: int,
         thresholds: ThresholdsArgument = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         *,
         from_logits: bool | None = None,
         **kwargs: Any,
@@ -285,7 +286,7 @@ class CurveTask(TaskWrapper):
         num_classes: int | None = None,
         num_labels: int | None = None,
         ignore_index: int | None = None,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         **kwargs: Any,
     ) -> Any:
         return cls._build(locals())

@@ -9,18 +9,27 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ...core.state.columns import Chunk
 from ...errors import InputError
-from ...kernels.arrays import host
+from ...kernels.arrays import host, native, tensor, winners
 from ...kernels.threads import sort
 from . import logit_rules
-from .threshold_counts import Scores
+from .threshold_counts import HostScores
 
 _TILE = 2**17  # scores that stay in cache together
 
 
-class _ScoreMatrices:
+def nan_scores() -> InputError:
+    return InputError("Some scores are NaN. With validate_args=True, update() names their row.")
+
+
+def outside_classes(label: int, classes: int) -> InputError:
+    return InputError(f"`target` held the label {label}, but there are only {classes} classes.")
+
+
+class _ScoreMatrices(HostScores):
     """Chunks as matrices with a column per class, and a row per sample, pixel or token."""
 
     def __init__(self, columns: int) -> None:
@@ -56,7 +65,7 @@ class _ScoreMatrices:
         if counted.size:
             low, high = map(float, torch.from_numpy(counted).aminmax())
             if low != low:
-                raise InputError("Some scores are NaN. With validate_args=True, update() names their row.")
+                raise nan_scores()
             self.low, self.high = min(self.low, low), max(self.high, high)
 
     def _transposed(self, matrices: list[np.ndarray], columns: range, dtype: Any = None) -> np.ndarray:
@@ -123,7 +132,7 @@ class ClassScores(_ScoreMatrices):
             if target.min(initial=0) < 0:
                 scores, target = scores[target >= 0], target[target >= 0]
             if target.max(initial=0) >= columns:
-                raise InputError(f"`target` held the label {target.max()}, but there are only {columns} classes.")
+                raise outside_classes(target.max(), columns)
             self._note_range(scores)
             self.scores.append(scores)
             targets.append(target)
@@ -171,32 +180,37 @@ class ClassScores(_ScoreMatrices):
 
 
 class _Keys:
-    """Turns each row's logits into keys: a logit x gets `x - top - norm`, but the class `winner` gets `peak`."""
+    """The `softmax_keys` of all rows."""
 
     def __init__(self, matrices: list[np.ndarray]) -> None:
         step = max(_TILE // matrices[0].shape[1], 1)
-        tiles = [matrix[start : start + step] for matrix in matrices for start in range(0, len(matrix) or 1, step)]
-        self.winner, self.top, self.norm, self.peak = map(np.concatenate, zip(*map(self._of, tiles), strict=True))
-
-    @staticmethod
-    def _of(logits: np.ndarray) -> tuple[np.ndarray, ...]:
-        winner = torch.from_numpy(logits.argmax(1))[:, None]
-        wide = logit_rules.widened(torch.from_numpy(logits))
-        top = wide.gather(1, winner)
-        # Sum the other classes relative to the second largest logit, so that a large lead loses no precision.
-        second = wide.scatter_(1, winner, -np.inf).amax(1, keepdim=True)
-        losers = logit_rules.class_sums(wide.sub_(second).exp_())
-        norm, odds = (losers * (second - top).exp()).log1p(), top - second - losers.log()
-        return tuple(column.numpy().ravel() for column in (winner, top, norm, torch.where(odds > 0, odds, -norm)))
+        tiles = (matrix[start : start + step] for matrix in matrices for start in range(0, len(matrix) or 1, step))
+        columns = zip(*(softmax_keys(torch.from_numpy(tile)) for tile in tiles), strict=True)
+        self.winner, self.top, self.norm, self.peak = (torch.cat(column).numpy().ravel() for column in columns)
 
 
-class Pooled:
+def softmax_keys(logits: Tensor) -> tuple[Tensor, ...]:
+    """Each row's winner, top, norm and peak: a logit x has the key `x - top - norm`, but the winner has `peak`."""
+    winner, wide = tensor(winners(native(logits)))[:, None], logit_rules.widened(logits)
+    top = wide.gather(1, winner)
+    # Sum the other classes relative to the second largest logit, so that a large lead loses no precision.
+    second = wide.scatter_(1, winner, -np.inf).amax(1, keepdim=True)
+    losers = logit_rules.class_sums(wide.sub_(second).exp_())
+    norm, odds = (losers * (second - top).exp()).log1p(), top - second - losers.log()
+    return winner, top, norm, torch.where(odds > 0, odds, -norm)
+
+
+class Pooled(HostScores):
     """All classes as one, for a micro average."""
 
     columns = 1
 
-    def __init__(self, scores: Scores) -> None:
-        self.scores, self.rows = scores, scores.rows * scores.columns
+    def __init__(self, scores: HostScores) -> None:
+        self.scores = scores
+
+    @property
+    def rows(self) -> int:
+        return self.scores.rows * self.scores.columns
 
     def positives(self) -> list[np.ndarray]:
         return [np.concatenate(self.scores.positives())]

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor
 
+from ...core.checks import as_validate_args
 from ...core.inputs import as_tensor
 from ...core.options import one_of, positive_number, whole_number
 from ...errors import InputError
@@ -116,7 +117,7 @@ CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "threshold": _fraction,
     "thresholds": _optional(_thresholds),
     "top_k": whole_number,
-    "validate_args": lambda value, name: bool(value),
+    "validate_args": lambda value, name: as_validate_args(value),
     "weights": _choice("linear", "quadratic", "none", None),
     "zero_division": _zero_division,
 }

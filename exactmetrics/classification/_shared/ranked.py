@@ -21,6 +21,7 @@ from ...errors import InputError
 from ...kernels.arrays import host, tensor
 from . import batches, levels, logit_rules, score_checks, threshold_counts
 from .base import ClassificationMetric
+from .device_scores import DeviceScores
 from .kept_scores import ClassScores, LabelScores, Pooled
 from .options import FEWER_THRESHOLDS, MAX_CLASS_THRESHOLDS
 from .threshold_counts import ThresholdCounts
@@ -106,9 +107,12 @@ class Ranked(ClassificationMetric):
         """Sorts the scores once for all of `job.metrics`. Each term is a list with one `ThresholdCounts` per class."""
         if self.thresholds is not None:
             return super().derive(job)
-        kept, facts = self._kept_scores(job, job.chunks(), functools.partial(_summed_over_ranks, job))
-        scores = Pooled(kept) if self.average == "micro" and self.task == "multiclass" else kept
         wanted = {metric._counts_at for metric in job.metrics}
+        pooled = self.average == "micro" and self.task == "multiclass"
+        # A whole curve is as large as its scores, so only the counts at the positives are worth making on a device.
+        on_device = wanted == {"positives"} and not pooled and DeviceScores.serves(job.chunks())
+        kept, facts = self._kept_scores(job, job.chunks(), functools.partial(_summed_over_ranks, job), on_device)
+        scores = Pooled(kept) if pooled else kept
         if "every score" not in wanted:
             return Units({"positives": threshold_counts.at_positives(scores, job)}, facts=facts)
         terms = {"every score": threshold_counts.at_every_score(scores, job)}
@@ -132,16 +136,17 @@ class Ranked(ClassificationMetric):
         return Units(terms, facts=facts)
 
     def _kept_scores(
-        self, job: Job, chunks: list[Chunk], summed: Callable[[int, int], Any]
-    ) -> tuple[ClassScores | LabelScores, dict[str, Any]]:
+        self, job: Job, chunks: list[Chunk], summed: Callable[[int, int], Any], on_device: bool = False
+    ) -> tuple[Any, dict[str, Any]]:
         """The scores in `chunks`, ready to be ranked, and whether they are logits. `summed` adds the other ranks'."""
         multiclass = self.task == "multiclass"
         columns = 1 if self.average == "micro" and not multiclass else self._columns
-        kept = ClassScores(chunks, columns) if multiclass else LabelScores(chunks, columns)
+        on_host = ClassScores if multiclass else LabelScores
+        kept: Any = DeviceScores(chunks, columns, multiclass) if on_device else on_host(chunks, columns)
         facts = {}
         if multiclass or any(metric._returns_thresholds for metric in job.metrics):  # a sigmoid changes no count
             facts = self._logit_facts(job, lambda: summed(*kept.count_outside()))
-        if isinstance(kept, ClassScores) and facts["logits"]:
+        if multiclass and facts["logits"]:
             kept.read_as_logits()
         return kept, facts
 

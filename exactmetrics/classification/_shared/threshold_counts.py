@@ -60,39 +60,50 @@ class ThresholdCounts(NamedTuple):
 class Scores(Protocol):
     """One rank's scores, class by class."""
 
+    def positives(self) -> list[np.ndarray]:
+        """The scores of each class's positives, in any order. The caller may overwrite them."""
+
+    def count_negatives(self, thresholds: list[np.ndarray]) -> list[np.ndarray]:
+        """For each class, `count_reaching` of its negatives at its thresholds, with ties."""
+
+
+class HostScores(Scores):
+    """Scores in NumPy, whose negatives can also be listed."""
+
     columns: int
 
     @property
     def rows(self) -> int:
         """At most how many scores a class has."""
-
-    def positives(self) -> list[np.ndarray]:
-        """The scores of each class's positives, in any order. The caller may overwrite them."""
+        raise NotImplementedError
 
     def negatives(self, columns: range) -> list[np.ndarray]:
         """The scores of the negatives of each of these classes, ascending."""
+        raise NotImplementedError
+
+    def count_negatives(self, thresholds: list[np.ndarray]) -> list[np.ndarray]:
+        def count_block(block: range) -> list[np.ndarray]:
+            pairs = zip(self.negatives(block), thresholds[block.start : block.stop], strict=True)
+            return [count_reaching(negatives, at, ties=True) for negatives, at in pairs]
+
+        return _flat(in_threads(count_block, blocks(self.rows, self.columns)))
 
 
 def at_positives(scores: Scores, job: Job) -> list[ThresholdCounts]:
     """Collective. Each class's counts at the distinct scores of its positives, which is all that an area needs."""
     positives = _from_all_ranks(scores.positives(), job)
     thresholds, missed = zip(*map(distinct, positives), strict=True)
-
-    def count_block(block: range) -> list[np.ndarray]:
-        pairs = zip(scores.negatives(block), thresholds[block.start : block.stop], strict=True)
-        return [count_reaching(negatives, at, ties=True) for negatives, at in pairs]
-
-    counts = _summed(_flat(in_threads(count_block, _blocks(scores))), job)
+    counts = _summed(scores.count_negatives(list(thresholds)), job)
     return [
         ThresholdCounts(at, len(own) - below, count[: len(at)], count[len(at) : -1], len(own), int(count[-1]))
         for own, at, below, count in zip(positives, thresholds, missed, counts, strict=True)
     ]
 
 
-def at_every_score(scores: Scores, job: Job) -> list[ThresholdCounts]:
+def at_every_score(scores: HostScores, job: Job) -> list[ThresholdCounts]:
     """Collective. Each class's counts at all its distinct scores."""
     positives = _from_all_ranks(scores.positives(), job)
-    negatives = _flat(in_threads(scores.negatives, _blocks(scores)))
+    negatives = _flat(in_threads(scores.negatives, blocks(scores.rows, scores.columns)))
     others = negatives if job.peers.size == 1 else _from_all_ranks([distinct(own)[0] for own in negatives], job)
     thresholds = [distinct(_merged(*both))[0] for both in zip(positives, others, strict=True)]
     tps, fps = (
@@ -122,9 +133,10 @@ def _merged(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return both
 
 
-def _blocks(scores: Scores) -> list[range]:
-    width = max(1, _BLOCK // max(scores.rows, 1))
-    return [range(start, min(start + width, scores.columns)) for start in range(0, scores.columns, width)]
+def blocks(rows: int, columns: int, scores: int = _BLOCK) -> list[range]:
+    """Runs of classes with about so many scores in each."""
+    width = max(1, scores // max(rows, 1))
+    return [range(start, min(start + width, columns)) for start in range(0, columns, width)]
 
 
 def _flat(lists: Iterable[list[np.ndarray]]) -> list[np.ndarray]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._nested import map_leaves
 from ...kernels import floats
-from ...kernels.dispatch import widest_float
+from ...kernels.dispatch import send, widest_float
 
 
 def delivered(value: Any, device: torch.device, squeeze: bool = True) -> Any:
@@ -29,5 +29,5 @@ def _as_result(value: Any, device: torch.device, squeeze: bool) -> Any:
         value = value.to(widest_float(device))
     elif not value.is_complex():
         value = value.to(torch.int64)
-    value = value.to(device)
+    value = send(value, device)
     return value.squeeze() if squeeze and value.ndim and value.numel() == 1 else value

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from ...distributed import ALONE, Peers
 from ...distributed.transport import world_size
 from ...errors import CoverageError
+from ..checks import refuse_invalid
 from ..state import columns
 from ..state.reduction import local_totals, reduced
 from ..state.state import State
@@ -67,6 +68,7 @@ def reconcile(state: State, peers: Peers, request: Request, earlier: Ledger | No
     `earlier` is reused if all ranks got theirs from the same call of `reconcile` and the same streams still count.
     """
     # Ranks report errors in a header, and the reduction sends none. So do what may fail before `summarise_job`.
+    refuse_invalid(state.invalid)
     streams = [stream._replace(totals=columns.moved(stream.sums(), "cpu")) for stream in state.streams]
     summary = summarise_job(state, peers, request._replace(claims=(*request.claims, earlier and earlier.token)))
     if reasons := [reason for mark, reason in ERRORS.items() if mark in summary.marks]:

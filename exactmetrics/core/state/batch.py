@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...errors import InputError
+from ..checks import Invalid
 from ..identity.fingerprints import Fingerprints, fingerprints
 from ..identity.hashing import digest, mix
 from ..identity.marks import Mark
@@ -33,6 +34,7 @@ class Batch:
         owner: for each row, the position of its sample. The rows have been sorted by it.
         annotations: the columns of `sample_weight=`, `slices=` and `cluster=`.
         keeps_samples: whether the state is to keep what each row adds to the totals.
+        invalid: in a `forward`, the counts of its deferred checks.
     """
 
     __slots__ = (
@@ -42,6 +44,7 @@ class Batch:
         "given",
         "ids",
         "ignore",
+        "invalid",
         "keeps_samples",
         "owner",
         "part",
@@ -64,6 +67,7 @@ class Batch:
         keeps_samples: bool = False,
     ) -> None:
         self.annotations: Chunk = {}
+        self.invalid: Invalid | None = None
         self.keeps_samples = keeps_samples
         self.terms: dict[str, Term] = {}
         self.columns: Chunk = {}

@@ -25,7 +25,7 @@ _new = tuple.__new__  # a NamedTuple's own constructor is a call in Python
 
 def continued(state: State, terms: Mapping[str, Any], target: Any, facts: Any, cursor: Cursor | None) -> State | None:
     """The state with these rows in it, or None if they must go the long way."""
-    mode, specs, known, closed, live, passes, begun, reference = state
+    mode, specs, known, closed, live, passes, begun, reference, invalid = state
     if len(terms) != len(specs) or (facts or {}) != known:
         return None
     size: Any = target.shape[0] if type(target) is Tensor and target.ndim else None
@@ -60,7 +60,7 @@ def continued(state: State, terms: Mapping[str, Any], target: Any, facts: Any, c
         return None
     counts = held.rows + size, held.samples + size, totals, held.covered + covered
     stream = _new(StreamState, (*counts, (held.checksum + added) % MODULUS, step, *held[6:]))
-    return _new(State, (mode, specs, known, closed, {**live, held.key: stream}, passes, begun, reference))
+    return _new(State, (mode, specs, known, closed, {**live, held.key: stream}, passes, begun, reference, invalid))
 
 
 def _plus(total: Any, term: Term) -> Any:

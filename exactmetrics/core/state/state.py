@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ...errors import CoverageError, InputError
+from ..checks import Invalid
 from ..identity.cursor import Pass
 from ..identity.marks import ERRORS, Mark
+from .columns import moved
 from .streams import Mode, Stream, StreamState
 from .totalling import Spec
 
@@ -26,6 +28,7 @@ class State(NamedTuple):
     passes: tuple[tuple[int, Pass], ...] = ()  # every tracked pass with its number, even one that brought no row
     begun: int = 0  # how many numbers are taken
     reference: "State | None" = None  # FID's real images, which may be fed in another way and outlive `reset`
+    invalid: Invalid | None = None  # with validate_args="deferred", the rows that have failed each check
 
     @property
     def streams(self) -> list[StreamState]:
@@ -76,8 +79,12 @@ class State(NamedTuple):
         return mode == "anonymous" and any(origin.began_late for _, origin in self.passes[-1:])
 
     def with_stream(self, stream: StreamState) -> "State":
-        live = {**self.live, stream.key: stream}
-        return State(self.mode, self.specs, self.facts, self.closed, live, self.passes, self.begun, self.reference)
+        return State(*self[:4], {**self.live, stream.key: stream}, *self[5:])
+
+    def with_invalid(self, more: Invalid) -> "State":
+        held = self.invalid or {}
+        added = {check: rows + held[check] if check in held else rows for check, rows in more.items()}
+        return self._replace(invalid={**held, **added})
 
     def marked(self, mark: str, without: str = "") -> "State":
         def with_mark(stream: StreamState) -> StreamState:
@@ -101,6 +108,8 @@ class State(NamedTuple):
 
     def merge(self, other: "State") -> "State":
         """This state and another, as if they had been those of two ranks."""
+        if other.invalid:
+            return self.with_invalid(other.invalid).merge(other._replace(invalid=None))
         if other.reference is not None:
             reference = (self.reference or State()).merge(other.reference)
             return self._replace(reference=reference).merge(other._replace(reference=None))
@@ -143,6 +152,7 @@ class State(NamedTuple):
             closed=tuple(stream.to(device) for stream in self.closed),
             live={key: stream.to(device) for key, stream in self.live.items()},
             reference=self.reference and self.reference.to(device),
+            invalid=self.invalid and moved(self.invalid, device),
         )
 
 

@@ -3,7 +3,8 @@
 It is one row of bytes: the SHA-256 of the rest, then `codec.encode` of a dict with the version, the metric's name and
 configuration, its passes and its streams. `upgrades.py` brings older versions up to date, and tests/fixtures holds
 states of each. A field that this release does not know is refused, never ignored. So a state with weights has the
-field "weighted": a release that knows no weights refuses it, and still reads all others. So it is with "reference".
+field "weighted": a release that knows no weights refuses it, and still reads all others. So it is with "reference"
+and "invalid".
 """
 
 import hashlib
@@ -17,6 +18,7 @@ from torch import Tensor
 from ...distributed import Peers, codec
 from ...errors import InputError
 from ...kernels.arrays import host
+from ..checks import failed
 from ..identity.cursor import Pass, Source
 from ..identity.fingerprints import Evidence
 from ..identity.marks import Mark
@@ -138,6 +140,7 @@ def _plain(state: State) -> dict[str, Any]:
         "closed": list(map(stream, state.closed)),
         "live": list(map(stream, state.live.values())),
         **({"weighted": True} if any(Mark.WEIGHTED in each.marks for each in state.streams) else {}),
+        **({"invalid": found} if (found := failed(state.invalid)) else {}),
         **({} if state.reference is None else {"reference": _plain(state.reference)}),
     }
 
@@ -167,7 +170,8 @@ def _revived(content: dict[str, Any]) -> State:
     specs = {name: Spec(*spec) for name, spec in content["specs"].items()}
     closed, live = tuple(map(stream, content["closed"])), {each["key"]: stream(each) for each in content["live"]}
     reference = _revived(content["reference"]) if "reference" in content else None
-    return State(content["mode"], specs, content["facts"], closed, live, passes, content["begun"], reference)
+    form = content["mode"], specs, content["facts"]
+    return State(*form, closed, live, passes, content["begun"], reference, content.get("invalid"))
 
 
 def _check_version(version: Any) -> None:
@@ -184,7 +188,7 @@ def _check_fields(content: dict[str, Any]) -> None:
     """So a later release can add a field, where it uses one, without this release misreading such a state."""
     if "reference" in content:
         _check_fields(content["reference"])
-    unknown = set(content) - {*_TOP_FIELDS, "weighted", "reference"}
+    unknown = set(content) - {*_TOP_FIELDS, "weighted", "reference", "invalid"}
     unknown.update(*(set(each) - {"number", "source", *_PASS_FIELDS} for each in content["passes"]))
     unknown.update(*(set(each) - {*_STREAM_FIELDS, *_CONVERTED_FIELDS} for each in content["closed"] + content["live"]))
     if unknown:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ...core import Count, Data, ExactMetric
-from ...core.inputs import refuse
+from ...core.checks import ValidateArgs, check
 from ...core.options import one_of, whole_number
 from ...errors import InputError, LabelError
-from ...kernels.arrays import Array, largest, native, tensor
+from ...kernels.arrays import Array, native, tensor
 
 NanStrategy = Literal["replace", "drop"]
 
@@ -32,7 +32,7 @@ class Association(ExactMetric):
         nan_strategy: NanStrategy = "replace",
         nan_replace_value: float | None = 0.0,
         *,
-        validate_args: bool = True,
+        validate_args: ValidateArgs = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -59,10 +59,8 @@ class Association(ExactMetric):
                 sides[name] = labels.masked_fill(nan, 0 if dropped else self.nan_replace_value or 0)
                 if dropped:
                     missing = nan if missing is None else missing | nan
-        given, whole = [native(each) for each in sides.values()], [native(each.long()) for each in sides.values()]
-        if self.validate_args:
-            self._check(given, whole)
-        cells = tensor(whole[1] * self.num_classes + whole[0])
+        first, second = (self._checked(labels, name) for name, labels in sides.items())
+        cells = tensor(second * self.num_classes + first)
         return {"pairs": Count(cells, self.num_classes**2, where=None if missing is None else ~missing)}
 
     def _labels(self, values: Any, name: str) -> Tensor:
@@ -75,13 +73,15 @@ class Association(ExactMetric):
         top, best = values.max(1)
         return torch.where(top.isnan(), math.nan, best.float()) if top.is_floating_point() else best
 
-    def _check(self, given: list[Array], whole: list[Array]) -> None:
-        bad = [(a != b) | (b < 0) | (b >= self.num_classes) for a, b in zip(given, whole, strict=True)]
-        if largest(bad[0] | bad[1]):
-            for name, wrong, labels in zip(("preds", "target"), bad, given, strict=True):
-                expected = f"`{name}` must hold whole numbers from 0 to {self.num_classes - 1}"
-                fix = "Number the classes from 0, and set num_classes to fit."
-                refuse(tensor(wrong), tensor(labels), expected, fix, LabelError)
+    def _checked(self, labels: Tensor, name: str) -> Array:
+        """The labels as integers."""
+        if not self.validate_args:
+            return native(labels.long())
+        given, whole = native(labels), native(labels.long().clamp(0, self.num_classes - 1))
+        expected = f"`{name}` must hold whole numbers from 0 to {self.num_classes - 1}"
+        fix = "Number the classes from 0, and set num_classes to fit."
+        check(self.validate_args, given != whole, given, expected, fix, LabelError)
+        return whole
 
     def finish(self, data: Data) -> float:
         table = data["pairs"].numpy().reshape(self.num_classes, -1)

@@ -9,15 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...core.checks import ValidateArgs, check
 from ...core.identity.ids import as_id, id_kind, listed_ids
 from ...core.inputs import as_integers, as_tensor, refuse, same_rows
 from ...core.state.columns import Column
 from ...errors import InputError
-from ...kernels.dispatch import accelerator_of
+from ...kernels.dispatch import accelerator_of, can_read
 from .table import GALLERY, QUERY
 
 
-def as_embeddings(values: Any, name: str, validate: bool = True) -> Tensor:
+def as_embeddings(values: Any, name: str, validate: ValidateArgs = True) -> Tensor:
     values = as_tensor(values, name)
     if values.layout != torch.strided:
         raise InputError(f"`{name}` is sparse; pass {name}.to_dense().")
@@ -30,13 +31,14 @@ def as_embeddings(values: Any, name: str, validate: bool = True) -> Tensor:
             f"`{name}` must have shape (N, D), a vector per sample, got {tuple(values.shape)}. "
             f"Use {name}.flatten(1), or {name}[:, None] for single numbers."
         )
-    if validate and values.is_floating_point() and len(values) and not all(map(math.isfinite, values.aminmax())):
+    could_fail = validate and values.is_floating_point() and len(values)
+    if could_fail and not (can_read(values) and all(map(math.isfinite, values.aminmax()))):
         fix = "Look for a diverged model, an overflow in float16, or a zero vector that was normalised."
-        refuse(~values.isfinite(), values, f"`{name}` must be finite, not NaN or infinite", fix)
+        check(validate, ~values.isfinite(), values, f"`{name}` must be finite, not NaN or infinite", fix)
     return values.to(torch.uint8) if values.dtype == torch.bool else values
 
 
-def as_coordinates(values: Any, name: str, option: str, length: float, validate: bool) -> Tensor:
+def as_coordinates(values: Any, name: str, option: str, length: float, validate: ValidateArgs) -> Tensor:
     """Of shape (N, P), in a dtype fine enough to compare their differences with `length`."""
     values = as_tensor(values, name)
     if values.ndim not in (1, 2) or not values.numel():
@@ -60,7 +62,7 @@ def one_each(values: Tensor, name: str) -> Tensor:
     return values.reshape(-1)
 
 
-def as_labels(values: Any, name: str, rows: int, validate: bool) -> Column:
+def as_labels(values: Any, name: str, rows: int, validate: ValidateArgs) -> Column:
     return listed_ids(values, name, rows) or one_each(as_integers(values, name, validate), name)
 
 

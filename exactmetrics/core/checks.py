@@ -1,0 +1,122 @@
+"""Checks of an update's values that cost one wait for the device in all, or none with `validate_args="deferred"`.
+
+A check on an accelerator is postponed until the update accumulates, and all are then read together. A deferred check is
+not read even then: the state counts the rows that fail it, and `compute` raises.
+"""
+
+import functools
+import math
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._nested import map_leaves
+from ..errors import InputError
+from ..kernels.arrays import Array, largest, tensor
+from ..kernels.dispatch import can_read, send
+
+ValidateArgs = bool | Literal["deferred"]
+Invalid = Mapping[str, Any]  # by what was expected, how many rows were not so: a number, or a tensor that holds one
+
+
+class Check(NamedTuple):
+    """The mask `bad` marks those of `values` that are not as `expected`."""
+
+    bad: Tensor
+    values: Tensor
+    expected: str
+    fix: str = ""
+    error: type[InputError] = InputError
+
+    def refuse(self) -> None:
+        """Raises if any value is bad, naming the first and its row. It waits for a device."""
+        if self.bad.any():
+            where = tuple(self.bad.nonzero()[0].tolist())
+            row = f"row {where[0]} of this batch holds" if where else "got"
+            raise self.error(f"{self.expected}, but {row} {self.values[where].item()}. {self.fix}".rstrip())
+
+
+# The checks of the running update, each with whether it is deferred.
+postponed: ContextVar[list[tuple[Check, bool]] | None] = ContextVar("postponed", default=None)
+
+
+def as_validate_args(value: Any) -> ValidateArgs:
+    return "deferred" if isinstance(value, str) and value == "deferred" else bool(value)
+
+
+def check(
+    validate: ValidateArgs,
+    bad: Array,
+    values: Array,
+    expected: str,
+    fix: str = "",
+    error: type[InputError] = InputError,
+) -> None:
+    """Refuses the `values` that `bad` marks: now, later in this update, or in `compute`.
+
+    So the code that follows must be safe on bad values. On CUDA, an index out of range ends the process.
+    """
+    if type(bad) is np.ndarray and not largest(bad):
+        return
+    made = Check(tensor(bad), tensor(values), expected, fix, error)
+    waiting, deferred = postponed.get(), validate == "deferred"
+    if waiting is None or (can_read(made.bad) and not deferred):
+        made.refuse()
+    else:
+        waiting.append((made, deferred))
+
+
+def run_postponed() -> Invalid | None:
+    """Raises if a postponed check fails. Returns the counts of the deferred ones."""
+    if not (waiting := postponed.get()):
+        return None
+    now = [each for each, deferred in waiting if not deferred]
+    later = [each for each, deferred in waiting if deferred]
+    waiting.clear()
+    if now and _any([each.bad for each in now]):
+        for each in now:
+            each.refuse()
+    invalid: dict[str, Tensor] = {}
+    for bad, _, expected, *_ in later:
+        rows = (bad.flatten(1).any(1) if bad.ndim > 1 else bad).sum()
+        invalid[expected] = rows + invalid[expected] if expected in invalid else rows
+    return invalid
+
+
+def _any(masks: list[Tensor]) -> Tensor:
+    if len({(mask.shape, mask.device) for mask in masks}) > 1:
+        masks = [send(mask.any(), masks[0].device) for mask in masks]
+    return functools.reduce(torch.logical_or, masks).any()
+
+
+def failed(invalid: Invalid | None) -> dict[str, int]:
+    """The counts above 0. It waits for a device."""
+    counts = {expected: int(rows) for expected, rows in (invalid or {}).items()}
+    return {expected: rows for expected, rows in counts.items() if rows}
+
+
+def refuse_invalid(invalid: Invalid | None) -> None:
+    if found := failed(invalid):
+        faults = "; ".join(f"{expected}, but that failed in {rows:,} of the rows" for expected, rows in found.items())
+        raise InputError(
+            f'{faults}. With validate_args="deferred" they were taken in, so the metric has no value until reset(). '
+            "With validate_args=True, update names the first such row and refuses its batch."
+        )
+
+
+def masked_where_invalid(value: Any, counts: list[Invalid | None]) -> Any:
+    """The value of a `forward`; or if it had a bad row, NaN in place of each float and -1 in place of each count."""
+    if not (rows := [each for invalid in counts for each in (invalid or {}).values()]):
+        return value
+    bad = functools.reduce(torch.add, rows).bool()
+
+    def masked(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        return leaf.masked_fill(send(bad, leaf.device), math.nan if leaf.is_floating_point() else -1)
+
+    return map_leaves(masked, value)
