@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 WORKERS ?= 2
+GPU_PYTHON ?= $(BIN)/python
+GPU_WORKERS ?= 4
 
-.PHONY: demo test test-standin lint docs bench
+.PHONY: demo test test-standin lint docs bench gpu
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -43,3 +45,9 @@ docs: .venv/ready
 
 bench: .venv/ready
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Without a GPU every test would be skipped, so that is an error.
+gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/ready)
+	@$(GPU_PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no CUDA device.')"
+	OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest --quiet --numprocesses $(GPU_WORKERS) --dist worksteal tests/devices
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)

@@ -16,6 +16,7 @@ nav:
       - lightning.md
       - huggingface.md
       - frameworks.md
+      - gpus.md
       - from-torchmetrics.md
       - functional.md
       - resuming.md

@@ -8,7 +8,7 @@ from importlib.metadata import version
 import torch
 
 from benchmarks import cases, coverage, detection, generative, resampling, scaling, stock
-from benchmarks.measure import compare
+from benchmarks.measure import compare, print_table
 
 STUDIES = {
     **scaling.STUDIES,
@@ -31,14 +31,6 @@ PACKAGES = [
     "sacrebleu",
     "rouge-score",
 ]
-
-
-def print_table(rows):
-    for number, row in enumerate(rows):
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
-        if number == 0:
-            print("|" + "---|" * len(row))
-    print()
 
 
 def as_factor(ratio):

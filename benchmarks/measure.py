@@ -53,6 +53,14 @@ def timed(job):
     return Timing(time.perf_counter() - start, (_status("VmHWM") - before) / 1e6, value)
 
 
+def print_table(rows):
+    for number, row in enumerate(rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+        if number == 0:
+            print("|" + "---|" * len(row))
+    print()
+
+
 def sent_sizes():
     """A list that from now on gets the bytes which this simulated rank puts into each collective."""
     transport, sent = simulated.get(), []
