@@ -45,7 +45,7 @@ def bits(*masks: Array) -> Array:
 def winners(scores: Array) -> Array:
     """The argmax along the second axis; of tied scores, the first."""
     if scores.ndim == 2 or type(scores) is not np.ndarray:
-        return scores.argmax(1)
+        return (scores.view(torch.uint8) if scores.dtype is torch.bool else scores).argmax(1)
     # An argmax would first transpose the whole array. Maxima along an outer axis run at the speed of memory.
     last = scores.shape[1] - 1
     countdown = np.arange(last, -1, -1, dtype=np.min_scalar_type(last)).reshape(-1, *[1] * (scores.ndim - 2))

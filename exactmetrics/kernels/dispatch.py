@@ -7,7 +7,7 @@ for all the work queued there, so an `update` avoids it.
 |---|---|
 | run NumPy on the host and torch on an accelerator | `@kernel` |
 | check values only where that costs no wait | `can_read` |
-| compute in float64, which Apple's MPS lacks | `where_float64_works`, `widest_float`, `moved_exactly` |
+| compute in float64, which Apple's MPS lacks | `where_float64_works`, `widest_float`, `dtype_on`, `moved_exactly` |
 | pick a block size, a memory budget or an algorithm | `tuned` |
 | bring two tensors to one device | `accelerator_of`, `send` |
 """
@@ -82,6 +82,11 @@ def tuned(device: torch.device, *, host: T, accelerator: T) -> T:
 def widest_float(device: torch.device) -> torch.dtype:
     """float64, or float32 on a device that lacks it."""
     return torch.float64 if has_float64(device) else torch.float32
+
+
+def dtype_on(device: torch.device | str, dtype: torch.dtype) -> torch.dtype:
+    """The dtype itself, or float32 for float64 on a device that lacks it."""
+    return widest_float(torch.device(device)) if dtype == torch.float64 else dtype
 
 
 def where_float64_works(tensor: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from ..core.state import columns, config
 from ..core.state.columns import WEIGHT
 from ..errors import InexactWarning, InputError
 from ..kernels.arrays import host, native
+from ..kernels.dispatch import widest_float
 from ..metric import Metric
 from ..search.pairs import places
 from ._engine import averages, formulas
@@ -123,7 +124,8 @@ class ScoreMetric(ExactMetric):
         self.accumulate(kept, target=target, facts={"kind of query id": id_kind(queries)}, **rows)
 
     def _validate(self, preds: Tensor, target: Tensor, queries: Any, index: Any) -> None:
-        counted = None if self.ignore_index is None else target.double() != self.ignore_index
+        wide = widest_float(target.device) if target.is_floating_point() else torch.int64
+        counted = None if self.ignore_index is None else target.to(wide) != self.ignore_index
         check_nan(self.validate_args, native(preds), "preds", counted)
         if self._graded:
             check(self.validate_args, ~target.isfinite(), target, "`target` must be finite")

@@ -9,7 +9,7 @@ from ..core import Data, ExactMetric, RowKeywords
 from ..core.inputs import as_owner, as_sample_ids, as_tensor
 from ..core.rows import pop_row_keywords
 from ..core.state.annotations import ANNOTATIONS
-from ..core.state.columns import Column
+from ..core.state.columns import Column, moved
 from ..errors import InputError
 from ._shared.arguments import Arguments, as_facts, key, kinds_in, nested, path_of, plain_copy, spelt
 
@@ -20,7 +20,8 @@ class Collect(ExactMetric):
     `update(name=column, ...)` takes tensors, arrays, lists and dicts of them, with a row per sample. `compute`
     returns a dict with the same names, sorted, and is empty if no sample came. Tensors keep their dtype; where
     their rows differ in shape they come back as a list of rows. A list of numbers becomes a tensor, and any other
-    list stays a list. Copies of a sample must agree in a column named `target` or `labels`.
+    list stays a list. Copies of a sample must agree in a column named `target` or `labels`. On MPS, which has no
+    float64, such columns stay on the CPU.
 
     Args:
         **kwargs: the keywords of every `ExactMetric`.
@@ -83,8 +84,8 @@ class Collect(ExactMetric):
 def _handed_over(column: Column, name: str, device: torch.device | str) -> Column:
     """Only the whole column can tell whether it is a list of numbers: a later row may be None."""
     if isinstance(column, list) and not all(map(_is_number, column)):
-        return plain_copy(column, name, device)  # its items are still the state's own
-    return (column if isinstance(column, Tensor) else as_tensor(column, name)).to(device)
+        return moved(plain_copy(column, name), device)  # its items are still the state's own
+    return moved(column if isinstance(column, Tensor) else as_tensor(column, name), device)
 
 
 def _is_number(item: Any) -> bool:

@@ -1,9 +1,12 @@
 """The tests here run on a real accelerator, or on the stand-in with `--standin=cuda` or `--standin=mps`."""
 
+import os
+
 import pytest
 import torch
 
 collect_ignore = ["standin"]
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # older torch asks for it in deterministic mode
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """Moves inputs to a device, and compares what comes back with the CPU's results."""
 
+import copy
+
 import pytest
 import torch
 
@@ -31,6 +33,18 @@ def on(device, inputs):
         return (leaf.float() if device == "mps" and leaf.dtype == torch.float64 else leaf).to(device)
 
     return map_leaves(move, inputs)
+
+
+def made_for(device, row):
+    """The row's metric, on the CPU. For MPS, a stock metric or a network within it is in float32."""
+
+    def narrowed(argument):
+        if device != "mps" or not isinstance(argument, torch.nn.Module):
+            return argument
+        module = copy.deepcopy(argument)
+        return module.set_dtype(torch.float32) if hasattr(module, "set_dtype") else module.float()
+
+    return row.cls(**{name: narrowed(argument) for name, argument in row.kwargs.items()})
 
 
 def assert_agrees(device, found, expected):

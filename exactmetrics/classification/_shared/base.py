@@ -12,8 +12,10 @@ from torchmetrics import Metric
 from ...core import Data, ExactMetric, Job, Units
 from ...core.checks import ValidateArgs
 from ...core.options import no_argument, one_of, suggestion
+from ...core.state.columns import moved
 from ...errors import InputError
 from ...kernels.arrays import Array, beside, where
+from ...kernels.dispatch import has_float64
 from ...kernels.row_sums import pairwise_sum
 from . import batches
 from .options import CHECKS, Average, Task
@@ -60,6 +62,8 @@ class ClassificationMetric(ExactMetric):
         """Refuses arguments that are valid one by one, but not together."""
 
     def _read(self, preds: Tensor, target: Tensor) -> batches.Labelled:
+        if type(preds) is Tensor and not preds.is_floating_point() and not has_float64(preds.device):
+            preds, target = moved((preds, target), "cpu")  # integers may be scores, which are read as float64
         if self.task == "multiclass":
             batch = batches.multiclass(preds, target, self.num_classes, self.ignore_index, self.validate_args)
         else:

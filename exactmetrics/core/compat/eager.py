@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from ..._uncompiled import uncompiled
 
@@ -23,8 +24,8 @@ def without_compile_or_autocast(method: Callable[..., Any]) -> Callable[..., Any
 
     @functools.wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
-        # Private, but one call in place of one for each type of device.
-        if torch.compiler.is_dynamo_compiling() or torch._C._is_any_autocast_enabled():
+        # Private, but one call in place of one for each type of device. It overlooks MPS.
+        if is_dynamo_compiling() or torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps"):
             return outside_both(*args, **kwargs)
         return method(*args, **kwargs)
 

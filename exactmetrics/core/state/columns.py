@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._nested import map_leaves
 from ...distributed.gather import common_dtype
 from ...kernels.arrays import host
-from ...kernels.dispatch import moved_exactly
+from ...kernels.dispatch import moved_exactly, where_float64_works
 from ..identity.ids import numbered
 
 Column = Tensor | list[Any]
@@ -71,7 +71,8 @@ def join(pieces: Sequence[Column]) -> Column:
     if len(tensors) < len(pieces) or len({tensor.shape[1:] for tensor in tensors}) != 1:
         return [row for piece in pieces for row in piece]
     dtype = common_dtype({tensor.dtype for tensor in tensors})
-    return torch.cat([tensor.to(tensors[0].device, dtype) for tensor in tensors])
+    device = (where_float64_works(tensors[0]) if dtype == torch.float64 else tensors[0]).device
+    return torch.cat([tensor.to(device).to(dtype) for tensor in tensors])
 
 
 def join_all(chunks: Sequence[Chunk]) -> Chunk:

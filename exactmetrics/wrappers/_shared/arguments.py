@@ -16,6 +16,7 @@ from ...core.masked_arrays import warn_if_masked
 from ...core.state.columns import Chunk, Column, take
 from ...distributed.meshes import whole_tensor
 from ...errors import InputError
+from ...kernels.dispatch import dtype_on
 
 Path = tuple[str | int, ...]  # an argument's name or position, then keys within it
 
@@ -63,7 +64,7 @@ class Arguments(NamedTuple):
             if not isinstance(column, Tensor):
                 return plain_copy(column[rows], spelt(path), device)
             dtype = torch.float32 if widen and column.is_floating_point() and column.itemsize < 4 else column.dtype
-            return column[rows].to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+            return column[rows].to(device, dtype_on(device, dtype), copy=True, memory_format=torch.contiguous_format)
 
         settings = plain_copy(self.settings, "an argument", device) if self.settings else {}
         return {**{path: taken(column, path) for path, column in self.columns.items()}, **settings}
@@ -143,7 +144,10 @@ def plain_copy(value: Any, name: str, device: torch.device | str | None = None) 
             return leaf
         if isinstance(leaf, Tensor):
             leaf = whole_tensor(leaf)
-            return leaf.detach().to(device or leaf.device, copy=True, memory_format=torch.contiguous_format)
+            place = device or leaf.device
+            return leaf.detach().to(
+                place, dtype_on(place, leaf.dtype), copy=True, memory_format=torch.contiguous_format
+            )
         if isinstance(leaf, range):
             return list(leaf)
         if isinstance(leaf, os.PathLike):
@@ -155,7 +159,8 @@ def plain_copy(value: Any, name: str, device: torch.device | str | None = None) 
             array = np.asarray(leaf)
             if array.dtype.kind not in "biufc":
                 return plain_copy(array.tolist(), name, device)
-            return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C")).to(device or "cpu")
+            tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+            return tensor if device is None else tensor.to(device, dtype_on(device, tensor.dtype))
         raise InputError(
             f"`{name}` holds a {type(leaf).__name__}, which cannot travel between ranks. Pass tensors, arrays, numbers "
             "or strings, in lists, tuples or dicts."

@@ -19,6 +19,7 @@ from ...core.state import columns
 from ...core.state.columns import Chunk, Column
 from ...distributed import codec
 from ...distributed.gather import common_dtype
+from ...kernels.dispatch import dtype_on
 from .arguments import Arguments, as_facts, kinds_in, path_of, plain_copy, spelt, update_with
 
 _SETTINGS = "settings"  # a column: each row's per-call arguments, encoded
@@ -79,7 +80,9 @@ def data_range(job: Job) -> float:
 
 def _argument(column: Column, dtype: torch.dtype | None, device: torch.device) -> Column:
     """The items of a list are still the state's own, and the metric may write to them."""
-    return column.to(device, dtype) if isinstance(column, Tensor) else plain_copy(column, "an argument", device)
+    if isinstance(column, Tensor):
+        return column.to(device, dtype_on(device, dtype or column.dtype))
+    return plain_copy(column, "an argument", device)
 
 
 def _forms(chunk: Chunk, names: list[str], tensors: list[str]) -> Chunk:

@@ -20,8 +20,8 @@ _FLOATS_ONLY |= {"upsample_bilinear2d", "upsample_bicubic2d", "_upsample_bilinea
 _NOT_ON_CUDA = {"histogram", "_histogramdd_bin_edges", "_histogramdd_from_bin_cts", "_histogramdd_from_bin_tensors"}
 
 # The forward operators that the documentation of `torch.use_deterministic_algorithms` lists as raising on CUDA, in any
-# supported version of torch. `_is_nondeterministic` has those for which it depends on the arguments.
-_NONDETERMINISTIC = {"histc", "kthvalue", "put", "max_unpool2d", "max_unpool3d", "nll_loss2d_forward"}
+# supported version of torch, and `index_reduce`. `_is_nondeterministic` has those that depend on their arguments.
+_NONDETERMINISTIC = {"histc", "kthvalue", "put", "max_unpool2d", "max_unpool3d", "nll_loss2d_forward", "index_reduce"}
 
 
 class Call(NamedTuple):
@@ -43,8 +43,9 @@ def check(call, kind):
         name = call.name.removesuffix("_")
         if name in _NOT_ON_CUDA:
             raise NotImplementedError(f"Could not run '{call.op}' with arguments from the 'CUDA' backend.")
-        if name in _FLOATS_ONLY and not _is_inexact(call.args[0].dtype):
-            raise NotImplementedError(f'"{name}_cuda" not implemented for {call.args[0].dtype}')
+        dtype = call.tensors[0].dtype if call.tensors else None
+        if (name in _FLOATS_ONLY and not _is_inexact(dtype)) or (name == "scatter_reduce" and dtype == torch.bool):
+            raise NotImplementedError(f'"{name}_cuda" not implemented for {dtype}')
         if torch.are_deterministic_algorithms_enabled() and _is_nondeterministic(name, call):
             raise RuntimeError(
                 f"{call.op} does not have a deterministic implementation on CUDA, but you set "
@@ -86,7 +87,7 @@ def _is_nondeterministic(name, call):
         return _is_inexact(call.kwargs.get("dtype") or call.args[0].dtype)
     if name == "scatter_reduce":
         return call.args[4] == "prod"
-    return name in _NONDETERMINISTIC or name == "index_reduce"
+    return name in _NONDETERMINISTIC
 
 
 def _indices(call):
