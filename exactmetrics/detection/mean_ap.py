@@ -8,10 +8,12 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
+from torchmetrics import Metric
 from typing_extensions import Unpack
 
 from .._mirror import mirror
 from ..core import Data, Job, RowKeywords, Units
+from ..core.compat.gradients import NoGradient
 from ..core.evaluation import own_job
 from ..core.identity.hashing import digest
 from ..core.inputs import brief
@@ -285,11 +287,8 @@ class MeanAveragePrecision(FormerlyGenerated):
 
     # TorchMetrics' class, and the states of the class that was generated around it.
 
-    def _stock_twin(self) -> Any:
-        try:
-            return super()._stock_twin()
-        except ModuleNotFoundError:  # it cannot be built without a COCO library
-            return None
+    def _stock_twin(self) -> Metric:
+        return _StockStates()
 
     def _check_owner(self, name: str, arguments: dict[str, str]) -> None:
         if "replay" in arguments:  # such a state has all masks, and its default thresholds were rounded to float32
@@ -306,6 +305,23 @@ class MeanAveragePrecision(FormerlyGenerated):
         true = _stock_images(kept, "groundtruth", area="area", crowds="iscrowd")
         columns = self._reader().columns(found, true, box_format="xywh")
         return {**columns, DIGEST: digest(columns["target"])}, {}  # the stored digests were of the whole dicts
+
+
+class _StockStates(Metric):
+    """The keys that TorchMetrics' class leaves in a checkpoint. That class cannot be built without torchvision."""
+
+    def __init__(self) -> None:
+        super().__init__(sync_on_compute=False)
+        names = {"detection": ["scores"], "groundtruth": ["crowds", "area"]}
+        for side, own in names.items():
+            for name in ("box", "mask", "labels", *own):
+                self.add_state(f"{side}_{name}", [])
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        raise NoGradient("the order of the detections has none")
+
+    def compute(self) -> None:
+        pass
 
 
 def _stock_images(kept: dict[str, Any], side: str, **keys: str) -> list[dict[str, Any]]:

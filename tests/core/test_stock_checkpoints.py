@@ -92,7 +92,8 @@ REQUIRED = {"num_classes": 3, "num_labels": 3, "beta": 2.0, "p": 3.0, "threshold
 REQUIRED |= dict.fromkeys(["min_precision", "min_recall", "min_sensitivity", "min_specificity", "data_range"], 0.5)
 
 
-def test_every_native_class():
+def test_every_native_class(monkeypatch):
+    monkeypatch.setattr("torchmetrics.detection.mean_ap._TORCHVISION_AVAILABLE", True)  # only its `update` uses it
     found = [getattr(em, name) for name in em.__all__]
     natives = [cls for cls in found if isinstance(cls, type) and issubclass(cls, em.ExactMetric)]
     natives = [cls for cls in natives if not issubclass(cls, em.Exact) and "wrappers" not in cls.__module__]

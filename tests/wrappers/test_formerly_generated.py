@@ -75,3 +75,28 @@ def test_an_unpickled_generated_metric_is_merged():
 def test_a_state_of_another_configuration_is_refused():
     with pytest.raises(em.InputError, match="zero_mean=True"):
         SignalNoiseRatio().restore(fed(generated(zero_mean=True), range(5), "indexed", False).snapshot())
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_replayed_rows_of_weight_0_may_hold_anything(ragged):
+    stored = exact_class(torchmetrics.segmentation.GeneralizedDiceScore)(3, input_format="index")
+    native, expected = (em.segmentation.GeneralizedDiceScore(3, input_format="index") for _ in range(2))
+    for width in 4, 5 if ragged else 4:
+        preds, target = torch.randint(3, (2, 3, 4, width), generator=generator)
+        target[1] = 255
+        for metric in stored, expected:
+            metric.update(preds, target, sample_weight=[1, 0, 2])
+    native.restore(stored.snapshot())
+    assert native.compute() == expected.compute()
+
+
+def test_the_attributes_of_the_generated_class_stay():
+    metric = em.segmentation.GeneralizedDiceScore(3, chunk_size=8)
+    assert (metric.reduce, metric.replay, metric.chunk_size) == (True, True, 8)
+    assert [em.image.StructuralSimilarityIndexMeasure(data_range=each).reduce for each in (None, 1.0)] == [False, True]
+    assert isinstance(metric.metric, torchmetrics.segmentation.GeneralizedDiceScore)
+    metric.metric.weight_type = "simple"
+    assert metric.weight_type == pickle.loads(pickle.dumps(metric.metric)).weight_type == "simple"
+    assert not hasattr(metric.metric, "metric") and not list(metric.children())
+    metric.metric = own = em.MeanMetric()
+    assert metric.metric is own

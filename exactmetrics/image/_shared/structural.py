@@ -186,6 +186,11 @@ class StructuralSimilarity(FormerlyGenerated):
 
     # Attributes.
 
+    @property
+    def reduce(self) -> bool:
+        """Whether `update` drops the images."""
+        return self.data_range is not None
+
     def __getattr__(self, name: str) -> Any:
         """TorchMetrics' states can be read. They are those of this rank's images."""
         if name not in _STATES or (name == EXTRA and not self._returns_extra):

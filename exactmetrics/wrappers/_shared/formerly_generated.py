@@ -1,4 +1,4 @@
-"""Opens, in a native class, the states that the generated class of the same name has stored."""
+"""Gives a native class the attributes of the generated class of the same name, and opens that one's stored states."""
 
 import inspect
 import json
@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...core import ExactMetric
+from ...core.compat.twins import stock_class
 from ...core.options import whole_number
 from ...core.state import columns, config
+from ...core.state.annotations import blanked
 from ...core.state.batch import Batch
 from ...core.state.columns import WEIGHT, Chunk, Column
 from ...core.state.state import State
@@ -27,12 +30,30 @@ _ID_KIND = "kind of id"
 
 
 class FormerlyGenerated(ExactMetric):
-    """A base for a native class that was released as a generated one. A subclass supplies `_from_generated`."""
+    """A base for a native class that was released as a generated one. A subclass supplies `_from_generated`.
+
+    Attributes:
+        reduce: whether `update` drops the inputs.
+        replay: True, as for every generated class: the rows count in id order.
+        chunk_size: as it was given. It has no effect.
+        metric: stands for the TorchMetrics metric that the generated class held. Its attributes are this metric's.
+    """
+
+    reduce: Any = True
+    replay = True
+    chunk_size: int | None = None
 
     def __init__(self, **kwargs: Any) -> None:
-        if (chunk_size := kwargs.pop("chunk_size", None)) is not None:  # nothing is replayed, so it has no effect
-            whole_number(chunk_size, "chunk_size")
+        chunk_size = kwargs.pop("chunk_size", None)
         super().__init__(**kwargs)
+        if chunk_size is not None:
+            self.chunk_size = whole_number(chunk_size, "chunk_size")
+
+    def __getattr__(self, name: str) -> Any:
+        """`metric` is no property, so that a subclass may hold a metric of its own under that name."""
+        if name == "metric" and name not in vars(self).get("_modules", ()):
+            return _AsStock(self)
+        return super().__getattr__(name)
 
     def _from_generated(self, kept: dict[str, Any]) -> Upgraded:
         """The contributions and facts of some rows, from what the generated class kept of them.
@@ -58,6 +79,28 @@ class FormerlyGenerated(ExactMetric):
     def merge_state(self, incoming_state: Any) -> None:
         """As for any metric. A pickle of the generated class opens as that class, and can be merged too."""
         super().merge_state(incoming_state.metric_state if isinstance(incoming_state, Exact) else incoming_state)
+
+
+class _AsStock:
+    """Reads and sets the attributes of a metric. It has no `metric` itself, so code that unwraps metrics ends here."""
+
+    def __init__(self, metric: FormerlyGenerated) -> None:
+        vars(self)["_native"] = metric
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return stock_class(type(self._native)) or _AsStock
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("metric", "_native"):
+            raise AttributeError(name)
+        return getattr(self._native, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._native, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _AsStock, (self._native,)
 
 
 def _defaults(cls: type) -> dict[str, str]:
@@ -102,6 +145,8 @@ class _Upgrade:
 
     def _kept(self, chunk: Chunk) -> dict[str, Any]:
         kept: dict[str, Any] = {str(path_of(name)[0]): chunk[name] for name in kinds_in(self.state.facts)}
+        if WEIGHT in chunk and not chunk[WEIGHT].all():
+            kept = {name: _blanked(column, chunk[WEIGHT]) for name, column in kept.items()}
         if lists := reduction.kept_lists(chunk, torch.device("cpu")):
             kept.update({name: [row[name] for row in lists] for name in lists[0]})
         for name, spec in self.state.specs.items():
@@ -130,6 +175,14 @@ class _Upgrade:
             for name, term in batch.terms.items():
                 totals.setdefault(name, {})[place] = term.total()
         return totals if WEIGHT in stream.totals else {name: each[0] for name, each in totals.items()}
+
+
+def _blanked(inputs: Column, weights: Tensor) -> Column:
+    """With zeros in the rows of weight 0, which were kept unchecked. Rows of different sizes come as a list."""
+    if isinstance(inputs, Tensor):
+        return blanked([inputs], {"sample_weight": weights}, lambda: None)[0]
+    rows = zip(inputs, weights.tolist(), strict=True)
+    return [torch.zeros_like(row) if isinstance(row, Tensor) and not weight else row for row, weight in rows]
 
 
 def _sum_of(batches: list[Batch]) -> dict[str, Any]:
