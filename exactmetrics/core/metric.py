@@ -34,7 +34,7 @@ from .inputs import as_pair
 from .options import no_argument, one_of, positive_number, whole_number
 from .rows import RowKeywords, given_row_keywords, managed, with_row_keywords
 from .state import config, storage
-from .state.annotations import ANNOTATIONS, blanked
+from .state.annotations import ANNOTATIONS, as_weights, blanked
 from .state.append import appended, appended_in_forward
 from .state.batch import Batch, Given
 from .state.columns import Column
@@ -248,10 +248,15 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
         self.accumulate(self.contribute(preds, target), preds=preds, target=target, **rows)
 
     def _blanked(self, rows: RowKeywords, *inputs: Any) -> tuple[Any, ...]:
-        """The inputs with zeros in the rows of weight 0, which may hold anything and must pass every check."""
+        """The inputs with zeros in the rows of weight 0, which may hold anything and must pass every check.
+
+        It leaves the weights in `rows` as it has read them, so that they come from a device only once.
+        """
         if rows.get("sample_weight") is None and (self._waiting_rows or {}).get("sample_weight") is None:
             return inputs
-        return blanked(inputs, given_row_keywords(self._waiting_rows, rows), self._tracked_samples)
+        given = given_row_keywords(self._waiting_rows, rows)
+        rows["sample_weight"] = given["sample_weight"] = as_weights(given["sample_weight"])
+        return blanked(inputs, given, self._tracked_samples)
 
     def _keeps_samples(self, rows: Mapping[str, Any]) -> bool:
         """Whether an update with these row keywords, none of which is None, keeps what each sample adds."""

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import exactmetrics as em
-from tests.devices.helpers import on
+from tests.devices.helpers import every_row, on, validates
 from tests.helpers import bits
 
 pytestmark = pytest.mark.standin
@@ -138,3 +138,27 @@ def test_forward_waits_no_more_than_update(cuda, counted, cls, task, classes, va
         value = metric(*moved)
     assert (counts.waits, counts.to_host) == (waits, 0), str(counts)
     assert bits(value) == bits(make()(*batch))
+
+
+@every_row
+def test_no_update_in_the_catalogue_waits_twice(cuda, counted, row):
+    inputs = on(cuda, row.inputs())
+    for options, waits in [({}, 1), ({"validate_args": "deferred"}, 0)][: 1 + validates(row)]:
+        metric = row.make(**options).to(cuda)
+        metric.update(**inputs)
+        with counted() as counts:
+            metric.update(**inputs)
+        assert counts.waits <= waits, str(counts)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_statistics_bring_a_few_numbers_of_each_sample_to_the_host(cuda, counted, weighted):
+    scores, ids = on(cuda, (randn(2000, 200), torch.arange(2000)))
+    metric = em.MulticlassF1Score(200, validate_args="deferred").to(cuda)
+    weights = 1 + ids % 3 if weighted else None
+    with counted() as counts:
+        metric.update(scores, ids % 200, index=ids, slices={"odd": ids % 2}, cluster=ids // 4, sample_weight=weights)
+    assert counts.waits == weighted, str(counts)
+    with counted() as counts:
+        em.by_slice(metric)
+    assert counts.to_host <= scores.nbytes / 10, str(counts)
