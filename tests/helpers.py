@@ -69,3 +69,9 @@ def feed(metric, inputs, rank=0, ranks=1, way="tracked", batch_size=7, shuffle=T
     for batch in em.track(loader, metric) if way == "tracked" else loader:
         metric.update(**{"index": batch if way == "indexed" else None, **take(inputs, batch)})
     return metric
+
+
+class OneFeature(torch.nn.Identity):
+    """A network that TorchMetrics' FID, KID and Inception score accept."""
+
+    num_features = 1

@@ -6,6 +6,7 @@ import torch
 from torch.nn import Module
 
 from .._mirror import mirror
+from ..core import Job
 from ..core.hints import Bias
 from ._shared.feature_metrics import FeatureDistance
 from ._shared.feature_table import FeatureTable
@@ -76,14 +77,15 @@ class FrechetInceptionDistance(FeatureDistance):
     def _bias(self) -> Bias:
         return "value"
 
-    def _stock_state(self, name: str) -> Any:
-        table, positions = self._own_rows(real=name.startswith("real"))
-        if name.endswith("num_samples"):
-            return torch.tensor(len(positions), device=self.device)
-        if table is None:
-            rows = torch.zeros(0, self._width or 1, dtype=torch.float64, device="cpu")
+    def _stock_state(self, name: str, job: Job | None) -> Any:
+        if job is None:
+            rows: Any = torch.zeros(0, self._width or 1, dtype=torch.float64, device="cpu")
         else:
-            rows = table.fetch([positions])
+            table = FeatureTable(job, self.device)
+            positions = table.positions(real=name.startswith("real"))
+            rows = positions if name.endswith("num_samples") else table.fetch([positions])
+        if name.endswith("num_samples"):
+            return torch.tensor(len(rows), device=self.device)
         return rows.T @ rows if name.endswith("cov_sum") else rows.sum(0)
 
 

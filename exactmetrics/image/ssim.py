@@ -62,6 +62,8 @@ class StructuralSimilarityIndexMeasure(StructuralSimilarity):
                 "`return_full_image` and `return_contrast_sensitivity` are mutually exclusive. Build a metric for each."
             )
         self.return_full_image, self.return_contrast_sensitivity = return_full_image, return_contrast_sensitivity
+        if self._returns_extra:
+            self._stock_states += (EXTRA,)
 
     @property
     def _returns_extra(self) -> bool:  # type: ignore[override]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._mirror import mirror
-from ..core import Data, Sum
+from ..core import Data, Job, Sum
 from ..core.options import one_of, positive_number
 from ..core.terms import Term
 from ..errors import InputError
@@ -45,6 +45,7 @@ class BLEUScore(OverlapMetric):
     """
 
     _default_smoothing = "none"
+    _stock_states = ("preds_len", "target_len", "numerator", "denominator")
 
     def __init__(
         self,
@@ -129,29 +130,13 @@ class BLEUScore(OverlapMetric):
             precisions.append(matched / total)
         return precisions
 
-    @property
-    def preds_len(self) -> Tensor:
-        """The number of words in this rank's predictions."""
-        return self._own_totals("preds_len")
-
-    @property
-    def target_len(self) -> Tensor:
-        """The number of words in this rank's references of nearest length."""
-        return self._own_totals("target_len")
-
-    @property
-    def numerator(self) -> Tensor:
-        """This rank's matching n-grams, for each n."""
-        return self._own_totals(*self._by_order("numerator")).reshape(-1)
-
-    @property
-    def denominator(self) -> Tensor:
-        """The n-grams of this rank's predictions, for each n."""
-        return self._own_totals(*self._by_order("denominator")).reshape(-1)
+    def _stock_state(self, name: str, job: Job | None) -> Any:
+        if name.endswith("_len"):
+            return super()._stock_state(name, job)
+        return torch.stack([OverlapMetric._stock_state(self, each, job) for each in self._by_order(name)])
 
     def _from_generated(self, kept: dict[str, Any]) -> Upgraded:
-        states = [kept[name] for name in ("preds_len", "target_len", "numerator", "denominator")]
-        return self._terms(torch.cat(states, 1).long()), {}
+        return self._terms(torch.cat([kept[name] for name in self._stock_states], 1).long()), {}
 
 
 def _nearest_length(pred: int, *references: int) -> int:

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from .._mirror import mirror
-from ..core import Data, Sum
+from ..core import Data, Job, Sum
 from ..core.options import one_of, positive_number
 from ..wrappers._shared.formerly_generated import Upgraded
 from ._shared import ngrams
 from ._shared.base import OverlapMetric
 
 _EPSILON = 1e-16
+_SENTENCE_SCORES = "sentence_chrf_score"  # a state of TorchMetrics' class
 _PUNCTUATION = frozenset(string.punctuation)
 
 
@@ -62,6 +63,7 @@ class CHRFScore(OverlapMetric):
         self.lowercase, self.whitespace = lowercase, whitespace
         self.return_sentence_level_score = return_sentence_level_score
         self.eps_smoothing = one_of(eps_smoothing, (False, True), "eps_smoothing")
+        self._stock_states = (*self._count_names(), *[_SENTENCE_SCORES] * self.lists_samples())
 
     def _facts(self) -> dict[str, Any]:
         """A state whose sentence scores were stored by the generated class goes on with TorchMetrics' formula."""
@@ -104,17 +106,26 @@ class CHRFScore(OverlapMetric):
     def lists_samples(self) -> bool:
         return bool(self.return_sentence_level_score)
 
-    def _from_generated(self, kept: dict[str, Any]) -> Upgraded:
+    def _count_names(self) -> list[str]:
+        """TorchMetrics' name for each column of the counts."""
         levels = {"char": self.n_char_order, "word": self.n_word_order}
-        states = [
-            kept[f"total_{side}_{level}_{n + 1}_grams"]
+        return [
+            f"total_{side}_{level}_{n + 1}_grams"
             for side in ("preds", "target", "matching")
             for level, order in levels.items()
             for n in range(order)
         ]
+
+    def _stock_state(self, name: str, job: Job | None) -> Any:
+        if name == _SENTENCE_SCORES:
+            return [] if job is None else list(self._deliver(job.ordered("scores")["scores"]).reshape(-1, 1))
+        return self._deliver(0.0 if job is None else float(job["counts"][self._stock_states.index(name)]))
+
+    def _from_generated(self, kept: dict[str, Any]) -> Upgraded:
+        states = [kept[name] for name in self._count_names()]
         terms: dict[str, Any] = {"counts": Sum(torch.cat(states, 1).long(), per_column=True)}
         if self.lists_samples():
-            terms["scores"] = torch.cat([score for row in kept["sentence_chrf_score"] for score in row]).double()
+            terms["scores"] = torch.cat([score for row in kept[_SENTENCE_SCORES] for score in row]).double()
         return terms, {"eps_smoothing": self.eps_smoothing or self.lists_samples()}
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._mirror import mirror
-from ..core import Data, Sum
+from ..core import Data, Job, Sum
 from ..core.inputs import brief
 from ..core.options import one_of
 from ..errors import InputError, warn
@@ -67,6 +67,8 @@ class ROUGEScore(OverlapMetric):
         self.accumulate: Any = one_of(accumulate, ("avg", "best"), "accumulate")
         self.rouge_keys = tuple(one_of(key, _KEYS, "rouge_keys") for key in as_list(rouge_keys) or [rouge_keys])
         self.rouge_keys_values = [int(key[5:]) if key[5:].isdigit() else key[5:] for key in self.rouge_keys]
+        self._stock_states = tuple(self._names)
+        self._keep_samples = True  # TorchMetrics' states are lists of each sample's scores
 
     @property
     def _names(self) -> list[str]:
@@ -129,6 +131,12 @@ class ROUGEScore(OverlapMetric):
 
     def undefined_value(self) -> dict[str, float]:
         return dict.fromkeys(self._names, math.nan)
+
+    def _stock_state(self, name: str, job: Job | None) -> list[Tensor]:
+        if job is None:
+            return []
+        (scores,) = job.with_weights().ordered("scores.values").values()
+        return list(self._deliver(torch.as_tensor(scores)[:, self._names.index(name)]).reshape(-1))
 
     def _from_generated(self, kept: dict[str, Any]) -> Upgraded:
         table = np.array([[float(row[0]) for row in kept[name]] for name in self._names])

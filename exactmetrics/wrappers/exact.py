@@ -28,7 +28,7 @@ from ..core.state.columns import Chunk
 from ..core.state.state import State
 from ..core.units import kept_rows
 from ..errors import InexactWarning, InputError
-from ._shared import reduction, replay, streaming, table
+from ._shared import reduction, replay, stock_states, streaming, table
 from ._shared.arguments import Arguments, path_of, spelt
 from ._shared.forwarding import Forwarding
 from ._shared.isolation import fresh_copy, metrics_in, one_thread, repeatable
@@ -256,11 +256,7 @@ class Exact(Forwarding):
         return copy.deepcopy(data.facts["value"])
 
     def _filled(self) -> Any:
-        if type(self).compute is not ExactMetric.compute:
-            raise InputError(
-                f"{type(self).__name__} has its own compute(), which would see only this rank's part of the states. "
-                "Work from super().compute(), or subclass TorchMetrics' class and wrap that in em.Exact."
-            )
+        stock_states.check_readable(self)
         if (job := own_job(self, self._state)) is None:
             return fresh_copy(self._template)
         if self.reduce:

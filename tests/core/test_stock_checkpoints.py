@@ -10,9 +10,9 @@ from torch.nn import Linear, ModuleDict
 
 import exactmetrics as em
 from exactmetrics.core.compat.twins import stock_class
-from tests.helpers import assert_close
+from tests.helpers import OneFeature, assert_close
 
-pytestmark = pytest.mark.filterwarnings("ignore:Metric `.*` will save all targets")
+pytestmark = pytest.mark.filterwarnings("ignore:Metric `.*` will save all")
 
 PREDS, TARGET = torch.tensor([0.9, 0.2, 0.6, 0.4]), torch.tensor([1, 0, 0, 1])
 LEFT_OUT = "the checkpoint held what a TorchMetrics metric had accumulated"
@@ -90,6 +90,7 @@ def test_unknown_keys_still_fail(ours, stock, key):
 
 REQUIRED = {"num_classes": 3, "num_labels": 3, "beta": 2.0, "p": 3.0, "threshold": 0.5, "num_groups": 2}
 REQUIRED |= dict.fromkeys(["min_precision", "min_recall", "min_sensitivity", "min_specificity", "data_range"], 0.5)
+REQUIRED |= {"feature": OneFeature()}  # in place of Inception, whose weights are a download
 
 
 def test_every_native_class(monkeypatch):

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 import exactmetrics as em
 from exactmetrics.core.compat.twins import stock_class
 from exactmetrics.core.subclasses.stock_parts import why_missing
-from tests.helpers import assert_close, bits
+from exactmetrics.wrappers._shared.formerly_generated import FormerlyGenerated
+from tests.helpers import OneFeature, assert_close, bits
 
 _random = torch.Generator().manual_seed(0)
 SCORES, LABELS = torch.rand(23, generator=_random), torch.randint(2, (23,), generator=_random)
@@ -127,7 +128,7 @@ def test_a_private_method_that_is_assigned_later_is_refused():
 # States.
 
 
-@pytest.mark.filterwarnings("ignore:Metric `SpearmanCorrcoef`")
+@pytest.mark.filterwarnings("ignore:Metric `.*` will save all")
 def test_every_stock_state_is_explained_and_cannot_be_set():
     needed = {"num_classes": 3, "num_labels": 3, "beta": 2.0, "p": 2, "threshold": 0.5, "data_range": 1.0}
     for cls in native_classes():
@@ -135,16 +136,31 @@ def test_every_stock_state_is_explained_and_cannot_be_set():
         required = [name for name, each in parameters.items() if each.default is each.empty]
         arguments = {name: needed.get(name, 0.5) for name in parameters if name in ("num_classes", *required)}
         arguments = {name: value for name, value in arguments.items() if name not in ("self", "kwargs")}
+        if "feature" in parameters:  # in place of Inception, whose weights are a download
+            arguments["feature"] = OneFeature()
         metric, states = cls(**arguments), set(stock_class(cls)(**arguments).metric_state)
         if "thresholds" in parameters:
             states |= set(stock_class(cls)(**arguments, thresholds=5).metric_state)
         for state in states - set(vars(metric)):
-            with pytest.raises(AttributeError, match=f"'{state}'. That is a state of TorchMetrics' {cls.__name__}"):
-                getattr(metric, state)
+            if isinstance(metric, FormerlyGenerated):  # its states were released as readable
+                assert_close(getattr(metric, state), getattr(stock_class(cls)(**arguments), state))
+            else:
+                with pytest.raises(AttributeError, match=f"'{state}'. That is a state of TorchMetrics' {cls.__name__}"):
+                    getattr(metric, state)
             with pytest.raises(em.InputError, match="reset"):
                 setattr(metric, state, torch.zeros(()))
         settings = set(vars(stock_class(cls)(**arguments))) - states
         assert not [name for name in settings if why_missing(cls, name)], cls
+
+
+@pytest.mark.parametrize("base", [em.WordErrorRate, em.StructuralSimilarityIndexMeasure])
+def test_an_own_compute_cannot_read_one_ranks_states(base):
+    class Total(base):
+        def compute(self):
+            return self.total
+
+    with pytest.raises(em.InputError, match="only this rank's part"):
+        Total().compute()
 
 
 def test_a_refused_assignment_loses_no_rows():

@@ -50,11 +50,15 @@ def check_assignment(metric: Any, name: str, value: Any) -> None:
         if inspect.isroutine(value) and name not in users_methods(cls).uses(users_methods(cls).names()).read:
             raise _never_called(cls, name)
     elif _is_state(cls, name) and not _is_subclasses_own(cls, name):
-        raise InputError(
-            f"`{name}` is a state of TorchMetrics' {built_in_class(cls).__name__}, and an exact metric's state cannot "
-            "be set. To start afresh, call reset(). To bring back earlier rows, use snapshot() and restore(). For an "
-            "attribute of your own, choose another name."
-        )
+        raise state_cannot_be_set(cls, name)
+
+
+def state_cannot_be_set(cls: type, name: str) -> InputError:
+    return InputError(
+        f"`{name}` is a state of TorchMetrics' {built_in_class(cls).__name__}, and an exact metric's state cannot be "
+        "set. To start afresh, call reset(). To bring back earlier rows, use snapshot() and restore(). For an "
+        "attribute of your own, choose another name."
+    )
 
 
 def why_missing(cls: type, name: str) -> str | None:

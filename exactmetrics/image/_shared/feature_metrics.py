@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +13,6 @@ from typing_extensions import Self, Unpack
 
 from ...core import Data, Job, RowKeywords, Units
 from ...core.compat.twins import stock_class
-from ...core.evaluation import own_job
 from ...core.hints import Bias
 from ...core.inputs import as_column, as_tensor, brief, has_rows, refuse, same_rows
 from ...core.options import flag
@@ -43,7 +42,6 @@ class FeatureMetric(FormerlyGenerated):
     plot_lower_bound = 0.0
     feature_network = "inception"  # the attribute that `FeatureShare` replaces
     inception: Module
-    _stock_states: ClassVar[tuple[str, ...]]  # those of TorchMetrics' class, which `_stock_state` gives
 
     def __init__(self, feature: Any, normalize: bool, inception_options: dict[str, Any], **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -190,20 +188,13 @@ class FeatureMetric(FormerlyGenerated):
         self._batch_verdicts = {}
         return self
 
-    def __getattr__(self, name: str) -> Any:
-        return self._stock_state(name) if name in self._stock_states else super().__getattr__(name)
-
-    def _stock_state(self, name: str) -> Any:
+    def _stock_state(self, name: str, job: Job | None) -> Any:
         """By default a list of features."""
-        table, positions = self._own_rows(real=name.startswith("real"))
-        return [table.fetch([positions])] if table and len(positions) else []
-
-    def _own_rows(self, real: bool) -> tuple[FeatureTable | None, np.ndarray]:
-        """This rank's distinct rows, if it has any, and the positions of those of one kind. Not collective."""
-        if (job := own_job(self, self._state)) is None:
-            return None, np.zeros(0, np.int64)
+        if job is None:
+            return []
         table = FeatureTable(job, self.device)
-        return table, table.positions(real)
+        positions = table.positions(real=name.startswith("real"))
+        return [table.fetch([positions])] if len(positions) else []
 
     def _described_arguments(self) -> dict[str, str]:
         return {"feature": self._feature}

@@ -11,7 +11,6 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ...core import Data, Job, RowKeywords, Sum, Units
-from ...core.evaluation import own_job
 from ...core.members import with_weights
 from ...core.options import one_of, positive_number, whole_number
 from ...core.state import columns
@@ -32,7 +31,6 @@ Border = Literal["reflect", "valid"]
 SCORE, EXTRA = "similarity", "image_return"
 
 _TOTAL = "total"
-_STATES = (SCORE, EXTRA, _TOTAL)
 _ARGUMENTS = ("gaussian_kernel", "sigma", "kernel_size", "data_range", "k1", "k2", "border", "betas", "normalize")
 _TRUNCATE = 3.5  # standard deviations; the radius of a Gaussian window
 _IS_FLAT = "every image has one and the same value"  # a fact of the units
@@ -45,6 +43,7 @@ class StructuralSimilarity(FormerlyGenerated):
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
 
+    _stock_states: tuple[str, ...] = (SCORE, _TOTAL)
     _scales = 1
     _returns_extra = False
     _kept_row_elements = 0  # of the last batch
@@ -191,12 +190,9 @@ class StructuralSimilarity(FormerlyGenerated):
         """Whether `update` drops the images."""
         return self.data_range is not None
 
-    def __getattr__(self, name: str) -> Any:
-        """TorchMetrics' states can be read. They are those of this rank's images."""
-        if name not in _STATES or (name == EXTRA and not self._returns_extra):
-            return super().__getattr__(name)
+    def _stock_state(self, name: str, job: Job | None) -> Any:
         is_list = name == EXTRA or (name == SCORE and self.reduction in ("none", None))
-        if (job := own_job(self, self._state)) is None:
+        if job is None:
             return [] if is_list else self._deliver(0.0)
         if name == _TOTAL:
             return self._deliver(float(job.samples))
@@ -206,8 +202,6 @@ class StructuralSimilarity(FormerlyGenerated):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data_range" and value is not None:  # programs also set it between updates
             value = checked_range(value)
-        if name in _STATES:
-            raise InputError(f"`{name}` is a state, and cannot be set. To bring back earlier rows, use restore().")
         if name in _ARGUMENTS and name in vars(self) and self._state.mode is not None and value != vars(self)[name]:
             if name == "data_range" and (value is None or self.data_range is None):
                 raise InputError("`data_range` decides what is kept. Set it before the first update, or after reset().")

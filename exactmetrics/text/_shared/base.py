@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from ...core import Data, ExactMetric, RowKeywords
-from ...core.evaluation import own_job
+from ...core import ExactMetric, Job, RowKeywords
 from ...core.inputs import same_rows
-from ...core.units import kept_rows
 from ...errors import ShapeError
 from ...wrappers._shared.formerly_generated import FormerlyGenerated
 from .inputs import as_references, as_rows, as_texts
@@ -63,10 +61,9 @@ class TextMetric(FormerlyGenerated):
         """A state of the generated class opens whatever the added options are, since some restore its rules."""
         super()._check_owner(name, {**self._owner()[1], **arguments} if "replay" in arguments else arguments)
 
-    def _own_totals(self, *names: str) -> Tensor:
-        """The totals of this rank's rows, for the attributes that are states in TorchMetrics. Not collective."""
-        data = None if (job := own_job(self, self._state)) is None else Data(job, kept_rows(job))
-        return self._deliver(np.array([0.0 if data is None else float(data[name]) for name in names]))
+    def _stock_state(self, name: str, job: Job | None) -> Any:
+        """By default the total of that name."""
+        return self._deliver(0.0 if job is None else float(job[name]))
 
 
 class OverlapMetric(TextMetric):

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ...core import Data, Sum
 from ...wrappers._shared.formerly_generated import Upgraded
@@ -16,6 +15,7 @@ class ErrorRate(TextMetric):
     """The sum of the edit distances over the number of tokens in the references."""
 
     higher_is_better = False
+    _stock_states = ("errors", "total")
 
     def _tokens(self, text: str) -> Sequence[str]:
         raise NotImplementedError
@@ -34,18 +34,8 @@ class ErrorRate(TextMetric):
         errors, total = data["errors"].item(), data["total"].item()
         return errors / total if total else data.undefined(float(errors))
 
-    @property
-    def errors(self) -> Tensor:
-        """The number of edits in this rank's samples."""
-        return self._own_totals("errors")
-
-    @property
-    def total(self) -> Tensor:
-        """The number of tokens in this rank's references."""
-        return self._own_totals("total")
-
     def _from_generated(self, kept: dict[str, Any]) -> Upgraded:
-        return {name: Sum(kept[name][:, 0].long()) for name in ("errors", "total")}, {}
+        return {name: Sum(kept[name][:, 0].long()) for name in self._stock_states}, {}
 
 
 def _sum(counts: list[int]) -> Sum:

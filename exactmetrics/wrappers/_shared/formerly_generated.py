@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core import ExactMetric
+from ...core import ExactMetric, Job
 from ...core.compat.twins import stock_class
+from ...core.evaluation import own_job
 from ...core.options import whole_number
 from ...core.state import columns, config
 from ...core.state.annotations import blanked
@@ -18,9 +19,10 @@ from ...core.state.columns import WEIGHT, Chunk, Column
 from ...core.state.state import State
 from ...core.state.streams import StreamState
 from ...core.state.totalling import Spec, Term, by_place, has_term, settled, stored_term
+from ...core.subclasses.stock_parts import state_cannot_be_set
 from ...core.totals import Totals
 from ..exact import Exact
-from . import reduction
+from . import reduction, stock_states
 from .arguments import kinds_in, path_of
 
 Upgraded = tuple[Mapping[str, Term | Column], dict[str, Any]]  # contributions and facts, as `accumulate` takes them
@@ -42,6 +44,7 @@ class FormerlyGenerated(ExactMetric):
     reduce: Any = True
     replay = True
     chunk_size: int | None = None
+    _stock_states: tuple[str, ...] = ()  # those of TorchMetrics' class that can be read, through `_stock_state`
 
     def __init__(self, **kwargs: Any) -> None:
         chunk_size = kwargs.pop("chunk_size", None)
@@ -53,7 +56,19 @@ class FormerlyGenerated(ExactMetric):
         """`metric` is no property, so that a subclass may hold a metric of its own under that name."""
         if name == "metric" and name not in vars(self).get("_modules", ()):
             return _AsStock(self)
-        return super().__getattr__(name)
+        if name not in self._stock_states:
+            return super().__getattr__(name)
+        stock_states.check_readable(self)
+        return self._stock_state(name, own_job(self, self._state))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._stock_states:
+            raise state_cannot_be_set(type(self), name)
+        super().__setattr__(name, value)
+
+    def _stock_state(self, name: str, job: Job | None) -> Any:
+        """One of `_stock_states`. `job` has this rank's distinct rows, and is None if there are none."""
+        raise NotImplementedError
 
     def _from_generated(self, kept: dict[str, Any]) -> Upgraded:
         """The contributions and facts of some rows, from what the generated class kept of them.

@@ -14,8 +14,10 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 
 from ..._nested import leaves
+from ...core import ExactMetric
 from ...core.custom.states import common_attributes
 from ...distributed.codec import dtype_name
+from ...errors import InputError
 from .arguments import plain_copy
 from .isolation import metrics_in
 
@@ -185,3 +187,12 @@ def _is_plain(value: Any) -> bool:
     """Whether a value consists of tensors, numbers, strings and None, in built-in containers only."""
     found = leaves(value, is_leaf=lambda container: type(container) not in (list, dict, tuple))
     return all(leaf is None or type(leaf) in _PLAIN for _, leaf in found)
+
+
+def check_readable(metric: ExactMetric) -> None:
+    """The states that an exact metric shows are one rank's, so a subclass's `compute` must not work from them."""
+    if type(metric).compute is not ExactMetric.compute:
+        raise InputError(
+            f"{type(metric).__name__} has its own compute(), which would see only this rank's part of the states. "
+            "Work from super().compute(), or subclass TorchMetrics' class and wrap that in em.Exact."
+        )
