@@ -19,20 +19,17 @@ demo: .venv/ready
 
 # One thread for each worker, so that they do not compete for cores. Tests of threaded code set their own count.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
+HAS_STANDIN = $(BIN)/python -c "import sys, tests.devices.standin as standin; sys.exit(standin.why_unavailable())"
 
-# Without ARGS, the device tests follow.
+# Without ARGS, the device tests follow, wherever their stand-in works.
 test: .venv/ready
 	$(PYTEST) $(ARGS)
-	$(if $(ARGS),,$(MAKE) test-standin)
+	$(if $(ARGS),,if $(HAS_STANDIN); then $(MAKE) test-standin; fi)
 
 # The stand-in for a GPU changes torch for good, so each kind of device needs processes of its own.
 test-standin: .venv/ready
-ifeq ($(shell uname),Linux)
 	$(PYTEST) --standin=cuda tests/devices
 	$(PYTEST) --standin=mps tests/devices
-else
-	@echo "The stand-in for a GPU runs only on Linux."
-endif
 
 lint: .venv/ready
 	$(BIN)/ruff check .

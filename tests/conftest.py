@@ -17,6 +17,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "standin: needs the stand-in for a GPU, and is left out without --standin")
     config.addinivalue_line("markers", "hardware: needs a real GPU, and is left out with --standin")
     if kind := config.getoption("standin"):
+        if reason := standin.why_unavailable():
+            raise pytest.UsageError(reason)
         standin.install(kind)
 
 

@@ -276,10 +276,10 @@ class StagedTransport(ProcessGroupTransport):
         return rows
 
     def all_reduce(self, values: Tensor, reduction: Reduction) -> Tensor:
-        return self._in_place(super().all_reduce, values, reduction)
+        return self._elementwise(super().all_reduce, values, reduction)
 
     def broadcast(self, values: Tensor, source: int) -> Tensor:
-        return self._in_place(super().broadcast, values, source)
+        return self._elementwise(super().broadcast, values, source)
 
     def all_to_all(self, values: Tensor, send: list[int], receive: list[int]) -> Tensor:
         result, step = values.new_empty(sum(receive), *values.shape[1:]), self._step(values, 2 * self.size)
@@ -293,13 +293,14 @@ class StagedTransport(ProcessGroupTransport):
                 place.copy_(rows)
         return result
 
-    def _in_place(self, collective: Callable[[Tensor, Any], Tensor], values: Tensor, option: Any) -> Tensor:
-        flat = values.contiguous().view(-1)
-        for piece in flat.split(self._step(flat, 1)):
-            piece.copy_(collective(piece, option))
-        return flat.view(values.shape)
+    def _elementwise(self, collective: Callable[[Tensor, Any], Tensor], values: Tensor, option: Any) -> Tensor:
+        flat, result = values.reshape(-1), values.new_empty(values.numel())
+        step = self._step(flat, 1)
+        for sent, received in zip(flat.split(step), result.split(step), strict=True):
+            received.copy_(collective(sent, option))
+        return result.view(values.shape)
 
     @staticmethod
     def _step(values: Tensor, copies: int) -> int:
-        """How many rows may go in one slice, if the accelerator holds so many times that."""
+        """How many rows may go in one slice, if the accelerator has to hold `copies` times as many."""
         return max(1, STAGED_BYTES // (copies * max(1, math.prod(values.shape[1:])) * values.itemsize))

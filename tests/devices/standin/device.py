@@ -6,7 +6,9 @@ for that device, which runs the CPU's kernel on the same memory. So `type(x) is 
 
 import ctypes
 import functools
+import sys
 import warnings
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -42,9 +44,20 @@ def map_tensors(function, value):
     return value
 
 
+def why_unavailable():
+    """None if the stand-in works here. It writes to torch's own memory, so another build could crash."""
+    pins = (Path(__file__).parents[3] / "requirements-dev.txt").read_text().split()
+    needed = next(pin for pin in pins if pin.startswith("torch==")).removeprefix("torch==") + "+cpu"
+    if sys.platform == "linux" and str(torch.__version__) == needed:
+        return None
+    return f"The stand-in for a GPU needs torch {needed} on Linux, but this is {torch.__version__} on {sys.platform}."
+
+
 @functools.cache  # also keeps it alive: torch would drop the kernels with it
 def install(kind="cuda"):
     """Makes `kind`, which is "cuda" or "mps", a working device for the rest of this process."""
+    if reason := why_unavailable():
+        raise RuntimeError(reason)
     return _StandIn(kind)
 
 
@@ -128,7 +141,8 @@ class _StandIn:
                 kernel = functools.partial(op.redispatch, cpu_keys)
             else:
                 continue
-            with warnings.catch_warnings(action="ignore"):  # about overriding a kernel
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # about overriding a kernel
                 self.library.impl(local_name, kernel, self.kind.upper())
 
     def _patch_python_api(self):
