@@ -1,8 +1,5 @@
 from functools import partial
 
-import jiwer
-from seqeval.metrics import f1_score
-
 import exactmetrics as em
 from tests.catalogue.row import Row
 from tests.text import reference
@@ -24,13 +21,21 @@ def tags(rng, n):
     return dict(zip(["preds", "target"], reference.tagged(rng, n), strict=True))
 
 
+def error_rate(name, preds, target):
+    import jiwer
+
+    return getattr(jiwer, name)(target, preds)
+
+
 def span_f1(preds, target, average="micro"):
+    from seqeval.metrics import f1_score
+
     return f1_score(target, preds, average=average)
 
 
 ROWS = [
-    Row(em.WordErrorRate, {}, transcripts, lambda preds, target: jiwer.wer(target, preds)),
-    Row(em.CharErrorRate, {}, transcripts, lambda preds, target: jiwer.cer(target, preds)),
+    Row(em.WordErrorRate, {}, transcripts, partial(error_rate, "wer")),
+    Row(em.CharErrorRate, {}, transcripts, partial(error_rate, "cer")),
     Row(em.BLEUScore, {}, partial(translations, most_references=1), partial(reference.bleu, tokenize="none")),
     # TorchMetrics takes other references where two are equally near in length, and has another formula for chrF.
     Row(

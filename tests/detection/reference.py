@@ -1,13 +1,10 @@
-"""Random scenes, and what pycocotools makes of them."""
+"""Random scenes, and what pycocotools makes of them. The device tests use the scenes, and must run without it."""
 
 import contextlib
 import io
 
 import numpy as np
 import torch
-from pycocotools import mask as coco_masks
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
 SIZES = ["small", "medium", "large"]
 
@@ -49,10 +46,14 @@ def scenes(rng, count, labels=(1, 7, 90), objects=5, masks=False, score_steps=8,
 
 
 def encode(mask):
+    from pycocotools import mask as coco_masks
+
     return coco_masks.encode(np.asfortranarray(mask.numpy().astype(np.uint8)))
 
 
 def as_coco(images, labels, kind, kinds, box_format, micro):
+    from pycocotools.coco import COCO
+
     entries = []
     for number, image in enumerate(images):
         for place, label in enumerate(image["labels"].tolist()):
@@ -80,6 +81,8 @@ def as_coco(images, labels, kind, kinds, box_format, micro):
 
 
 def evaluated(truth, results, kind, **parameters):
+    from pycocotools.cocoeval import COCOeval
+
     evaluation = COCOeval(truth, results, kind)
     vars(evaluation.params).update({name: value for name, value in parameters.items() if value is not None})
     evaluation.evaluate()

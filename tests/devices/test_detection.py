@@ -16,11 +16,13 @@ def make(**options):
     return em.MeanAveragePrecision(iou_type=("bbox", "segm"), **options)
 
 
-def test_predictions_on_the_device_meet_targets_in_any_form_on_the_host(device):
+# Encoded masks need pycocotools, which a machine with a GPU need not have.
+@pytest.mark.parametrize("encoded", [False, pytest.param(True, marks=pytest.mark.standin)])
+def test_predictions_on_the_device_meet_targets_in_any_form_on_the_host(device, encoded):
     inputs = changed(scenes(np.random.default_rng(0), 6, masks=True), "scores", torch.Tensor.bfloat16, ["preds"])
     expected, preds = alone(make(), inputs), on(device, inputs["preds"])
-    for target in inputs["target"], changed(inputs, "masks", lambda masks: list(map(encode, masks)))["target"]:
-        assert_agrees(device, make(keep_masks=True).to(device)(preds, target), expected)
+    target = (changed(inputs, "masks", lambda masks: list(map(encode, masks))) if encoded else inputs)["target"]
+    assert_agrees(device, make(keep_masks=True).to(device)(preds, target), expected)
 
 
 @pytest.mark.standin

@@ -3,7 +3,6 @@
 import itertools
 
 import numpy as np
-from rouge_score.rouge_scorer import RougeScorer
 from sacrebleu.metrics import BLEU, CHRF
 
 PLAIN = ["the", "cat", "sat", "on", "a", "mat", "dogs", "running", "quickly"]
@@ -64,6 +63,8 @@ def chrf(preds, target, **options):
 
 
 def rouge(preds, target, keys=("rouge1", "rouge2", "rougeL", "rougeLsum"), **options):
+    from rouge_score.rouge_scorer import RougeScorer
+
     scorer = RougeScorer(keys, **options)
     scores = [scorer.score_multi(references, pred) for pred, references in zip(preds, target, strict=True)]
     return {
