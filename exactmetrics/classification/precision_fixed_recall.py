@@ -1,10 +1,9 @@
 """The best precision at a given recall."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from ..core import Data
 from ..core.checks import ValidateArgs
 from ._shared.base import TaskWrapper, divide, reaches
 from ._shared.curves import OperatingPoint
@@ -15,11 +14,7 @@ from ._shared.threshold_counts import ThresholdCounts
 class _PrecisionAtFixedRecall(OperatingPoint):
     min_recall: float
     _strict = True
-
-    def _class_counts(self, data: Data) -> list[ThresholdCounts]:
-        classes = super()._class_counts(data)
-        self._warn_of_absent(data, classes, "positives", "the precision is 0")
-        return classes
+    _needs: ClassVar = {"positives": "the precision is 0"}
 
     def _best(self, counts: ThresholdCounts) -> int | None:
         allowed = reaches(divide(counts.tp, counts.positives), self.min_recall, counts.tp)

@@ -1,6 +1,6 @@
 """The best sensitivity at a given specificity."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from ._shared.threshold_counts import ThresholdCounts
 
 class _SensitivityAtSpecificity(OperatingPoint):
     min_specificity: float
+    _needs: ClassVar = {"positives": "the sensitivity is 0"}
 
     def _best(self, counts: ThresholdCounts) -> int | None:
         allowed = reaches(divide(counts.negatives - counts.fp, counts.negatives, 1.0), self.min_specificity, counts.fp)

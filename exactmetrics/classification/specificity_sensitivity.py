@@ -1,10 +1,9 @@
 """The best specificity at a given sensitivity."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from ..core import Data
 from ..core.checks import ValidateArgs
 from ._shared.base import TaskWrapper, divide, reaches
 from ._shared.curves import OperatingPoint
@@ -15,18 +14,15 @@ from ._shared.threshold_counts import ThresholdCounts
 class _SpecificityAtSensitivity(OperatingPoint):
     min_sensitivity: float
     _strict = True
-    _needs = ("positives", "negatives")
+    _needs: ClassVar = {
+        "positives": "the sensitivity is 0 at every threshold",
+        "negatives": "the specificity is 1 at every threshold",
+    }
 
     @property
     def _rejects_all(self) -> bool:
         """Whether the first point of the exact curve, where nothing is a positive, is sensitive enough."""
         return self.thresholds is None and not self.min_sensitivity
-
-    def _class_counts(self, data: Data) -> list[ThresholdCounts]:
-        classes = super()._class_counts(data)
-        self._warn_of_absent(data, classes, "positives", "the sensitivity is 0 at every threshold")
-        self._warn_of_absent(data, classes, "negatives", "the specificity is 1 at every threshold")
-        return classes
 
     def _best(self, counts: ThresholdCounts) -> int | None:
         allowed = reaches(divide(counts.tp, counts.positives), self.min_sensitivity, counts.tp)

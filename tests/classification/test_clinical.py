@@ -143,3 +143,25 @@ def test_a_bound_outside_0_to_1_is_refused(cls, bound):
 def test_a_dataset_without_positives_gets_a_warning(name):
     with pytest.warns(UserWarning, match="the targets hold no positives"):
         alone(make(name), {"preds": [0.2, 0.7], "target": [0, 0]})
+
+
+@pytest.mark.parametrize("threshold", [0.0, 0.3, 0.5, 0.7310585786300049, 1.0])
+def test_small_binary_batches_are_counted_like_large_ones(threshold):
+    edges = torch.tensor([-0.01, 1.01, 0.0, 1.0, threshold, -torch.inf, torch.inf])
+    edges = torch.cat([edges, torch.tensor([threshold], dtype=torch.float64).logit().float()])
+    preds = torch.cat([edges, *(edges.nextafter(torch.tensor(side)) for side in (-torch.inf, torch.inf))]).repeat(2)
+    target = torch.arange(2).repeat_interleave(len(preds) // 2)
+    metric = em.BinaryNegativePredictiveValue(threshold)
+    small, large = (metric.contribute(preds.repeat(n), target.repeat(n))["cells"].bins for n in (1, 100))
+    assert torch.equal(small, large[: len(small)])
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["SpecificityAtSensitivity", "SensitivityAtSpecificity", "PrecisionAtFixedRecall", "RecallAtFixedPrecision"],
+)
+def test_every_operating_point_warns_without_positives(name):
+    metric = getattr(em, f"Binary{name}")(0.5)
+    metric.update(torch.tensor([0.2, 0.7]), torch.tensor([0, 0]))
+    with pytest.warns(UserWarning, match="the targets hold no positives"):
+        assert metric.compute()[0] == 0

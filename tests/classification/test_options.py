@@ -120,7 +120,7 @@ def test_scores_on_the_grid_and_thresholds_in_any_order(name, thresholds):
 def test_the_code_for_other_devices_gives_the_same_bits(name, monkeypatch):
     runs = list(cases(name, 5, [20]))
     expected = [bits(alone(getattr(em, name)(**options), inputs)) for options, inputs in runs]
-    monkeypatch.setattr(batches, "plain_pairs", lambda *batch: None)
+    monkeypatch.setattr(batches, "_are_plain", lambda *batch: False)
     for module in (batches, calibration_error, counting):
         monkeypatch.setattr(module, "native", lambda values: values)
     assert [bits(alone(getattr(em, name)(**options), inputs)) for options, inputs in runs] == expected

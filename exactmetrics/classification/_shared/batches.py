@@ -12,6 +12,8 @@ from ...errors import InputError, LabelError, ShapeError
 from ...kernels.arrays import SMALL, Array, largest, native, tensor, winners
 from ...kernels.dispatch import can_read
 
+_FEW_SCORES = 1024  # up to here one search among a few edges is faster than comparing with each
+
 
 class Labelled(NamedTuple):
     """A batch whose shapes fit its task. `counted` masks the entries of `target` that are not ignored."""
@@ -107,8 +109,7 @@ def plain_pairs(preds: Any, target: Any, classes: int) -> Tensor | None:
 
     For such a batch, the general checks would cost several times as much as the counting.
     """
-    usual = type(preds) is type(target) is Tensor and preds.dtype is torch.float32 and target.dtype is torch.int64
-    if not (usual and can_read(preds) and can_read(target)):
+    if not _are_plain(preds, target):
         return None
     values, labels = preds.numpy(), target.numpy()
     if values.shape != (labels.size, classes) or labels.ndim != 1 or not 0 < values.size < SMALL:
@@ -119,6 +120,24 @@ def plain_pairs(preds: Any, target: Any, classes: int) -> Tensor | None:
         return torch.from_numpy(np.ravel_multi_index((labels, values.argmax(1)), (classes, classes)))
     except ValueError:  # a label outside the classes
         return None
+
+
+def plain_cells(preds: Any, target: Any, edges: np.ndarray, cells: np.ndarray) -> Tensor | None:
+    """Like `plain_pairs`, for binary scores: `cells[target, k]`, where k edges lie below the score."""
+    if not _are_plain(preds, target):
+        return None
+    values, labels = preds.numpy(), target.numpy()
+    if values.shape != labels.shape or not 0 < values.size <= _FEW_SCORES:
+        return None
+    try:
+        return torch.from_numpy(cells.take(np.ravel_multi_index((labels, edges.searchsorted(values)), cells.shape)))
+    except ValueError:  # a label other than 0 and 1, or NaN, which sorts after every edge
+        return None
+
+
+def _are_plain(preds: Any, target: Any) -> bool:
+    usual = type(preds) is type(target) is Tensor and preds.dtype is torch.float32 and target.dtype is torch.int64
+    return usual and can_read(preds) and can_read(target)
 
 
 def scores(batch: Labelled, validate: ValidateArgs) -> Tensor:

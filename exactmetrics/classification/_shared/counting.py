@@ -7,6 +7,7 @@ Multiclass: the total "pairs" is the confusion matrix. With many classes, two sm
 counts each class's misses and hits, and "predictions" how often each class was predicted.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -74,6 +75,9 @@ class Counting(ClassificationMetric):
         plain = classes and self.top_k == 1 and self.ignore_index is None and self._keeps_matrix()
         if plain and (pairs := batches.plain_pairs(preds, target, classes)) is not None:
             return {"pairs": Count(pairs, classes * classes)}
+        plain = self.task == "binary" and self.ignore_index is None and self.multidim_average == "global"
+        if plain and (cells := batches.plain_cells(preds, target, *_cells_by_score(self.threshold))) is not None:
+            return {"cells": Count(cells, 16)}
         batch = self._read(preds, target)
         terms = self._terms(batch)
         if self.multidim_average == "global":
@@ -111,9 +115,7 @@ class Counting(ClassificationMetric):
         if not batch.preds.is_floating_point():
             positive = batches.predicted_labels(batch, 2, self.validate_args) == 1
             return positive & False, positive, positive
-        scores = native(batches.scores(batch, self.validate_args))
-        probability, logit = logit_rules.decision_cuts(self.threshold, batch.preds.dtype)
-        return logit_rules.outside(scores), scores > logit, scores > probability
+        return _decided_both_ways(native(batches.scores(batch, self.validate_args)), self.threshold, batch.preds.dtype)
 
     def _predicted(self, batch: batches.Labelled) -> Array:
         """The target if it is among the `top_k` classes, else the best class. Ties go to the lower class."""
@@ -212,6 +214,19 @@ class Counting(ClassificationMetric):
             matrix = self._matrix(data)
             return matrix.diagonal(0, -2, -1), matrix.sum(-1), matrix.sum(-2)
         return _as_margins(self._counts(data, "targets"), self._counts(data, "predictions"))
+
+
+def _decided_both_ways(scores: Array, threshold: float, dtype: torch.dtype) -> tuple[Array, Array, Array]:
+    probability, logit = logit_rules.decision_cuts(threshold, dtype)
+    return logit_rules.outside(scores), scores > logit, scores > probability
+
+
+@functools.lru_cache(256)
+def _cells_by_score(threshold: float) -> tuple[np.ndarray, np.ndarray]:
+    """The last float32 of each range of scores that are decided alike, and the cell of each target and range."""
+    edges = logit_rules.last_before_changes(threshold)
+    outside, as_logit, as_probability = _decided_both_ways(edges, threshold, torch.float32)
+    return edges, bits(outside, np.array([[False], [True]]), as_logit, as_probability)
 
 
 def _count_in_place(bins: Array, size: int, batch: batches.Labelled) -> Count:

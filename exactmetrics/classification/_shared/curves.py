@@ -154,7 +154,8 @@ def mean_curve(curves: Sequence[Sequence[np.ndarray]]) -> tuple[np.ndarray, np.n
 class OperatingPoint(Ranked):
     """The best rate that a condition allows, and the threshold that gives it. A subclass gives `_best`."""
 
-    _needs: ClassVar[tuple[str, ...]] = ("positives",)  # without these, a class has no rate in a replicate
+    # What the targets of a class must hold, with what follows otherwise. In a replicate, such a class has no rate.
+    _needs: ClassVar[dict[str, str]] = {"positives": "the recall is 0"}
 
     def _best(self, counts: ThresholdCounts) -> int | None:
         """The position of the best threshold, or None if none meets the condition."""
@@ -170,6 +171,8 @@ class OperatingPoint(Ranked):
 
     def finish(self, data: Data) -> tuple[np.ndarray, np.ndarray]:
         classes = self._class_counts(data)
+        for side, outcome in self._needs.items():
+            self._warn_of_absent(data, classes, side, outcome)
         rates, thresholds, found = np.zeros(len(classes)), np.zeros(len(classes)), np.zeros(len(classes), bool)
         for number, counts in enumerate(classes):
             if (best := self._best(counts)) is not None:

@@ -38,6 +38,13 @@ def decision_cuts(threshold: float, dtype: torch.dtype) -> tuple[float, float]:
     return rounded, _at_most(_logit(threshold), dtype)
 
 
+def last_before_changes(threshold: float) -> np.ndarray:
+    """In ascending order, the float32 scores after which `outside` or a decision changes, and then infinity."""
+    last_below = np.nextafter(np.float32(_at_least(LOWEST, torch.float32)), np.float32(-np.inf))
+    edges = [last_below, _at_most(HIGHEST, torch.float32), *decision_cuts(threshold, torch.float32), np.inf]
+    return np.unique(np.array(edges, np.float32))
+
+
 def grid(thresholds: Thresholds) -> np.ndarray:
     """The thresholds, in the order given. An integer n stands for n evenly spaced ones from 0 to 1."""
     return np.arange(thresholds) / (thresholds - 1) if isinstance(thresholds, int) else np.array(thresholds)
