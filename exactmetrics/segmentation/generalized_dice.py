@@ -5,6 +5,7 @@ import numbers
 from typing import Any, Literal
 
 import numpy as np
+from torch import Tensor
 
 from .._mirror import mirror
 from ..core.options import flag, one_of
@@ -27,16 +28,17 @@ class GeneralizedDiceScore(OverlapMetric):
         per_class: give the mean Dice score of each class. The weights then play no part.
         weight_type: "square" is 1 / |T|², "simple" is 1 / |T|, and "linear" is 1.
         input_format: as in `DiceScore`.
-        absent_weight: the weight of a class that the image's target lacks, in place of 1 / 0. "max" is the largest of
-            the image's other weights, as in MONAI. With "zero", predicting such a class adds nothing to the
-            denominator, as in TorchMetrics with batches of one image.
+        absent_weight: the weight of a class that the image's target lacks, in place of 1 / 0. With "zero",
+            predicting such a class adds nothing to the denominator, as in TorchMetrics with batches of one image.
+            "max" is the largest of the image's other weights, as in MONAI.
         zero_division: the score of an image, or with `per_class` of a class in an image, that has no pixel in either
             the prediction or the target. 0 is TorchMetrics' rule, 1 is MONAI's, and NaN leaves it out of the mean.
         ignore_index: pixels with this target are left out. If it is a class, that class gets no score.
         **kwargs: the keywords of every `ExactMetric`.
 
     Examples:
-        >>> GeneralizedDiceScore(3, weight_type="simple", input_format="index")([[0, 0, 2, 1]], [[0, 0, 0, 1]])
+        >>> dice = GeneralizedDiceScore(3, weight_type="simple", input_format="index", absent_weight="max")
+        >>> dice([[0, 0, 2, 1]], [[0, 0, 0, 1]])
         tensor(0.7143, dtype=torch.float64)
     """
 
@@ -48,7 +50,7 @@ class GeneralizedDiceScore(OverlapMetric):
         weight_type: Literal["square", "simple", "linear"] = "square",
         input_format: InputFormat = "one-hot",
         *,
-        absent_weight: Literal["max", "zero"] = "max",
+        absent_weight: Literal["zero", "max"] = "zero",
         zero_division: float = 0.0,
         ignore_index: int | None = None,
         **kwargs: Any,
@@ -56,7 +58,7 @@ class GeneralizedDiceScore(OverlapMetric):
         super().__init__(num_classes, include_background, input_format, ignore_index, **kwargs)
         self.per_class = flag(per_class, "per_class")
         self.weight_type = one_of(weight_type, ("square", "simple", "linear"), "weight_type")
-        self.absent_weight = one_of(absent_weight, ("max", "zero"), "absent_weight")
+        self.absent_weight = one_of(absent_weight, ("zero", "max"), "absent_weight")
         if not isinstance(zero_division, numbers.Real) or not (zero_division in (0, 1) or math.isnan(zero_division)):
             raise InputError(f"`zero_division` must be 0, 1 or NaN, got {zero_division!r}.")
         self.zero_division: float = float(zero_division)
@@ -64,6 +66,16 @@ class GeneralizedDiceScore(OverlapMetric):
     @property
     def _per_class(self) -> bool:
         return self.per_class
+
+    @property
+    def score(self) -> Tensor:
+        """The sum of this rank's scores."""
+        return self._as_state(self._own_scores().total)
+
+    @property
+    def samples(self) -> Tensor:
+        """How many of this rank's images have a score."""
+        return self._as_state(self._own_scores().number.max(keepdims=True))
 
     def _scores(self, overlaps: Overlaps, counted: np.ndarray) -> Scores:
         both, sizes = 2 * overlaps.both, overlaps.predicted + overlaps.actual
@@ -87,10 +99,9 @@ class GeneralizedDiceScore(OverlapMetric):
 
     def _from_generated(self, kept: dict[str, Any]) -> Upgraded:
         if "score" in kept:
-            total, number = np.broadcast_arrays(kept["score"].cpu().numpy(), kept["samples"].cpu().numpy())
-            return Scores(
-                *(each.copy() if self.per_class else each[:, 0].copy() for each in (total, number))
-            ).terms(), {}
+            total, number = kept["score"].cpu().numpy(), kept["samples"].cpu().numpy()
+            scores = Scores(total, number.repeat(total.shape[1], 1))
+            return (scores if self.per_class else scores.over_classes()).terms(), {}
         images = zip(kept["preds"], kept["target"], strict=True)  # they may differ in size
         overlaps, counted = zip(*(self._count(self._checked(p[None], t[None])) for p, t in images), strict=True)
         return self._terms(Overlaps(*map(np.concatenate, zip(*overlaps, strict=True))), np.concatenate(counted)), {}

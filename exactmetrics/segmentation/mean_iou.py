@@ -60,6 +60,17 @@ class MeanIoU(OverlapMetric):
     def _per_class(self) -> bool:
         return self.per_class
 
+    @property
+    def score(self) -> Tensor:
+        """The sum of this rank's scores."""
+        return self._as_state(self._own_scores().total)
+
+    @property
+    def num_batches(self) -> Tensor:
+        """How many scores that sum has. As in TorchMetrics, it has an entry for each class even without `per_class`."""
+        classes = self.num_classes or 1
+        return self._as_state(np.resize(self._own_scores().number, classes - self._first_class(classes)))
+
     def _scores(self, overlaps: Overlaps, counted: np.ndarray) -> Scores:
         scores = Scores.of(divide(overlaps.both, overlaps.predicted + overlaps.actual - overlaps.both))
         return scores if self.per_class else scores.over_classes()

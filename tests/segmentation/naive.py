@@ -75,7 +75,7 @@ def mean_iou(preds, target, per_class=False, aggregation_level="samplewise", **o
 
 
 def generalized_dice(
-    preds, target, per_class=False, weight_type="square", absent_weight="max", zero_division=0, **options
+    preds, target, per_class=False, weight_type="square", absent_weight="zero", zero_division=0, **options
 ):
     power = ["linear", "simple", "square"].index(weight_type)
     empty = None if math.isnan(zero_division) else int(zero_division)

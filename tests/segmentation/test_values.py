@@ -35,8 +35,8 @@ CASES = [
     *STOCK_CASES,
     *(("MeanIoU", {"per_class": each, "aggregation_level": "global"}) for each in (False, True)),
     ("GeneralizedDiceScore", {}),
-    ("GeneralizedDiceScore", {"weight_type": "simple", "zero_division": 1}),
-    ("GeneralizedDiceScore", {"absent_weight": "zero", "zero_division": math.nan}),
+    ("GeneralizedDiceScore", {"weight_type": "simple", "zero_division": 1, "absent_weight": "max"}),
+    ("GeneralizedDiceScore", {"absent_weight": "max", "zero_division": math.nan}),
     ("GeneralizedDiceScore", {"per_class": True, "zero_division": 1}),
 ]
 
@@ -111,7 +111,7 @@ def test_they_equal_a_naive_count(form, ignore, background):
 def test_generalized_dice_equals_torchmetrics_without_absent_classes_and_on_single_images(weight_type):
     options = {"num_classes": CLASSES, "weight_type": weight_type, "input_format": "index"}
     inputs = batch("labels", 4, 5)[0]
-    ours = alone(em.GeneralizedDiceScore(**options, absent_weight="zero"), inputs)
+    ours = alone(em.GeneralizedDiceScore(**options), inputs)
     theirs = stock.GeneralizedDiceScore(**options)
     for row in range(6):
         theirs.update(**take(inputs, [row]))
@@ -267,3 +267,24 @@ def test_the_state_does_not_grow(level):
         return feed(em.DiceScore(**options, aggregation_level=level), rows, batch_size=200).snapshot()["state"].numel()
 
     assert stored_bytes(500) < stored_bytes(50) + 100
+
+
+@pytest.mark.parametrize("per_class", [False, True])
+@pytest.mark.parametrize(("name", "count"), [("MeanIoU", "num_batches"), ("GeneralizedDiceScore", "samples")])
+def test_the_sum_states_of_torchmetrics_can_be_read(name, count, per_class):
+    inputs, options = batch("labels", 4, 5)
+    metrics = [getattr(each, name)(**options, per_class=per_class, include_background=False) for each in (em, stock)]
+    for row in range(6):
+        for state in "score", count:
+            ours, theirs = (getattr(metric, state) for metric in metrics)
+            assert ours.shape == theirs.shape and torch.allclose(ours, theirs.double())
+        for metric in metrics:
+            metric.update(**take(inputs, [row]))
+
+
+def test_a_copy_of_weight_0_is_known_for_a_copy():
+    inputs, options = batch("labels", 4, 5)
+    metric = em.MeanIoU(**options)
+    metric.update(**take(inputs, [2, 3, 2]), index=[2, 3, 2], sample_weight=[1, 1, 0])
+    with pytest.warns(UserWarning, match="repeat an id"):
+        assert metric.compute() == alone(em.MeanIoU(**options), take(inputs, [2, 3]))

@@ -10,8 +10,11 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ...core import Data, RowKeywords, Sum
+from ...core.compat.results import delivered
+from ...core.evaluation import own_job
 from ...core.inputs import as_tensor
 from ...core.options import flag, one_of, whole_number
+from ...core.units import kept_rows
 from ...errors import InputError
 from ...kernels.dispatch import send
 from ...kernels.row_sums import row_sums
@@ -115,8 +118,8 @@ class OverlapMetric(FormerlyGenerated):
             self.accumulate({}, target=target, **rows)
             return
         images = self._checked(preds, target)
-        preds, target = self._blanked(rows, preds, target)
-        overlaps, counted = self._count(images._replace(preds=preds, target=target))
+        weighted_preds, weighted_target = self._blanked(rows, preds, target)
+        overlaps, counted = self._count(images._replace(preds=weighted_preds, target=weighted_target))
         # These two only identify the samples. Hashing all their channels would cost several one-hot copies.
         if _has_large_channels(preds, images):
             preds = preds[:, 0]
@@ -149,11 +152,21 @@ class OverlapMetric(FormerlyGenerated):
     # Computing.
 
     def finish(self, data: Data) -> np.ndarray:
+        return self._total_scores(data).mean(data.undefined(self._undefined_score()))[0]
+
+    def _total_scores(self, data: Data) -> Scores:
         if self.aggregation_level == "global":
-            scores = self._as_one_image(Overlaps(*(data[name].numpy()[None] for name in Overlaps._fields)))
-        else:
-            scores = Scores(*(data[name].numpy()[None] for name in Scores._fields))
-        return scores.mean(data.undefined(self._undefined_score()))[0]
+            return self._as_one_image(Overlaps(*(data[name].numpy()[None] for name in Overlaps._fields)))
+        return Scores(*(data[name].numpy()[None] for name in Scores._fields))
+
+    def _own_scores(self) -> Scores:
+        """The totals of this rank's images, with one axis, for what are states in TorchMetrics. Not collective."""
+        if (job := own_job(self, self._state)) is None:
+            return Scores(*np.zeros((2, len(self.undefined_value()))))
+        return Scores(*(each.reshape(-1) for each in self._total_scores(Data(job, kept_rows(job)))))
+
+    def _as_state(self, values: np.ndarray) -> Tensor:
+        return delivered(values, self.device, squeeze=False)
 
     def _as_one_image(self, overlaps: Overlaps) -> Scores:
         return self._scores(Overlaps(*(each.sum(0, keepdims=True) for each in overlaps)), np.ones(1, bool))

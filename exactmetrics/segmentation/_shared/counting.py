@@ -38,7 +38,7 @@ def count(images: Images, ignore: int | None) -> tuple[Overlaps, np.ndarray]:
     inputs = images.preds, images.target
     device = accelerator_of(inputs) or images.target.device
     channels = max(each.shape[1] if each.ndim > len(images.shape) else 1 for each in inputs)
-    pixels, elements = tuned(device, host=(2**16, 2**21), accelerator=(2**24, 2**26))  # in one piece, at most
+    pixels, elements = tuned(device, host=(2**16, 2**20), accelerator=(2**24, 2**26))  # in one piece, at most
     most_images = max(1, elements // images.classes)  # each has a bin for each class
     size = min(pixels, elements // channels, most_images * math.prod(images.shape[1:]))
     pieces = list(_pieces(images.shape, size))
@@ -73,7 +73,7 @@ def _flattened(values: Tensor, piece: tuple[slice, ...], label_axes: int) -> Ten
     if values.ndim == label_axes:
         return values[piece].flatten(1)
     values = values[(piece[0], slice(None), *piece[1:])].flatten(2)
-    if can_read(values) and values.stride(1) == 1 and values.shape[1] < _FEW_CHANNELS:
+    if can_read(values) and holds_scores(values) and values.stride(1) == 1 and values.shape[1] < _FEW_CHANNELS:
         return tensor(np.ascontiguousarray(native(values)))
     return values
 
@@ -176,7 +176,10 @@ def _refusal(name: str, values: Tensor, row: int, images: Images, ignore: int | 
     shown = ", ".join(map(str, ([each for each in found if each != ignore] or found)[:3]))
     if has_channels:
         expected = "masks of 0 and 1"
-        fix = "For class labels, pass input_format='index'. Threshold the scores of a single channel, as in logits > 0."
+        fix = (
+            "For class labels, pass input_format='index'. Threshold the scores of a single channel, and masks of 0 "
+            "and 255, as in logits > 0."
+        )
     else:
         expected = f"class labels from 0 to {images.classes - 1}"
         fix = "Check `num_classes`. Only `target` may mark pixels to leave out, with the label given as ignore_index=."
