@@ -13,7 +13,6 @@ from typing_extensions import Unpack
 
 from .._mirror import mirror
 from ..core import Data, Job, RowKeywords, Units
-from ..core.compat.gradients import NoGradient
 from ..core.evaluation import own_job
 from ..core.identity.hashing import digest
 from ..core.inputs import brief
@@ -24,7 +23,7 @@ from ..errors import InputError
 from ..kernels.arrays import host
 from ..kernels.dispatch import accelerator_of
 from ..wrappers._shared.formerly_generated import FormerlyGenerated, Upgraded
-from ._shared import coco_files, images, masks
+from ._shared import coco_files, images, masks, stock_states
 from ._shared.curves import Curves, Result, Weights
 from ._shared.matching import AREA_RANGES, Dataset, Ranking
 
@@ -34,14 +33,6 @@ Backend = Literal["pycocotools", "faster_coco_eval"]
 _COCO_THRESHOLDS = {"iou_thresholds": (0.5, 0.95, 10), "rec_thresholds": (0.0, 1.0, 101)}  # as `linspace` takes them
 _MOST_CURVE_POINTS = 10**5  # IoU thresholds times recall thresholds
 _SIZES = list(AREA_RANGES)[1:]
-
-
-def _stock_state(table: str, column: Any, dtype: torch.dtype = torch.float64) -> property:
-    def read(metric: "MeanAveragePrecision") -> list[Tensor]:
-        """As TorchMetrics' state of this name: a tensor for each of this rank's images."""
-        return [torch.from_numpy(rows[:, column].copy()).to(dtype) for rows in metric._own_rows()[table]]
-
-    return property(read)
 
 
 class MeanAveragePrecision(FormerlyGenerated):
@@ -63,6 +54,7 @@ class MeanAveragePrecision(FormerlyGenerated):
         average: `"micro"` takes all labels for one class.
         backend: the library for run-length encoded masks. Boxes, and masks that are tensors, need none.
         keep_masks: keep the masks, run-length encoded, for `tm_to_coco`. By default only their overlaps are kept.
+        warn_on_many_detections: warn if an image has more detections of a class than the largest limit.
         **kwargs: the keywords of every `ExactMetric`.
 
     Examples:
@@ -76,15 +68,6 @@ class MeanAveragePrecision(FormerlyGenerated):
     higher_is_better = True
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
-    warn_on_many_detections = True
-
-    detection_box = _stock_state("detections", images.BOX)
-    detection_scores = _stock_state("detections", images.SCORE)
-    detection_labels = _stock_state("detections", images.LABEL, torch.int64)
-    groundtruth_box = _stock_state("objects", images.BOX)
-    groundtruth_labels = _stock_state("objects", images.LABEL, torch.int64)
-    groundtruth_crowds = _stock_state("objects", images.CROWD, torch.int64)
-    groundtruth_area = _stock_state("objects", images.AREA)
 
     def __init__(
         self,
@@ -99,6 +82,7 @@ class MeanAveragePrecision(FormerlyGenerated):
         backend: Backend = "pycocotools",
         *,
         keep_masks: bool = False,
+        warn_on_many_detections: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -118,6 +102,7 @@ class MeanAveragePrecision(FormerlyGenerated):
         self.average = one_of(average, ("macro", "micro"), "average")
         self.backend = one_of(backend, list(masks.BACKENDS), "backend")
         self.keep_masks = flag(keep_masks, "keep_masks")
+        self.warn_on_many_detections = flag(warn_on_many_detections, "warn_on_many_detections")
 
     def update(self, preds: Any, target: Any, **rows: Unpack[RowKeywords]) -> None:
         """Adds a batch of images.
@@ -125,8 +110,9 @@ class MeanAveragePrecision(FormerlyGenerated):
         Args:
             preds: a dict for each image, with `"labels"` (N,), `"scores"` (N,), and `"boxes"` (N, 4) in pixels or
                 `"masks"`. Masks are a bool or uint8 tensor (N, height, width), or a list of run-length encodings.
-            target: likewise without `"scores"`. It may have `"iscrowd"` (N,), and `"area"` (N,), which decides whether
-                an object is small, medium or large. An area of 0 counts as not given.
+                It may have `"detection_area"` (N,), which decides whether a detection is small, medium or large.
+            target: likewise without `"scores"`. It may have `"iscrowd"` (N,), and `"area"` (N,), which decides an
+                object's size. An area of 0 counts as not given.
         """
         preds, target = images.as_images(preds, target)
         has_weight = self._blanked(rows, torch.ones(len(preds), dtype=torch.bool, device="cpu"))[0].tolist()
@@ -226,8 +212,8 @@ class MeanAveragePrecision(FormerlyGenerated):
             limit = self.max_detection_thresholds[-1]
             data.warn(
                 f"{self._known_as()}: an image has more than {limit} detections of one class, and only the best "
-                f"{limit} count. To count more, raise `max_detection_thresholds`. If the limit is meant, set the "
-                "attribute warn_on_many_detections to False."
+                f"{limit} count. To count more, raise `max_detection_thresholds`. If the limit is meant, pass "
+                "warn_on_many_detections=False."
             )
 
     def undefined_value(self) -> dict[str, Any]:
@@ -258,6 +244,7 @@ class MeanAveragePrecision(FormerlyGenerated):
         backend: Backend = "pycocotools",
         *,
         decode_masks: bool | None = None,
+        detection_area: Literal["pycocotools", "compared"] | None = None,
     ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
         """Reads COCO's files into `preds` and `target` for a metric with `box_format="xywh"`.
 
@@ -270,25 +257,48 @@ class MeanAveragePrecision(FormerlyGenerated):
             backend: the library for the masks.
             decode_masks: whether masks become tensors, with a byte for each pixel, or stay run-length encoded. By
                 default they become tensors unless those would take more than 4 GB. `update` takes both forms.
+            detection_area: what decides a detection's size. `"pycocotools"` is the rule of its `loadRes`: the box if
+                the results have boxes, else the mask. `"compared"` is the box for `"bbox"` and the mask for `"segm"`.
+                The default is pycocotools' rule, except for the files of `tm_to_coco`, which keep their value.
         """
         backend = one_of(backend, list(masks.BACKENDS), "backend")
         decode = one_of(decode_masks, (None, False, True), "decode_masks")
-        return coco_files.read(coco_preds, coco_target, _iou_types(iou_type), backend, decode)
+        area_rule = one_of(detection_area, (None, "pycocotools", "compared"), "detection_area")
+        return coco_files.read(coco_preds, coco_target, _iou_types(iou_type), backend, decode, area_rule)
 
     def tm_to_coco(self, name: str = "tm_map_input") -> None:
         """Writes this rank's images, numbered in id order, to `{name}_preds.json` and `{name}_target.json`."""
-        if "segm" in self.iou_type and not self.keep_masks:
+        if self._drops_masks:
             raise InputError("tm_to_coco() needs the masks, which were dropped. Build the metric with keep_masks=True.")
         coco_files.write(name, self._own_rows(), self.iou_type)
 
     def _own_rows(self) -> Chunk:
         job = own_job(self, self._state)
-        return {"detections": [], "objects": []} if job is None else job.with_weights().ordered()
+        return {} if job is None else job.with_weights().ordered()
+
+    @property
+    def _drops_masks(self) -> bool:
+        return "segm" in self.iou_type and not self.keep_masks
 
     # TorchMetrics' class, and the states of the class that was generated around it.
 
+    def __getattr__(self, name: str) -> Any:
+        """TorchMetrics' states can be read. They are those of this rank's images."""
+        if name not in stock_states.NAMES:
+            return super().__getattr__(name)
+        if name.endswith("_mask") and self._drops_masks:
+            raise AttributeError(
+                f"`{name}` needs the masks, which were dropped. Build the metric with keep_masks=True."
+            )
+        return stock_states.read(name, self._own_rows(), self.iou_type)
+
+    def _value_alone(self, *inputs: Any) -> tuple[Any, dict[str, type[Warning]]]:
+        """TorchMetrics' function gives -1 without images, as it does for an empty image."""
+        preds, target = images.as_images(*inputs)
+        return super()._value_alone(preds or [images.EMPTY], target or [images.EMPTY])
+
     def _stock_twin(self) -> Metric:
-        return _StockStates()
+        return stock_states.Twin()
 
     def _check_owner(self, name: str, arguments: dict[str, str]) -> None:
         if "replay" in arguments:  # such a state has all masks, and its default thresholds were rounded to float32
@@ -301,39 +311,9 @@ class MeanAveragePrecision(FormerlyGenerated):
         super()._check_owner(name, arguments)
 
     def _from_generated(self, kept: dict[str, Any]) -> Upgraded:
-        found = _stock_images(kept, "detection", scores="scores")
-        true = _stock_images(kept, "groundtruth", area="area", crowds="iscrowd")
+        found, true = (stock_states.as_images(kept, side) for side in ("detection", "groundtruth"))
         columns = self._reader().columns(found, true, box_format="xywh")
         return {**columns, DIGEST: digest(columns["target"])}, {}  # the stored digests were of the whole dicts
-
-
-class _StockStates(Metric):
-    """The keys that TorchMetrics' class leaves in a checkpoint. That class cannot be built without torchvision."""
-
-    def __init__(self) -> None:
-        super().__init__(sync_on_compute=False)
-        names = {"detection": ["scores"], "groundtruth": ["crowds", "area"]}
-        for side, own in names.items():
-            for name in ("box", "mask", "labels", *own):
-                self.add_state(f"{side}_{name}", [])
-
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        raise NoGradient("the order of the detections has none")
-
-    def compute(self) -> None:
-        pass
-
-
-def _stock_images(kept: dict[str, Any], side: str, **keys: str) -> list[dict[str, Any]]:
-    """The fields of each image, from TorchMetrics' states. `keys` gives the key for each state that this side adds."""
-    found: list[dict[str, Any]] = [{} for _ in kept[f"{side}_labels"]]
-    for state, key in {"labels": "labels", "box": "boxes", "mask": "masks", **keys}.items():
-        for image, entries in zip(found, kept[f"{side}_{state}"], strict=True):
-            if entries and key == "masks":
-                image[key] = [{"size": list(size), "counts": counts.decode()} for size, counts in entries[0]]
-            elif entries:
-                image[key] = entries[0].reshape((-1, 4) if key == "boxes" else -1)
-    return found
 
 
 def _mean(values: np.ndarray, absent: float) -> float:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..core.compat.results import delivered
 from ..core.inputs import as_tensor, refuse
+from ..detection import MeanAveragePrecision
 from ..image import PeakSignalNoiseRatio
 from ..nominal._shared.association import Association
 
@@ -55,6 +56,8 @@ def as_function_returns(
 ) -> Any:
     """The result of `finish` in tensors of the stock function's shapes. `shape` is that of the first input."""
     value = delivered(value, device, squeeze=_has_scalar_for_one(cls, len(shape)))
+    if cls is MeanAveragePrecision:  # the matrices within "ious" keep their axes
+        return {key: each if key.endswith("ious") else delivered(each, device) for key, each in value.items()}
     if cls is PeakSignalNoiseRatio and options["dim"] is not None and options["reduction"] in ("none", None):
         axes = _listed_axes(options["dim"], len(shape))
         return value.reshape([size for axis, size in enumerate(shape) if axis not in axes])

@@ -17,6 +17,7 @@ from ..core.inputs import as_tensor
 from ..core.options import no_argument, one_of
 from ..core.rows import update_listener
 from ..core.state import config
+from ..detection import MeanAveragePrecision
 from ..errors import InputError, warn
 from ..text._shared.base import TextMetric
 from ._differences import as_function_returns, for_class, input_names
@@ -77,7 +78,8 @@ def _evaluate(
     cls: type, variant: type[ExactMetric], stock: Callable[..., Any], inputs: dict[str, Any], options: dict[str, Any]
 ) -> Any:
     of_texts = issubclass(variant, TextMetric)
-    converted = inputs if of_texts else {name: _tensor_or_masked(value, name) for name, value in inputs.items()}
+    takes_lists = of_texts or variant is MeanAveragePrecision
+    converted = inputs if takes_lists else {name: _tensor_or_masked(value, name) for name, value in inputs.items()}
     first = next(iter(converted.values()))
     device = first.device if isinstance(first, Tensor) else torch.device("cpu")
     tensors, taken = for_class(variant, converted, options)

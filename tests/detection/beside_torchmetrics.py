@@ -7,6 +7,7 @@ import warnings
 
 import numpy as np
 import torch
+import torchmetrics.functional.detection
 
 import exactmetrics as em
 from tests.detection.reference import scenes
@@ -33,6 +34,8 @@ def check(stock, generated):
         ours = em.MeanAveragePrecision(**options)
         thresholds = {"iou_thresholds": ours.iou_thresholds, "rec_thresholds": ours.rec_thresholds}
         assert_close(alone(ours, inputs), alone(stock(**{**options, **thresholds}), inputs), 1e-6)
+        functions = em.functional.detection, torchmetrics.functional.detection
+        assert_close(*(each.mean_average_precision(**inputs, **{**options, **thresholds}) for each in functions), 1e-6)
 
     inputs = changed(inputs, "boxes", lambda boxes: boxes + 0.25)
     for options, way in zip([*OPTIONS, {"iou_type": "segm"}], itertools.cycle(["indexed", "tracked"])):

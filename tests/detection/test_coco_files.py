@@ -75,7 +75,8 @@ def test_files_give_the_summary_of_pycocotools(tmp_path, held, kind, decode):
 @pytest.mark.parametrize(("held", "kind"), [("bbox", "segm"), ("segm", "bbox")])
 def test_boxes_and_masks_stand_for_each_other(tmp_path, held, kind):
     paths = saved(tmp_path, *contents(held))
-    assert_close(em.MeanAveragePrecision("xywh", kind)(*read(*paths, kind))["map"], summary(*paths, kind)["map"])
+    value, expected = em.MeanAveragePrecision("xywh", kind)(*read(*paths, kind)), summary(*paths, kind)
+    assert_close({key: value[key] for key in expected}, expected)
 
 
 @pytest.mark.parametrize("iou_type", [("bbox",), ("segm",), ("bbox", "segm")], ids=str)
@@ -151,3 +152,33 @@ def test_swapped_and_broken_files_are_refused(tmp_path):
     results.write_text(results.read_text()[:-9])
     with pytest.raises(em.InputError, match=r"results\.json is not a JSON file"):
         read(results, truth)
+
+
+@pytest.mark.parametrize("iou_type", [("bbox",), ("segm",), ("bbox", "segm")], ids=str)
+def test_results_with_boxes_and_masks_are_sized_by_either_rule(tmp_path, iou_type):
+    (boxes, truth), (masks, _) = contents("bbox"), contents("segm")
+    both = [{**box, **mask} for box, mask in zip(boxes, masks, strict=True)]
+    value, compared = (
+        em.MeanAveragePrecision("xywh", iou_type)(*read(both, truth, iou_type, detection_area=rule))
+        for rule in (None, "compared")
+    )
+    assert (bits(value) == bits(compared)) == (iou_type == ("bbox",))
+    for kind in iou_type:
+        prefix = f"{kind}_" * (len(iou_type) > 1)
+        for found, results in (value, both), (compared, boxes if kind == "bbox" else masks):
+            expected = summary(*saved(tmp_path, results, truth), kind)
+            assert_close({key: found[prefix + key] for key in expected}, expected)
+
+
+def test_annotations_of_unlisted_categories_are_left_out(tmp_path):
+    results, truth = contents("bbox")
+    paths = saved(tmp_path, results, {**truth, "categories": truth["categories"][1:]})
+    with pytest.warns(UserWarning, match="do not list"):
+        value, expected = em.MeanAveragePrecision("xywh")(*read(*paths)), summary(*paths, "bbox")
+    assert_close({key: value[key] for key in expected}, expected)
+
+
+@pytest.mark.parametrize("categories", [[], [{"id": 0, "name": "0"}]], ids=["none", "as TorchMetrics writes them"])
+def test_a_file_that_names_no_categories_keeps_its_annotations(categories):
+    results, truth = contents("bbox")
+    assert bits(read(results, {**truth, "categories": categories})) == bits(read(results, truth))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import exactmetrics as em
+from exactmetrics.functional.detection import mean_average_precision
 from tests.detection.reference import by_pycocotools, encode, scenes
 from tests.detection.test_values import changed
 from tests.helpers import alone, assert_close, bits, feed
@@ -173,3 +174,28 @@ def test_the_states_of_torchmetrics_can_be_read_and_the_value_plotted():
     assert metric.groundtruth_box[0].tolist() == [[10, 10, 20, 20], [40, 40, 10, 20]]
     assert bits(metric.detection_labels) == bits([IMAGE["labels"]])
     assert "map_50" in [text.get_text() for text in metric.plot()[1].get_legend().get_texts()]
+
+
+@pytest.mark.parametrize("options", [{}, {"iou_type": ("bbox", "segm"), "class_metrics": True}])
+def test_the_function_gives_the_value_of_the_class(options):
+    inputs = scenes(np.random.default_rng(0), 5, masks=True)
+    value = mean_average_precision(**inputs, **options, warn_on_many_detections=False)
+    assert bits(value) == bits(em.MeanAveragePrecision(**options)(**inputs))
+    assert mean_average_precision([], [])["map"] == -1
+
+
+def test_the_states_of_boxes_and_masks_follow_the_iou_type():
+    inputs = scenes(np.random.default_rng(0), 3, masks=True)
+    boxes, kept, dropped = (
+        em.MeanAveragePrecision(iou_type=kind, keep_masks=keep)
+        for kind, keep in [("bbox", False), ("segm", True), ("segm", False)]
+    )
+    assert boxes.detection_box == []
+    for metric in boxes, kept, dropped:
+        metric.update(**inputs)
+    assert boxes.groundtruth_mask == kept.groundtruth_box == []
+    assert kept.groundtruth_mask[0][0] == ((200, 190), encode(inputs["target"][0]["masks"][0])["counts"])
+    with pytest.raises(AttributeError, match="keep_masks=True"):
+        _ = dropped.detection_mask
+    with pytest.raises(em.InputError, match="cannot be set"):
+        boxes.detection_box = []

@@ -13,7 +13,7 @@ from torchmetrics import Metric
 from ..identity.hashing import fingerprint
 
 # Arguments that change how a result is reached, never the result.
-_MEANS = {"validate_args", "backend", "max_memory", "progress"}
+_MEANS = {"validate_args", "backend", "max_memory", "progress", "warn_on_many_detections"}
 
 
 @functools.cache

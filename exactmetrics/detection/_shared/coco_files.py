@@ -9,18 +9,19 @@ from typing import Any
 import torch
 
 from ...core.inputs import as_integers, brief
-from ...errors import InputError
+from ...errors import InputError, warn
 from . import images, masks
-from .images import BOX, CROWD, HEIGHT, LABEL, PIXELS, SCORE, WIDTH
+from .images import BOX, CROWD, LABEL, PIXELS, SCORE
 
 Images = list[dict[str, Any]]
 
 _MOST_DECODED_BYTES = 4e9  # unless the caller asks for more
+_PLACEHOLDER = [{"id": 0, "name": "0"}]  # the categories that TorchMetrics writes, whatever the labels are
 _LARGEST_COORDINATE = 10**6  # the libraries visit every pixel along a polygon's edges
 
 
 def read(
-    results: Any, truth: Any, iou_type: tuple[str, ...], backend: str, decode: bool | None
+    results: Any, truth: Any, iou_type: tuple[str, ...], backend: str, decode: bool | None, area_rule: str | None
 ) -> tuple[Images, Images]:
     """The predictions and targets of every image that the ground truth lists, in the order of their ids."""
     results, truth = _loaded(results), _loaded(truth)
@@ -30,7 +31,7 @@ def read(
             f"{brief(results)} and {brief(truth)}."
         )
     try:
-        preds, target = _images(results, truth, iou_type, backend)
+        preds, target = _images(results, truth, iou_type, backend, area_rule)
     except InputError:
         raise
     except KeyError as error:
@@ -46,24 +47,63 @@ def read(
     return preds, target
 
 
-def _images(results: list[Any], truth: Any, iou_type: tuple[str, ...], backend: str) -> tuple[Images, Images]:
+def _images(
+    results: list[Any], truth: Any, iou_type: tuple[str, ...], backend: str, area_rule: str | None
+) -> tuple[Images, Images]:
     listed = {image["id"]: image for image in truth["images"]}
-    found, true = _by_image(results), _by_image(truth["annotations"])
+    found, true = _by_image(results), _by_image(_of_listed_categories(truth))
     if unknown := [key for key in found if key not in listed]:
         raise InputError(
             f"`coco_preds` has results for the image {unknown[0]!r}, which `coco_target` does not list. Its ids are "
             f"{brief(list(listed))}. Pass the ground truth of these results."
         )
+    sized_by = _sized_by(results, area_rule)
     preds, target = [], []
     for key in sorted(listed):
         detections, objects = found.get(key, []), true.get(key, [])
         scores, crowds = [each["score"] for each in detections], [each.get("iscrowd", 0) for each in objects]
-        # To `update`, an area of 0 is one that was not given.
-        areas = [(each["area"] or math.ulp(0)) if "area" in each else 0 for each in objects]
+        areas = [_as_given(each["area"]) if "area" in each else 0 for each in objects]
         preds.append({**_shapes(detections, listed[key], iou_type, backend), "scores": _column(scores)})
+        if sized_by and iou_type != (sized_by,):
+            sizes = [_as_given(_area(each, sized_by, listed[key], backend)) for each in detections]
+            preds[-1]["detection_area"] = _column(sizes)
         target.append(_shapes(objects, listed[key], iou_type, backend))
         target[-1].update(iscrowd=_column(crowds).long(), area=_column(areas))
     return preds, target
+
+
+def _of_listed_categories(truth: Any) -> list[Any]:
+    """The annotations that pycocotools would evaluate. A file that does not name its categories keeps them all."""
+    categories, annotations = truth.get("categories"), truth["annotations"]
+    if not categories or categories == _PLACEHOLDER:
+        return annotations
+    listed = {each["id"] for each in categories}
+    kept = [each for each in annotations if each["category_id"] in listed]
+    if len(kept) < len(annotations):
+        warn(
+            f'{len(annotations) - len(kept):,} annotations of `coco_target` have a category that its "categories" do '
+            "not list. They are left out, as in pycocotools. Add those categories, or remove the annotations.",
+            UserWarning,
+        )
+    return kept
+
+
+def _sized_by(results: list[Any], area_rule: str | None) -> str | None:
+    """The IoU type whose areas pycocotools' `loadRes` gives to all detections; None if each type keeps its own."""
+    if not results or area_rule == "compared" or (area_rule is None and "area_segm" in results[0]):
+        return None
+    return "bbox" if results[0].get("bbox") else "segm"
+
+
+def _as_given(area: float) -> float:
+    """To `update`, an area of 0 is one that was not given."""
+    return area or math.ulp(0)
+
+
+def _area(entry: Any, kind: str, image: Any, backend: str) -> float:
+    if kind == "bbox":
+        return math.prod(_box(entry, image, backend)[2:])
+    return float(masks.library(backend).area(_mask(entry, image, backend)))
 
 
 def _loaded(file: Any) -> Any:
@@ -127,22 +167,25 @@ def write(name: str, kept: dict[str, Any], iou_type: tuple[str, ...]) -> None:
     listed: list[dict[str, Any]] = []
     results: list[dict[str, Any]] = []
     annotations: list[dict[str, Any]] = []
-    for number, (detections, objects) in enumerate(zip(kept["detections"], kept["objects"], strict=True)):
-        found = [
-            {"score": row[SCORE], "area": row[PIXELS] if "segm" in iou_type else row[WIDTH] * row[HEIGHT], "iscrowd": 0}
-            for row in detections.tolist()
-        ]
-        sizes = zip(images.areas(objects, iou_type).tolist(), objects[:, CROWD].tolist(), strict=True)
-        true = [{"area": area, "iscrowd": int(crowd != 0)} for area, crowd in sizes]
+    for number, (detections, objects) in enumerate(
+        zip(kept.get("detections", ()), kept.get("objects", ()), strict=True)
+    ):
         listed.append({"id": number})
-        for side, (entries, rows, details) in enumerate([(results, detections, found), (annotations, objects, true)]):
-            for place, (row, entry) in enumerate(zip(rows.tolist(), details, strict=True)):
-                entries.append({"id": len(entries) + 1, "image_id": number, "category_id": int(row[LABEL]), **entry})
+        for side, (entries, rows) in enumerate([(results, detections), (annotations, objects)]):
+            areas = images.areas(rows, "segm" in iou_type).tolist()
+            for place, (row, area) in enumerate(zip(rows.tolist(), areas, strict=True)):
+                entry = {"id": len(entries) + 1, "image_id": number, "category_id": int(row[LABEL]), "area": area}
+                entry |= (
+                    {"score": row[SCORE], "iscrowd": 0} if entries is results else {"iscrowd": int(row[CROWD] != 0)}
+                )
                 if "bbox" in iou_type:
-                    entries[-1]["bbox"] = row[BOX]
+                    entry["bbox"] = row[BOX]
                 if "segm" in iou_type:
-                    entries[-1]["segmentation"] = mask = kept["masks"][number][side][place]
+                    entry["segmentation"] = mask = kept["masks"][number][side][place]
                     listed[-1]["height"], listed[-1]["width"] = mask["size"]
+                if len(iou_type) > 1:  # as TorchMetrics writes them
+                    entry.update(area_bbox=math.prod(row[BOX][2:]), area_segm=row[PIXELS])
+                entries.append(entry)
     labels = sorted({entry["category_id"] for entry in (*results, *annotations)})
     categories = [{"id": label, "name": str(label)} for label in labels]
     truth = {"info": {}, "images": listed, "annotations": annotations, "categories": categories}

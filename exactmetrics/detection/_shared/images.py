@@ -26,21 +26,19 @@ from ...kernels.arrays import HALVES, host
 from ...kernels.dispatch import accelerator_of, can_read, send
 from . import masks
 
-LABEL, X, Y, WIDTH, HEIGHT, PIXELS = range(6)  # of both tables; PIXELS is the area of the mask
+LABEL, X, Y, WIDTH, HEIGHT, PIXELS, AREA = range(7)  # PIXELS is the mask's area; AREA is as given, or else 0
 BOX = slice(X, HEIGHT + 1)
-SCORE = 6  # of the detections
-AREA, CROWD = 6, 7  # of the objects; the area is as it was given, or else 0
+SCORE = CROWD = 7  # the last column, of the detections and of the objects
 
 KEYS = {"bbox": "boxes", "segm": "masks"}  # what each IoU type reads of an image
 
 _SIDES = ("preds", "target")
-_COLUMNS: dict[str, dict[str, Any]] = {
-    "preds": {"labels": LABEL, "boxes": BOX, "pixels": PIXELS, "scores": SCORE},
+COLUMNS: dict[str, dict[str, Any]] = {
+    "preds": {"labels": LABEL, "boxes": BOX, "pixels": PIXELS, "detection_area": AREA, "scores": SCORE},
     "target": {"labels": LABEL, "boxes": BOX, "pixels": PIXELS, "area": AREA, "iscrowd": CROWD},
 }
-_WIDTHS = {"preds": SCORE + 1, "target": CROWD + 1}
-_OPTIONAL = ("area", "iscrowd")
-_NOTHING = dict.fromkeys(["labels", "boxes", "masks", "scores"], ())
+_OPTIONAL = ("detection_area", "area", "iscrowd")
+EMPTY = dict.fromkeys(["labels", "boxes", "masks", "scores"], ())
 
 Fields = dict[str, Any]  # one image's tensors, by key
 
@@ -64,7 +62,7 @@ def as_images(preds: Any, target: Any) -> tuple[list[Any], list[Any]]:
 
 def only(images: list[Any], wanted: list[bool]) -> list[Any]:
     """With an empty image in place of each one that is not wanted."""
-    return [image if is_wanted else _NOTHING for image, is_wanted in zip(images, wanted, strict=True)]
+    return [image if is_wanted else EMPTY for image, is_wanted in zip(images, wanted, strict=True)]
 
 
 @dataclass
@@ -80,8 +78,10 @@ class Reader:
     def read(self, preds: list[Any], target: list[Any]) -> Chunk:
         """The columns of a batch. It waits for a device once, or for every image with `keep_masks`."""
         geometry = [KEYS[each] for each in self.iou_type]
-        found = [self._fields(each, f"preds[{n}]", [*geometry, "scores"]) for n, each in enumerate(preds)]
-        true = [self._fields(each, f"target[{n}]", [*geometry, *_OPTIONAL]) for n, each in enumerate(target)]
+        found = [
+            self._fields(each, f"preds[{n}]", [*geometry, "scores", "detection_area"]) for n, each in enumerate(preds)
+        ]
+        true = [self._fields(each, f"target[{n}]", [*geometry, "area", "iscrowd"]) for n, each in enumerate(target)]
         halves = {image["boxes"].dtype for image in true if "boxes" in image}.intersection(HALVES)
         columns = self.columns(found, true)
         for side, name in zip(_SIDES, ("detections", "objects"), strict=True) if preds else ():
@@ -162,7 +162,7 @@ class Reader:
             (labels != np.floor(labels)) | (abs(labels) >= 2**53), "labels", "is no integer below 2**53.", LabelError
         )
         if not np.isfinite(table).all():
-            for key, column in _COLUMNS[side].items():
+            for key, column in COLUMNS[side].items():
                 bad = np.isnan(table[:, column]) if key == "scores" else ~np.isfinite(table[:, column])
                 fault = "is NaN or infinite. Look for a diverged model, or for an overflow in half precision."
                 refuse(bad.reshape(len(table), -1).any(1), key, fault)
@@ -181,10 +181,13 @@ def format_advice(box_format: str) -> str:
     )
 
 
-def areas(objects: np.ndarray, iou_type: tuple[str, ...]) -> np.ndarray:
-    """The area that was given, else that of the mask, else that of the box."""
-    measured = objects[:, PIXELS] if "segm" in iou_type else objects[:, WIDTH] * objects[:, HEIGHT]
-    return np.where(objects[:, AREA] > 0, objects[:, AREA], measured)
+def measured_areas(rows: np.ndarray, of_masks: bool) -> np.ndarray:
+    return rows[:, PIXELS] if of_masks else rows[:, WIDTH] * rows[:, HEIGHT]
+
+
+def areas(rows: np.ndarray, of_masks: bool) -> np.ndarray:
+    """Those that decide the sizes: as given, else as measured."""
+    return np.where(rows[:, AREA] > 0, rows[:, AREA], measured_areas(rows, of_masks))
 
 
 def fingerprints(detections: Any) -> Tensor:
@@ -218,10 +221,10 @@ def _entries(matrix: np.ndarray) -> np.ndarray:
 def _tables(images: list[Fields], side: str, box_format: str) -> list[np.ndarray]:
     """Boxes are widened to float64 first and converted then, so that their dtype adds no rounding."""
     ends = list(itertools.accumulate((len(image["labels"]) for image in images), initial=0))
-    table = np.zeros((ends[-1], _WIDTHS[side]))
+    table = np.zeros((ends[-1], SCORE + 1))
     tables = [table[start:end] for start, end in itertools.pairwise(ends)]
     for rows, image in zip(tables, images, strict=True):
-        for key, column in _COLUMNS[side].items():
+        for key, column in COLUMNS[side].items():
             if key in image:
                 rows[:, column] = image[key]
     with np.errstate(invalid="ignore"):  # infinite boxes are refused later

@@ -66,9 +66,8 @@ def compressed(mask: Mapping[str, Any], name: str, backend: str) -> Encoded:
     if runs.sum() != height * width or runs.min(initial=0) < 0:
         raise InputError(f'`{name}` holds a mask whose "counts" do not add up to its "size", {height} x {width}.')
     if not isinstance(counts, bytes):
-        counts = library(backend).frPyObjects({"size": [height, width], "counts": runs.tolist()}, height, width)[
-            "counts"
-        ]
+        plain = {"size": [height, width], "counts": runs.tolist()}
+        counts = library(backend).frPyObjects(plain, height, width)["counts"]
     return {"size": [height, width], "counts": counts.decode()}
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from ...core.state.columns import Chunk
 from ...search.pairs import places, ranges
 from . import images
-from .images import CROWD, HEIGHT, LABEL, PIXELS, SCORE, WIDTH, X, Y
+from .images import CROWD, HEIGHT, LABEL, SCORE, WIDTH, X, Y
 
 AREA_RANGES = {"all": (0, 1e10), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}  # inclusive
 
@@ -38,7 +38,8 @@ class Dataset:
     def __init__(self, kept: Chunk, iou_type: tuple[str, ...]) -> None:
         self.size = len(kept["objects"])
         self.detections, self.objects = Table(kept["detections"]), Table(kept["objects"])
-        self.is_crowd, self.object_areas = self.objects.rows[:, CROWD] != 0, images.areas(self.objects.rows, iou_type)
+        self.is_crowd = self.objects.rows[:, CROWD] != 0
+        self.object_areas = images.areas(self.objects.rows, "segm" in iou_type)
         if "segm" in iou_type:
             overlaps = Table(kept["overlaps"])
             detection, target, pixels = overlaps.rows.T
@@ -60,8 +61,8 @@ class Dataset:
             shared = np.where(self._overlapping[nearest] == keys, self._shared[nearest], 0)
         else:
             shared = _shared_length(found, true, X, WIDTH) * _shared_length(found, true, Y, HEIGHT)
-        own = _areas(found, kind)
-        union = np.where(self.is_crowd[objects], own, own + _areas(true, kind) - shared)
+        own, other = (images.measured_areas(rows, kind == "segm") for rows in (found, true))
+        union = np.where(self.is_crowd[objects], own, own + other - shared)
         return np.divide(shared, union, out=np.zeros(len(union)), where=shared > 0)
 
     def _pair_keys(self, detections: np.ndarray, objects: np.ndarray) -> np.ndarray:
@@ -137,7 +138,7 @@ class Ranking:
             self._label[ranked],
             found.rows[ranked, SCORE],
             self._place[ranked],
-            _in_ranges(_areas(found.rows, kind)[ranked]),
+            _in_ranges(images.areas(found.rows, kind == "segm")[ranked]),
             candidates,
             hit,
             ignored,
@@ -219,10 +220,6 @@ def _sorted_by(keys: np.ndarray, order: np.ndarray) -> np.ndarray:
 def _shared_length(first: np.ndarray, second: np.ndarray, corner: int, size: int) -> np.ndarray:
     end = np.minimum(first[:, corner] + first[:, size], second[:, corner] + second[:, size])
     return np.maximum(end - np.maximum(first[:, corner], second[:, corner]), 0)
-
-
-def _areas(rows: np.ndarray, kind: str) -> np.ndarray:
-    return rows[:, PIXELS] if kind == "segm" else rows[:, WIDTH] * rows[:, HEIGHT]
 
 
 def _in_ranges(areas: np.ndarray) -> np.ndarray:

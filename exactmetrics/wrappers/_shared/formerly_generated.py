@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -104,7 +105,8 @@ class _AsStock:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return stock_class(type(self._native)) or _AsStock
+        native: type = type(self._native)
+        return stock_class(native) or _AsStock
 
     def __getattr__(self, name: str) -> Any:
         if name in ("metric", "_native"):
@@ -160,8 +162,8 @@ class _Upgrade:
 
     def _kept(self, chunk: Chunk) -> dict[str, Any]:
         kept: dict[str, Any] = {str(path_of(name)[0]): chunk[name] for name in kinds_in(self.state.facts)}
-        if WEIGHT in chunk and not chunk[WEIGHT].all():
-            kept = {name: _blanked(column, chunk[WEIGHT]) for name, column in kept.items()}
+        if WEIGHT in chunk and not (weights := columns.weights(chunk)).all():
+            kept = {name: _blanked(column, weights) for name, column in kept.items()}
         if lists := reduction.kept_lists(chunk, torch.device("cpu")):
             kept.update({name: [row[name] for row in lists] for name in lists[0]})
         for name, spec in self.state.specs.items():
@@ -182,7 +184,7 @@ class _Upgrade:
     def _from_totals(self, stream: StreamState, chunks: list[Chunk]) -> dict[str, Any]:
         """Each place of a weighted total is a sum by itself."""
         sums = {name: by_place(columns.on_host(stream.sums()[name])) for name in self.state.specs}
-        some_row = self._kept(columns.take_all(chunks[0], torch.arange(1).numpy())) if chunks else {}
+        some_row = self._kept(columns.take_all(chunks[0], np.arange(1))) if chunks else {}
         totals: dict[str, dict[int, Any]] = {}
         for place in sorted(next(iter(sums.values()))):
             rounded = Totals(self.state.specs, {name: each[place] for name, each in sums.items()})
@@ -192,7 +194,7 @@ class _Upgrade:
         return totals if WEIGHT in stream.totals else {name: each[0] for name, each in totals.items()}
 
 
-def _blanked(inputs: Column, weights: Tensor) -> Column:
+def _blanked(inputs: Column, weights: np.ndarray) -> Column:
     """With zeros in the rows of weight 0, which were kept unchecked. Rows of different sizes come as a list."""
     if isinstance(inputs, Tensor):
         return blanked([inputs], {"sample_weight": weights}, lambda: None)[0]
