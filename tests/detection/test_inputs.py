@@ -199,3 +199,10 @@ def test_the_states_of_boxes_and_masks_follow_the_iou_type():
         _ = dropped.detection_mask
     with pytest.raises(em.InputError, match="cannot be set"):
         boxes.detection_box = []
+
+
+@pytest.mark.parametrize(("side", "counts"), [(-2, [1, 3]), (2**16, [2**31, 2**31])])
+def test_an_encoding_that_the_libraries_cannot_count_is_refused(side, counts):
+    image = {"masks": [{"size": [side, side], "counts": counts}], "labels": [1], "scores": [0.5]}
+    with pytest.raises(em.InputError, match="Correct its size"):
+        em.MeanAveragePrecision(iou_type="segm").update([image], [image])

@@ -123,7 +123,10 @@ def _by_image(entries: list[Any]) -> dict[Any, list[Any]]:
 
 
 def _column(values: list[Any]) -> torch.Tensor:
-    return torch.tensor(values, dtype=torch.float64, device="cpu")
+    try:
+        return torch.tensor(values, dtype=torch.float64, device="cpu")
+    except (TypeError, ValueError):
+        raise ValueError(f"expected a number for each entry, or four for each box, got {brief(values)}") from None
 
 
 def _shapes(entries: list[Any], image: Any, iou_type: tuple[str, ...], backend: str) -> dict[str, Any]:

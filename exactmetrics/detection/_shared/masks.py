@@ -18,6 +18,7 @@ Encoded = dict[str, Any]  # {"size": [height, width], "counts": a compressed str
 Masks = Tensor | list[Encoded]
 
 BACKENDS = {"pycocotools": "pycocotools.mask", "faster_coco_eval": "faster_coco_eval.core.mask"}
+_MOST_PIXELS = 2**32
 
 
 def library(backend: str) -> Any:
@@ -63,6 +64,11 @@ def compressed(mask: Mapping[str, Any], name: str, backend: str) -> Encoded:
         raise InputError(
             f'`{name}` holds {brief(mask)}; expected a run-length encoding, {{"size": [height, width], "counts": ...}}.'
         ) from None
+    if min(height, width) < 0 or height * width >= _MOST_PIXELS:
+        raise InputError(
+            f"`{name}` holds an encoded mask of {height} x {width}; the COCO libraries count fewer than "
+            f"{_MOST_PIXELS:,} pixels. Correct its size, or cut the image into tiles."
+        )
     if runs.sum() != height * width or runs.min(initial=0) < 0:
         raise InputError(f'`{name}` holds a mask whose "counts" do not add up to its "size", {height} x {width}.')
     if not isinstance(counts, bytes):
