@@ -16,7 +16,8 @@ class WordErrorRate(ErrorRate):
     Case and punctuation count. If all references are empty, the value is the number of predicted words, as in jiwer.
 
     Args:
-        split_on: what separates words. With `"space"`, as in jiwer, a lone tab, newline or no-break space does not.
+        split_on: what separates words. With `"space"`, as in jiwer, that is a space or any run of two or more
+            whitespace characters. With `"whitespace"`, as in TorchMetrics, a lone tab, newline or no-break space too.
         **kwargs: the keywords of every `ExactMetric`.
 
     Examples:
@@ -24,12 +25,12 @@ class WordErrorRate(ErrorRate):
         tensor(0.2500, dtype=torch.float64)
     """
 
-    def __init__(self, *, split_on: Literal["whitespace", "space"] = "whitespace", **kwargs: Any) -> None:
+    def __init__(self, *, split_on: Literal["whitespace", "space"] = "space", **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.split_on = one_of(split_on, ("whitespace", "space"), "split_on")
 
     def _tokens(self, text: str) -> list[str]:
-        if self.split_on == "whitespace":
+        if self.split_on == "whitespace" or text.isprintable():  # the space is the only printable whitespace
             return text.split()
         return [word for word in _JIWER_SEPARATOR.split(text.strip()) if word]
 

@@ -51,6 +51,30 @@ def test_flat_and_nested_references(cls):
         cls().update(PREDS, [TARGET])
 
 
+@pytest.mark.parametrize("cls", OVERLAPS)
+def test_a_square_of_references_that_a_dataloader_has_transposed_gets_a_warning(cls):
+    dataset = [
+        ("the cat sat on a mat", ["the cat sat on a rug", "a cat was on the mat"]),
+        ("it is raining in town", ["it rains in our town", "it is raining here"]),
+    ]
+    preds, target = torch.utils.data.default_collate(dataset)
+    with pytest.warns(UserWarning, match=r"transposed.*zip\(\*target\)"):
+        cls().update(preds, target)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        cls().update(preds, list(zip(*target, strict=True)))
+        cls().update(preds[::-1], list(zip(*target, strict=True)))  # a model that is wrong, and no more
+
+
+def test_cer_takes_lists_of_phonemes_or_label_ids():
+    assert em.CharErrorRate()([["HH", "AH", "L"], []], [("HH", "EH", "L", "OW"), ["AY"]]) == 3 / 5
+    labels = torch.tensor([[1, 2, 3], [4, 5, 6]])
+    assert em.CharErrorRate()(labels, [[1, 2], labels[1]]) == 1 / 5
+    assert em.CharErrorRate()([None, [1]], [None, [1, 2]], sample_weight=[0, 1]) == 1 / 2
+    with pytest.raises(em.InputError, match="one string for each sample"):
+        em.CharErrorRate().update([["a cat"]], [["a hat"]])
+
+
 BAD_TEXTS = [
     (PREDS, TARGET[0], "2 rows"),
     (PREDS, [*TARGET, ""], "2 rows"),

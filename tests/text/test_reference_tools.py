@@ -32,9 +32,7 @@ def per_sample(metric, preds, target):
     return em.per_sample(metric)
 
 
-@pytest.mark.parametrize(
-    ("ours", "theirs"), [(em.WordErrorRate(split_on="space"), jiwer.wer), (em.CharErrorRate(), jiwer.cer)]
-)
+@pytest.mark.parametrize(("ours", "theirs"), [(em.WordErrorRate(), jiwer.wer), (em.CharErrorRate(), jiwer.cer)])
 def test_error_rates_equal_jiwers(ours, theirs):
     preds, target = corpus(0, 100, 1)
     target = [each for (each,) in target]

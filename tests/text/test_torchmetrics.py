@@ -42,7 +42,7 @@ def test_values(name, function, options, target):
 def test_whitespace_as_in_torchmetrics():
     preds, target = corpus(1, 30, 1)
     target = [each for (each,) in target]
-    assert_close(em.WordErrorRate()(preds, target), tm.text.WordErrorRate()(preds, target), 1e-6)
+    assert_close(em.WordErrorRate(split_on="whitespace")(preds, target), tm.text.WordErrorRate()(preds, target), 1e-6)
     assert_close(em.CharErrorRate(strip=False)(preds, target), tm.text.CharErrorRate()(preds, target), 1e-6)
 
 
@@ -113,3 +113,18 @@ def test_in_a_collection_and_with_several_rows_for_a_sample():
     collection.update(PREDS, FLAT, index=["a", "b", "c"], owner=torch.arange(12) % 3)
     assert bits(dict(sorted(collection.compute().items()))) == bits(dict(sorted(expected.items())))
     assert em.per_sample(collection)["bleu"][1] == em.SacreBLEUScore()(PREDS[1::3], FLAT[1::3])
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("CHRFScore", {"return_sentence_level_score": True, "n_char_order": 2}),
+        ("ROUGEScore", {"rouge_keys": ("rouge1", "rougeL")}),
+    ],
+)
+def test_the_states_of_chrf_and_rouge_can_be_read(name, options):
+    ours, stock = (getattr(package.text, name)(**options) for package in (em, tm))
+    for metric in ours, stock:
+        metric.update(["the cat sat down", "a dog ran off"], [["the cat lay down"], ["the dog ran off"]])
+    for state in stock.metric_state:
+        assert_close(getattr(ours, state), getattr(stock, state), 1e-2 if "sentence" in state else 1e-6)

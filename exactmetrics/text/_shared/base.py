@@ -10,11 +10,15 @@ from typing_extensions import Unpack
 
 from ...core import ExactMetric, Job, RowKeywords
 from ...core.inputs import same_rows
-from ...errors import ShapeError
+from ...errors import ShapeError, warn
 from ...wrappers._shared.formerly_generated import FormerlyGenerated
-from .inputs import as_references, as_rows, as_texts
+from .inputs import as_references, as_rows, as_texts, looks_transposed
 
 _BLOCK_CHARACTERS = 2**16
+_LAYOUT = (
+    "`target` needs an entry for each prediction: its reference, or a list of its references. If it has a list for "
+    "each set of references, as sacrebleu takes them and as a DataLoader collates them, pass list(zip(*target))."
+)
 
 
 def blanked(metric: ExactMetric, rows: RowKeywords, blank: Any, *inputs: list[Any]) -> tuple[list[Any], ...]:
@@ -39,20 +43,18 @@ class TextMetric(FormerlyGenerated):
             preds: a string for each sample. A string by itself is one sample.
             target: each sample's reference. BLEU, chrF and ROUGE also take a list of references for each sample.
         """
-        preds = as_rows(preds, "preds")
-        target = self._aligned(preds, as_rows(target, "target"))
-        preds, target = blanked(self, rows, "", preds, target)
-        preds, target = as_texts(preds, "preds"), self._checked(target)
+        preds, target = self._checked(*blanked(self, rows, "", *self._rows(preds, target)))
         accumulate = type(self).accumulate  # ROUGEScore has an argument, and so an attribute, of this name
         accumulate(self, self.contribute(preds, target), preds=preds, target=target, facts=self._facts(), **rows)
 
-    def _aligned(self, preds: list[Any], target: list[Any]) -> list[Any]:
-        """`target` with a row for each prediction."""
+    def _rows(self, preds: Any, target: Any) -> tuple[list[Any], list[Any]]:
+        """Both inputs with an entry for each sample."""
+        preds, target = as_rows(preds, "preds"), as_rows(target, "target")
         same_rows(preds=preds, target=target)
-        return target
+        return preds, target
 
-    def _checked(self, target: list[Any]) -> list[Any]:
-        return as_texts(target, "target")
+    def _checked(self, preds: list[Any], target: list[Any]) -> tuple[list[Any], list[Any]]:
+        return as_texts(preds, "preds"), as_texts(target, "target")
 
     def _facts(self) -> dict[str, Any]:
         return {}
@@ -83,19 +85,23 @@ class OverlapMetric(TextMetric):
         tables = [self._statistics(preds[block], target[block]) for block in _blocks(preds, target)]
         return self._terms(torch.from_numpy(np.concatenate(tables)))
 
-    def _aligned(self, preds: list[Any], target: list[Any]) -> list[Any]:
+    def _rows(self, preds: Any, target: Any) -> tuple[list[Any], list[Any]]:
+        preds, target = as_rows(preds, "preds"), as_rows(target, "target")
         if len(preds) == len(target):
-            return target
+            return preds, target
         if len(preds) == 1 and target and all(isinstance(row, str) for row in target):
-            return [target]
-        raise ShapeError(
-            f"`preds` has {len(preds)} rows but `target` has {len(target)}. `target` needs an entry for each "
-            "prediction: its reference, or a list of its references. If it has a list for each set of references, as "
-            "sacrebleu takes them and as a DataLoader collates them, pass list(zip(*target))."
-        )
+            return preds, [target]
+        raise ShapeError(f"`preds` has {len(preds)} rows but `target` has {len(target)}. {_LAYOUT}")
 
-    def _checked(self, target: list[Any]) -> list[Any]:
-        return as_references(target)
+    def _checked(self, preds: list[Any], target: list[Any]) -> tuple[list[Any], list[Any]]:
+        preds, target = as_texts(preds, "preds"), as_references(target)
+        if looks_transposed(preds, target):
+            warn(
+                f"{self._known_as()}: `target` seems to be transposed, since each prediction is far closer to a column "
+                f"of it than to its own row. {_LAYOUT}",
+                UserWarning,
+            )
+        return preds, target
 
 
 def _blocks(preds: list[str], target: list[list[str]]) -> Iterator[slice]:
