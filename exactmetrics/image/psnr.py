@@ -95,7 +95,7 @@ class PeakSignalNoiseRatio(ExactMetric):
         errors, target = where_float64_works(preds).to(torch.float64, copy=True), where_float64_works(target)
         if isinstance(self.data_range, tuple):
             errors, target = errors.clamp_(*self.data_range), target.double().clamp(*self.data_range)
-        return errors.sub_(target).mul_(errors)
+        return errors.sub_(target.view(torch.uint8) if target.dtype == torch.bool else target).mul_(errors)
 
     def _ratio(self, error: Tensor) -> Tensor:
         return (2 * math.log(width(self.data_range)) - error.log()) * (10 / math.log(self.base))

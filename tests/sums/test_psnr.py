@@ -94,3 +94,8 @@ def test_refusals():
         em.PeakSignalNoiseRatio(1.0).update(PREDS, TARGET[:, :1])
     with pytest.raises(em.InputError, match="only the axes 0 to 3"):
         em.PeakSignalNoiseRatio(1.0, dim=4).update(PREDS, TARGET)
+
+
+def test_masks_count_as_zeros_and_ones():
+    preds, target, metric = PREDS > 0.5, TARGET > 0.5, em.PeakSignalNoiseRatio(1.0)
+    assert bits(metric(preds, target)) == bits(metric(preds.float(), target.float()))

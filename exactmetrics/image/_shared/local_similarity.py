@@ -11,18 +11,21 @@ The index is written in the sum s and the difference d of two images, which take
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...kernels.dispatch import tuned
+from ...kernels.dispatch import can_read, tuned
 from ...kernels.row_sums import row_sums
+from .fixed_threads import each_on_one_thread
 from .pairs import DataRange, width
 
 # In pixels. A piece is whole channels, at least one. A tile is the part of a piece that is filtered at a time.
-_HOST_PIECE, _HOST_TILE = 2**16, 2**14  # for each thread; a tile stays in the processor's cache
+_HOST_PIECE, _HOST_TILE = 2**16, 2**14  # a tile stays in the processor's cache
+_LARGE_CHANNEL = 2**20  # above this the threads share a piece, since one for each would take too much memory
 _ACCELERATOR_PIECE, _ACCELERATOR_TILE = 2**22, 2**23
 
 
@@ -60,16 +63,23 @@ class Index(NamedTuple):
 
     def means(self, preds: Tensor, target: Tensor, maps: list[Tensor] | None = None) -> Tensor:
         """One for each image. A list given as `maps` gets the index of each pixel, for some channels at a time."""
-        piece = tuned(preds.device, host=_HOST_PIECE * torch.get_num_threads(), accelerator=_ACCELERATOR_PIECE)
-        step, sums = max(1, piece // preds.shape[2:].numel()), []
-        for channels in zip(preds.flatten(0, 1).split(step), target.flatten(0, 1).split(step), strict=True):
+        pixels = preds.shape[2:].numel()
+        step = max(1, tuned(preds.device, host=_HOST_PIECE, accelerator=_ACCELERATOR_PIECE) // pixels)
+
+        def of_piece(channels: tuple[Tensor, Tensor]) -> tuple[Tensor, int, Any]:
+            """Each channel's sum, the number of its scored pixels, and its map if that is wanted."""
             values = self._map(self._moments(*channels))
-            if maps is not None:
-                maps.append(values.clone(memory_format=torch.contiguous_format))
-            sums.append(row_sums(values.flatten(1)).clone())
+            kept = None if maps is None else values.clone(memory_format=torch.contiguous_format)
+            return row_sums(values.flatten(1)).clone(), values.shape[1:].numel(), kept
+
+        pieces = list(zip(preds.flatten(0, 1).split(step), target.flatten(0, 1).split(step), strict=True))
+        results = _each(of_piece, pieces, preds, target) if pixels <= _LARGE_CHANNEL else map(of_piece, pieces)
+        sums, scored, kept = zip(*results, strict=True)
+        if maps is not None:
+            maps.extend(kept)
         totals = row_sums(torch.cat(sums).view(preds.shape[:2]))
         # A GPU would multiply by the reciprocal of a Python number, which rounds otherwise.
-        return totals / torch.full_like(totals, preds.shape[1] * values.shape[1:].numel())
+        return totals / torch.full_like(totals, preds.shape[1] * scored[0])
 
     def _moments(self, preds: Tensor, target: Tensor) -> Tensor:
         """s, d and their squares, padded: shape (4, channels, ...)."""
@@ -90,11 +100,11 @@ class Index(NamedTuple):
         rows, (channels, *sizes) = moments.flatten(1), moments.shape[1:]
         strides = [math.prod(sizes[axis:]) for axis in range(len(sizes) + 1)]
         reach = sum(2 * axis.radius * stride for axis, stride in zip(self.window, strides[1:], strict=True))
-        tile = tuned(rows.device, host=_HOST_TILE * torch.get_num_threads(), accelerator=_ACCELERATOR_TILE)
+        tile = tuned(rows.device, host=_HOST_TILE, accelerator=_ACCELERATOR_TILE)
         if rows.requires_grad:  # the gradient of each tile would be as large as all of them
             tile = rows.shape[1]
-        starts = range(0, rows.shape[1] - reach, tile)
-        values = torch.cat([self._of_tile(rows[:, start : start + tile + reach], strides[1:]) for start in starts])
+        tiles = [rows[:, start : start + tile + reach] for start in range(0, rows.shape[1] - reach, tile)]
+        values = torch.cat(_each(lambda tile: self._of_tile(tile, strides[1:]), tiles, rows))
         fitting = [size - 2 * axis.radius for size, axis in zip(sizes, self.window, strict=True)]
         return values.as_strided([channels, *fitting], strides)
 
@@ -113,6 +123,16 @@ class Index(NamedTuple):
         root = k * width(self.data_range)
         of_sum = of_sum + 2 * root * root
         return (of_sum - of_difference) / (of_sum + of_difference)
+
+
+def _each(function: Callable[[Any], Any], jobs: list[Any], *inputs: Tensor) -> list[Any]:
+    """`list(map(function, jobs))`. On the host each thread takes whole jobs, unless the inputs need a gradient.
+
+    Left to torch, the threads would share each of a job's many short steps, and on a busy machine mostly wait.
+    """
+    if len(jobs) > 1 and torch.get_num_threads() > 1 and all(can_read(x) and not x.requires_grad for x in inputs):
+        return each_on_one_thread(function, jobs)
+    return list(map(function, jobs))
 
 
 def _filtered(rows: Tensor, axis: Axis, stride: int) -> Tensor:
