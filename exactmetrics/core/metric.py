@@ -32,6 +32,7 @@ from .identity.reconcile import Coverage, as_given, reconcile
 from .inner_metrics import Computing, forget_merged_rows, holds_merged_rows, note_merged, own_compute
 from .inputs import as_pair
 from .options import no_argument, one_of, positive_number, whole_number
+from .reference import outlasts_reset
 from .rows import RowKeywords, given_row_keywords, managed, with_row_keywords
 from .state import config, storage
 from .state.annotations import ANNOTATIONS, as_weights, blanked
@@ -405,7 +406,7 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
         with self._exact_lock:
             reference = self._state.reference
             self._forget()
-            if reference is not None and self._keeps_reference():
+            if reference is not None and self._keeps_reference() and outlasts_reset(reference):
                 self._set(_state=State(reference=reference))
         forget_merged_rows(self)
 

@@ -28,13 +28,31 @@ _ONLY_REFERENCE = "This is about the real images. With reset_real_features=False
 
 @contextmanager
 def updating_reference(metric: Any) -> Iterator[None]:
-    """Within an `update`, sends what the `ExactMetric` accumulates to the reference of its state."""
-    state = metric._state
-    metric._set(_state=state.reference or State())
+    """Within an `update`, sends what the `ExactMetric` accumulates to the reference of its state.
+
+    A reference that came in Lightning's sanity check is replaced by the first rows that come after it.
+    """
+    state, origin = metric._state, metric._cursor and metric._cursor.origin
+    reference, in_sanity_check = state.reference or State(), origin is not None and origin.is_sanity_check
+    is_provisional = not reference.streams or _has_mark(reference, Mark.SANITY_CHECK)
+    metric._set(_state=State() if is_provisional and reference.streams and not in_sanity_check else reference)
     try:
         yield
     finally:
-        metric._set(_state=state._replace(reference=metric._state))
+        reference = metric._state
+        if is_provisional and in_sanity_check:
+            reference = reference.marked(Mark.SANITY_CHECK)
+            reference = reference if origin.is_whole else reference.marked(Mark.SHORT_SANITY_CHECK)
+        metric._set(_state=state._replace(reference=reference))
+
+
+def outlasts_reset(reference: State) -> bool:
+    """False for the few batches of a sanity check, which must not stand in for the whole set."""
+    return not _has_mark(reference, Mark.SHORT_SANITY_CHECK)
+
+
+def _has_mark(state: State, mark: str) -> bool:
+    return any(mark in stream.marks for stream in state.streams)
 
 
 def part_with_roles(part: Any, roles: dict[str, bool | str]) -> str:

@@ -65,7 +65,8 @@ class Evaluation:
     def _cursor(self, number: int) -> Cursor:
         loader, cursor = self.loaders[number], self._watches[number].cursor()
         whole = length(loader) if length(loader) >= 0 else math.inf
-        cursor.origin.partial = self._trainer.sanity_checking or self._limits[number] < whole
+        cursor.origin.is_whole = self._limits[number] >= whole
+        cursor.origin.partial = self._trainer.sanity_checking or not cursor.origin.is_whole
         cursor.origin.stage = self._stage, self._call
         cursor.origin.is_sanity_check = self._trainer.sanity_checking
         if self._trainer.state.fn == "fit":  # which may rebuild its loaders for each epoch

@@ -182,6 +182,14 @@ def test_images_that_inception_would_misread_are_refused(normalize, images, mess
         FID(64, normalize=normalize).update(images, real=True)
 
 
+def test_pixels_that_overshoot_are_clamped(inception):
+    resized = nn.functional.interpolate(FAKE.round(), scale_factor=2, mode="bicubic") * 0.8 + 0.1
+    resized[0, 0, 0, 0] = 3
+    assert resized.min() < -0.05
+    values = [fed(FID(64, normalize=True), fake=each).compute() for each in (resized, resized.clamp(0, 1))]
+    assert bits(values[0]) == bits(values[1])
+
+
 def test_bad_networks_are_refused():
     with pytest.raises(ModuleNotFoundError, match=r"torch-fidelity.*feature=None"):
         KID()

@@ -183,6 +183,17 @@ def test_batches_are_joined_so_that_they_do_not_fragment_the_heap():
     assert torch.equal(metric.fake_features[0].float(), rows.flatten(0, 1))
 
 
+def test_float64_features_that_fit_float32_are_kept_so():
+    real, fake = features(100, 64).float().double(), features(100, 64, seed=1)
+    sizes = [filled(FID(None), real, each).snapshot()["state"].numel() for each in (fake, fake.float().double())]
+    assert sizes[0] - sizes[1] > 0.99 * fake.nbytes / 2
+    mixed, parts = torch.cat([real, fake]), FID(None, duplicates="first")
+    for rows in torch.arange(200).split(30):
+        filled(parts, mixed[rows], mixed[rows] * 2, index=rows)
+    filled(parts, mixed[89:101:11], mixed[89:101:11] * 2, index=[89, 100])  # a copy that is kept in the other dtype
+    assert bits(parts.compute()) == bits(filled(FID(None), mixed, mixed * 2).compute())
+
+
 def test_torchmetrics_states_can_be_read():
     real, fake = features(9, 4), features(7, 4, seed=1)
     assert FID(None).real_features_num_samples == 0 and KID(None).fake_features == []

@@ -102,6 +102,7 @@ class Pass:
     computed_at: dict[int, float] = field(default_factory=dict)  # by a metric's `id`, its first result after the end
     stage: tuple[str, object] | None = None  # in Lightning: "val", "test" or "predict", and the call of the Trainer
     is_sanity_check: bool = False  # Lightning's, before training
+    is_whole: bool = True  # False if Lightning's limit on the batches leaves some out
     began_late: bool = False  # whether no metric was updated with its first batch, as when a prefetcher reads ahead
     broke_off: bool = False  # whether the loop ended without asking beyond the batch in hand
     filtered: bool = False  # whether an update came without any row

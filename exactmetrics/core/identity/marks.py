@@ -7,6 +7,8 @@ class Mark:
     """Stored states hold these strings, so they keep their spelling."""
 
     PARTIAL = "partial"  # the loop was cut short on purpose
+    SANITY_CHECK = "sanity check"  # all of a reference set came in Lightning's sanity check
+    SHORT_SANITY_CHECK = "short sanity check"  # and that left out some of the loader's batches
     WINDOW = "window"  # the metric was reset within the loop; such a window may reach into the next epoch
     TRAINING = "training"  # every row is meant to count, padding and all
     MERGED = "merged"  # by `merge_state`, or loaded from a pickle

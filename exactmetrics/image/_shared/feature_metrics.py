@@ -1,6 +1,5 @@
 """The bases of the metrics that keep a network's features of each image: FID, KID and the Inception score."""
 
-import math
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
@@ -29,6 +28,7 @@ from . import networks
 from .feature_table import FEATURES, REAL, FeatureTable, compacted, different_widths
 
 _WIDTH = "number of features"  # a fact of every state
+_MOST_OVERSHOOT = 0.05  # resizing or an unbounded generator gives less, and images from -1 to 1 give about 0.25
 
 
 class _FeatureError(InputError, TypeError):
@@ -100,8 +100,7 @@ class FeatureMetric(FormerlyGenerated):
             inputs = list(given) if isinstance(given, (list, tuple)) else [given]
             found = shared_run(self.inception, inputs, self._scales_images(), lambda net: self._run(net, images))
         (features,) = self._blanked(rows, send(self._as_matrix(found), self.device))
-        _check_values(features, pixels)
-        return features
+        return _checked(features, pixels)
 
     def _are_features(self, images: Column) -> bool:
         """Inception takes no matrix, so one that comes in place of its images holds features."""
@@ -123,7 +122,7 @@ class FeatureMetric(FormerlyGenerated):
             if images.is_floating_point() and images.itemsize < 4 and not takes_half_precision(network):
                 images = images.float()
             if self._scales_images():
-                images = images.mul(255).to(torch.uint8)
+                images = images.mul(255).clamp_(0, 255).to(torch.uint8)
             if not self.used_custom_model and images.dtype != torch.uint8:
                 raise InputError(
                     f"Inception takes images as torch.uint8, from 0 to 255, got {images.dtype}. For floats from 0 to "
@@ -271,17 +270,23 @@ def shuffles(sets: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     return (each[torch.randperm(len(each), generator=generator, device="cpu").numpy()] for each in sets)
 
 
-def _check_values(features: Tensor, pixels: Tensor | None) -> None:
-    """`pixels` are images that were scaled to bytes. A little past 0 or 1 they round to the right one."""
-    checked = [features] if pixels is None or not pixels.numel() else [features, pixels]
-    extremes = [send(each, features.device).float() for values in checked for each in values.aminmax()]
-    low, high, *range_of_pixels = torch.stack(extremes).tolist()
-    if range_of_pixels and not -1 / 255 < range_of_pixels[0] <= range_of_pixels[1] < 256 / 255:
+def _checked(features: Tensor, pixels: Tensor | None) -> Tensor:
+    """The features, in float32 if that holds them exactly. `pixels` are images that were clamped to 0 to 1."""
+    narrow = features.float()
+    overshoot = narrow.new_zeros(()) if pixels is None or not pixels.numel() else _overshoot(pixels)
+    found = [narrow.isfinite().all(), (narrow == features).all(), send(overshoot, features.device) <= _MOST_OVERSHOOT]
+    is_finite, is_exact, is_in_range = torch.stack(found).tolist()
+    if pixels is not None and not is_in_range:
         raise InputError(
-            f"With normalize=True, images must lie in 0 to 1, but these run from {range_of_pixels[0]:g} to "
-            f"{range_of_pixels[1]:g}. Map -1 to 1 with (imgs + 1) / 2, clamp any overshoot, and pass bytes with "
-            "normalize=False."
+            f"With normalize=True, images must lie in 0 to 1, but these run from {pixels.min().item():g} to "
+            f"{pixels.max().item():g}. Map -1 to 1 with (imgs + 1) / 2, and pass bytes with normalize=False."
         )
-    if not (math.isfinite(low) and math.isfinite(high)):
+    if not is_finite:
         fix = "Look for a diverged generator, or an overflow in half precision."
-        refuse(~features.float().isfinite(), features, "Features must be finite in float32", fix)
+        refuse(~narrow.isfinite(), features, "Features must be finite in float32", fix)
+    return narrow if is_exact and features.dtype == torch.float64 else features
+
+
+def _overshoot(pixels: Tensor) -> Tensor:
+    """How far the mean pixel lies outside 0 to 1."""
+    return pixels.clamp(0, 1).float().sub_(pixels).abs_().mean()
