@@ -170,6 +170,7 @@ def test_bits_do_not_depend_on_the_batch_the_layout_or_the_pieces(cls, scales, s
 @pytest.mark.parametrize("large_channel", [2**20, 1], ids=["a piece for each thread", "a tile for each"])
 def test_bits_do_not_depend_on_the_threads(large_channel, monkeypatch):
     monkeypatch.setattr(local_similarity, "_LARGE_CHANNEL", large_channel)
+    monkeypatch.setattr(local_similarity, "_WORTH_THREADS", large_channel)
     inputs, before, values = images(1, 3, 151, 157), torch.get_num_threads(), []
     try:
         for threads in 1, 3:

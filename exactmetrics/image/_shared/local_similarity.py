@@ -10,6 +10,7 @@ The index is written in the sum s and the difference d of two images, which take
     contrast, structure  (var(s) - var(d) + 2 c2) / (var(s) + var(d) + 2 c2)
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from .pairs import DataRange, width
 
 # In pixels. A piece is whole channels, at least one. A tile is the part of a piece that is filtered at a time.
 _HOST_PIECE, _HOST_TILE = 2**16, 2**14  # a tile stays in the processor's cache
+_WORTH_THREADS = 2**17  # below this, starting threads costs more than they save
 _LARGE_CHANNEL = 2**20  # above this the threads share a piece, since one for each would take too much memory
 _ACCELERATOR_PIECE, _ACCELERATOR_TILE = 2**22, 2**23
 
@@ -100,11 +102,14 @@ class Index(NamedTuple):
         rows, (channels, *sizes) = moments.flatten(1), moments.shape[1:]
         strides = [math.prod(sizes[axis:]) for axis in range(len(sizes) + 1)]
         reach = sum(2 * axis.radius * stride for axis, stride in zip(self.window, strides[1:], strict=True))
-        tile = tuned(rows.device, host=_HOST_TILE, accelerator=_ACCELERATOR_TILE)
+        is_short = rows.shape[1] < _WORTH_THREADS  # then torch's own threads share each step
+        on_host = _HOST_TILE * (torch.get_num_threads() if is_short else 1)
+        tile = tuned(rows.device, host=on_host, accelerator=_ACCELERATOR_TILE)
         if rows.requires_grad:  # the gradient of each tile would be as large as all of them
             tile = rows.shape[1]
         tiles = [rows[:, start : start + tile + reach] for start in range(0, rows.shape[1] - reach, tile)]
-        values = torch.cat(_each(lambda tile: self._of_tile(tile, strides[1:]), tiles, rows))
+        of_tile = functools.partial(self._of_tile, strides=strides[1:])
+        values = torch.cat(list(map(of_tile, tiles)) if is_short else _each(of_tile, tiles, rows))
         fitting = [size - 2 * axis.radius for size, axis in zip(sizes, self.window, strict=True)]
         return values.as_strided([channels, *fitting], strides)
 
