@@ -40,8 +40,26 @@ class Check(NamedTuple):
             raise self.error(f"{self.expected}, but {row} {self.values[where].item()}. {self.fix}".rstrip())
 
 
-# The checks of the running update, each with whether it is deferred.
-postponed: ContextVar[list[tuple[Check, bool]] | None] = ContextVar("postponed", default=None)
+class Postponed:
+    """The checks of the running update that have not been read.
+
+    Attributes:
+        is_safe: whether the update can go on with bad values. If not, only deferred checks are postponed.
+        waiting: the checks, each with whether it is deferred.
+    """
+
+    __slots__ = ("is_safe", "waiting")
+
+    def __init__(self, is_safe: bool) -> None:
+        self.is_safe = is_safe
+        self.waiting: list[tuple[Check, bool]] = []
+
+    def refuse_unread(self) -> None:
+        """For checks that no `accumulate` followed, as in a subclass that holds its contributions back."""
+        _refuse_any([each for each, _ in self.waiting])
+
+
+postponed: ContextVar[Postponed | None] = ContextVar("postponed", default=None)
 
 
 def as_validate_args(value: Any) -> ValidateArgs:
@@ -63,23 +81,21 @@ def check(
     if type(bad) is np.ndarray and not largest(bad):
         return
     made = Check(tensor(bad), tensor(values), expected, fix, error)
-    waiting, deferred = postponed.get(), validate == "deferred"
-    if waiting is None or (can_read(made.bad) and not deferred):
-        made.refuse()
+    checks, deferred = postponed.get(), validate == "deferred"
+    if checks is not None and (deferred or (checks.is_safe and not can_read(made.bad))):
+        checks.waiting.append((made, deferred))
     else:
-        waiting.append((made, deferred))
+        made.refuse()
 
 
 def run_postponed() -> Invalid | None:
     """Raises if a postponed check fails. Returns the counts of the deferred ones."""
-    if not (waiting := postponed.get()):
+    if (checks := postponed.get()) is None or not (waiting := checks.waiting):
         return None
     now = [each for each, deferred in waiting if not deferred]
     later = [each for each, deferred in waiting if deferred]
     waiting.clear()
-    if now and _any([each.bad for each in now]):
-        for each in now:
-            each.refuse()
+    _refuse_any(now)
     invalid: dict[str, Tensor] = {}
     for bad, _, expected, *_ in later:
         rows = (bad.flatten(1).any(1) if bad.ndim > 1 else bad).sum()
@@ -87,10 +103,14 @@ def run_postponed() -> Invalid | None:
     return invalid
 
 
-def _any(masks: list[Tensor]) -> Tensor:
+def _refuse_any(checks: list[Check]) -> None:
+    """Raises for the first check that fails. If all pass, it waits for a device once."""
+    masks = [each.bad for each in checks]
     if len({(mask.shape, mask.device) for mask in masks}) > 1:
         masks = [send(mask.any(), masks[0].device) for mask in masks]
-    return functools.reduce(torch.logical_or, masks).any()
+    if masks and functools.reduce(torch.logical_or, masks).any():
+        for each in checks:
+            each.refuse()
 
 
 def failed(invalid: Invalid | None) -> dict[str, int]:
@@ -115,8 +135,9 @@ def masked_where_invalid(value: Any, counts: list[Invalid | None]) -> Any:
     bad = functools.reduce(torch.add, rows).bool()
 
     def masked(leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor):
-            return leaf
-        return leaf.masked_fill(send(bad, leaf.device), math.nan if leaf.is_floating_point() else -1)
+        if isinstance(leaf, Tensor):
+            return leaf.masked_fill(send(bad, leaf.device), math.nan if leaf.is_floating_point() else -1)
+        is_numeric = isinstance(leaf, (int, float, np.number, np.ndarray))  # from a subclass's own `compute`
+        return leaf * math.nan if is_numeric and bad else leaf
 
     return map_leaves(masked, value)

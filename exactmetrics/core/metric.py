@@ -106,6 +106,7 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
     _has_reference = False  # whether some of its rows go to `State.reference`
     _empty_result = "NaN"  # `undefined_value`, as warnings name it
     _holds_rows = True  # False if its chunks are not a row for each row that came
+    _survives_bad_values = True  # False with a user's `update` or `contribute`, which may index by a checked label
     _cursor: Cursor | None
     _given_data: tuple[Data | None] | None = None
     _tracked_path: str | None = None  # in the module or collection that was tracked
@@ -153,6 +154,8 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
             holder = next(base for base in cls.__mro__ if method in vars(base))
             if holder is cls or not issubclass(holder, ExactMetric):  # else it has been wrapped
                 setattr(cls, method, wrap(getattr(cls, method)))
+        modules = (str(getattr(method, "__module__", "")) for method in (cls.update, cls.contribute))
+        cls._survives_bad_values = all(module.startswith("exactmetrics.") for module in modules)
         if twins.built_in_class(cls) is not cls:
             from .subclasses.watching import watch_if_needed  # it builds on this module
 
@@ -339,12 +342,14 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
         with self._exact_lock:
             before = {"_state": self._state, "_update_count": self.update_count}
             gradient = gradient_of_forward(self, args, kwargs)
-            self._set(_captured=[], _forward_gradient=gradient)
+            batches: list[Batch] = []
+            self._set(_captured=batches, _forward_gradient=gradient)
             try:
                 self.update(*args, **kwargs)
                 if gradient is not None:
                     gradient.run_twin()
                 value = type(self).compute(self)  # a subclass may have its own, around ours
+                value = masked_where_invalid(value, [batch.invalid for batch in batches])
             except BaseException:
                 self._set(**before)
                 raise
@@ -355,8 +360,7 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
 
     def _batch_value(self, batches: list[Batch]) -> Any:
         on_device = self._finishes_on_device() and DeviceData.serves(batches)
-        value = self._final_value(DeviceData(batches[0]) if on_device else self._data_of(batches, is_batch=True))
-        return masked_where_invalid(value, [batch.invalid for batch in batches])
+        return self._final_value(DeviceData(batches[0]) if on_device else self._data_of(batches, is_batch=True))
 
     def _data_of(self, batches: list[Batch], is_batch: bool) -> Data | None:
         if not batches:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..distributed.meshes import any_dtensor, tracked_rows
 from ..errors import warn
 from ..kernels.dispatch import can_read
-from .checks import postponed
+from .checks import Postponed, postponed
 from .compat.eager import without_compile_or_autocast
 from .inner_metrics import computing, gets_merged_rows, taking_merged_rows
 from .inputs import RaggedInput
@@ -107,7 +107,8 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
             if metric._cursor is not None and outer is None and any_dtensor(*args, *keywords.values()):
                 args, keywords, waiting = _tracked_dtensors(metric, args, keywords, waiting)
             attributes["_waiting_rows"] = waiting
-            checks = postponed.set([]) if outer is None else None
+            checks = Postponed(metric._survives_bad_values) if outer is None else None
+            token = None if checks is None else postponed.set(checks)
             try:
                 try:
                     update(metric, *args, **keywords)
@@ -117,6 +118,8 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
                     attributes["_state"] = before
                     attributes["_waiting_rows"], given = _NONE, {**keywords, **waiting}
                     update_by_entry(metric, call, args, given, pop_row_keywords(given), ragged.entries)
+                if checks is not None and checks.waiting:
+                    checks.refuse_unread()
                 if takes_any and keywords and outer is None and attributes["_state"] is not before:
                     _warn_of_unclaimed(metric)
             except BaseException:
@@ -124,8 +127,8 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
                 raise
             finally:
                 attributes["_waiting_rows"] = outer
-                if checks is not None:
-                    postponed.reset(checks)
+                if token is not None:
+                    postponed.reset(token)
             if outer is None:
                 attributes["_update_count"] += 1
                 attributes["_last_derived"] = None

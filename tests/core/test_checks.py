@@ -114,3 +114,41 @@ def test_every_rank_raises(pool):
             metric.compute()
 
     pool.run(2, run)
+
+
+def test_a_window_has_no_value_while_it_holds_a_bad_row():
+    running = em.wrappers.Running(em.MulticlassAccuracy(3, validate_args="deferred"), window=2)
+    for labels in TOO_HIGH, LABELS:
+        running.update(SCORES, labels)
+        for each in running, pickle.loads(pickle.dumps(running)):
+            with pytest.raises(em.InputError, match="failed in 2 of the rows"):
+                each.compute()
+    running.update(SCORES, LABELS)
+    assert running.compute() == 0.5
+
+
+class OneBehind(em.MulticlassAccuracy):
+    held = None
+
+    def update(self, preds, target):
+        if self.held is not None:
+            self.accumulate(self.held)
+        self.held = self.contribute(preds, target)
+
+
+def test_a_check_that_no_accumulate_follows_is_read():
+    with pytest.raises(em.InputError, match="row 1 of this batch holds 3"):
+        OneBehind(3, validate_args="deferred").update(SCORES, TOO_HIGH)
+
+
+def test_forward_gives_no_number_through_the_compute_of_a_subclass():
+    class Overlap(em.MulticlassConfusionMatrix):
+        def compute(self):
+            matrix = super().compute()
+            shares = matrix.diag() / (matrix.sum(0) + matrix.sum(1) - matrix.diag())
+            return {"each": shares, "mean": shares.mean().item(), "name": "overlap"}
+
+    value = Overlap(3, validate_args="deferred")(SCORES, torch.tensor([1, 0, 7]))
+    assert value["each"].isnan().all()
+    assert math.isnan(value["mean"])
+    assert value["name"] == "overlap"

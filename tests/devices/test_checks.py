@@ -3,7 +3,7 @@
 import pytest
 
 import exactmetrics as em
-from tests.core.test_checks import LABELS, SCORES, TOO_HIGH, every_bad_batch
+from tests.core.test_checks import LABELS, SCORES, TOO_HIGH, OneBehind, every_bad_batch
 from tests.devices.helpers import on
 
 
@@ -31,3 +31,14 @@ def test_forward_gives_no_number_for_a_bad_batch(device):
     metric = em.MulticlassAccuracy(3, validate_args="deferred").to(device)
     assert metric(*on(device, (SCORES, TOO_HIGH))).isnan()
     assert metric(*on(device, (SCORES, LABELS))) == 0.5
+
+
+class WithConfidence(em.MulticlassAccuracy):
+    def contribute(self, preds, target):
+        return {**super().contribute(preds, target), "confidence": em.Sum(preds.gather(1, target[:, None]))}
+
+
+@pytest.mark.parametrize("cls", [OneBehind, WithConfidence])
+def test_a_subclass_can_rely_on_the_checks_of_its_base(device, cls):
+    with pytest.raises(em.InputError, match="row 1 of this batch holds 3"):
+        cls(3).to(device).update(*on(device, (SCORES, TOO_HIGH)))

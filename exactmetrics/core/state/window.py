@@ -11,6 +11,8 @@ def joined(updates: Iterable[State]) -> State:
     """One state with the rows of all the `updates`, oldest first. It claims to cover no dataset."""
     window = State()
     for update in updates:
+        if update.invalid:
+            window = window.with_invalid(update.invalid)
         if update.mode is None:
             continue
         window = window.admit(update.mode, update.specs, update.facts)
