@@ -100,10 +100,14 @@ def accelerator_of(values: Iterable[Any]) -> torch.device | None:
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """The tensor on `device`. A copy from the host does not wait. float64 becomes float32 if the device lacks it."""
+    """The tensor on `device`. float64 becomes float32 if the device lacks it.
+
+    A copy from ordinary host memory to CUDA does not wait, since the driver has read the memory when it returns. Other
+    copies must: MPS would read it after it is freed, and CUDA would read pinned memory after the caller has reused it.
+    """
     if tensor.dtype == torch.float64:
         tensor = tensor.to(widest_float(device))
-    return tensor.to(device, non_blocking=tensor.is_cpu)
+    return tensor.to(device, non_blocking=device.type == "cuda" and tensor.is_cpu and not tensor.is_pinned())
 
 
 def moved_exactly(tensor: Tensor, device: torch.device | str) -> Tensor:
@@ -124,6 +128,11 @@ def generator_module(device: torch.device) -> Any:
 def matmul_settings(device: torch.device) -> Any:
     """The part of `torch.backends` that sets the precision of matrix products on `device`; None in an older torch."""
     return getattr(torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn, "matmul", None)
+
+
+def adds_int64_by_index(device: torch.device) -> bool:
+    """Whether `index_add_` takes int64."""
+    return device.type != "mps" or torch.__version__ >= (2, 9)
 
 
 def has_float64(device: torch.device) -> bool:

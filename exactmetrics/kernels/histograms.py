@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from .dispatch import can_read, kernel, tuned
+from .dispatch import adds_int64_by_index, can_read, kernel, tuned
 
 _CROWD = 2**14  # fewer atomic adds than this are quick even if all go to one address
 
@@ -16,6 +16,8 @@ def add_by_bin(totals: Tensor, bins: Tensor, *amounts: Tensor) -> Tensor:
     An accelerator makes atomic adds to one address wait for each other. So where there are many elements for each
     bin, neighbouring elements go to different copies of the totals, which are then summed.
     """
+    if not adds_int64_by_index(bins.device):
+        return totals.copy_(add_by_bin(totals.cpu(), bins.cpu(), *(each.cpu() for each in amounts)))
     elements, size = len(bins), totals.shape[1]
     copies = tuned(bins.device, host=1, accelerator=min(elements // 4, 2**20) // size if elements >= _CROWD else 1)
     spread = totals

@@ -85,3 +85,13 @@ def test_autocast_is_off_within_a_metric(device):
     with torch.autocast(device, torch.float16):
         assert torch.bmm(*[inputs["preds"][None, :2]] * 2).dtype == torch.float16
         assert alone(Product(), inputs) == 2 * (1 + 2**-11) ** 2
+
+
+@pytest.mark.standin
+def test_counts_under_a_torch_whose_mps_cannot_add_int64_by_index(device, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.6.0"))
+    preds, target, owner = on(device, (torch.tensor([0, 1, 2, 2]), torch.tensor([0, 1, 2, 0]), torch.arange(4) // 2))
+    for rows in {}, {"sample_weight": [2.0] * 4}, {"index": [7, 8], "owner": owner}:
+        metric = em.MulticlassAccuracy(3, average="micro").to(device)
+        metric.update(preds, target, **rows)
+        assert metric.compute() == 0.75

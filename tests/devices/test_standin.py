@@ -41,3 +41,8 @@ def test_atomic_adds_to_one_address_are_counted(cuda):
 def test_what_cuda_refuses(cuda, deterministic, call, message):
     with pytest.raises((RuntimeError, TypeError), match=message):
         call(torch.ones(2, 2, device=cuda))
+
+
+def test_division_by_a_number_on_the_host_is_rounded_twice(cuda):
+    value = torch.tensor([49.0], dtype=torch.float64, device=cuda)
+    assert (value / value).item() == 1 != (value / 49).item()

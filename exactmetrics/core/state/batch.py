@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from ...errors import InputError
+from ...kernels.arrays import beside
+from ...kernels.histograms import add_by_bin
 from ..checks import Invalid
 from ..identity.fingerprints import Fingerprints, fingerprints
 from ..identity.hashing import digest, mix
@@ -195,5 +197,5 @@ def _owned(value: Any) -> Any:
 def _digests_of_samples(digests: Tensor, subrows: np.ndarray) -> Tensor:
     """At each sample's first row, a digest of all its rows. A sample of one row keeps that row's."""
     weights = np.where(subrows == 0, 1, mix(subrows).view(np.int64) | 1)
-    first_rows, weighted = np.arange(len(subrows)) - subrows, digests * torch.from_numpy(weights).to(digests.device)
-    return torch.zeros_like(digests).index_add_(0, torch.from_numpy(first_rows).to(digests.device), weighted)
+    first_rows = beside(np.arange(len(subrows)) - subrows, digests)
+    return add_by_bin(torch.zeros_like(digests)[None], first_rows, digests * beside(weights, digests))[0]

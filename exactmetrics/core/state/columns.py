@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._nested import map_leaves
 from ...distributed.gather import common_dtype
 from ...kernels.arrays import host
-from ...kernels.dispatch import moved_exactly, where_float64_works
+from ...kernels.dispatch import moved_exactly, send, where_float64_works
 from ..identity.ids import numbered
 
 Column = Tensor | list[Any]
@@ -54,7 +54,7 @@ def length(chunk: Chunk) -> int:
 def take(column: Column, rows: np.ndarray) -> Column:
     """A copy of the rows with the given numbers."""
     if isinstance(column, Tensor):
-        return column.index_select(0, torch.from_numpy(rows).to(column.device, non_blocking=True))
+        return column.index_select(0, send(torch.from_numpy(rows), column.device))
     return [column[row] for row in rows.tolist()]
 
 

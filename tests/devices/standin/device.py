@@ -93,7 +93,7 @@ class _StandIn:
         rules.check(call, self.kind)
         if counts.active or self.wait_is_error:
             self._count_traffic(call)
-        result = rules.run_as_cuda_rounds(op, name, host_args, host_kwargs)
+        result = rules.run_as_cuda_rounds(call, host_args, host_kwargs)
         if counts.active and device != _HOST and not name.startswith(("empty", "new_empty")):
             _count_work(name, host_args, result)
         return map_tensors(on_device, result)

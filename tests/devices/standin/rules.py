@@ -39,6 +39,8 @@ def check(call, kind):
     """Raises what the device would raise."""
     if call.name not in ("_to_copy", "copy_") and "device" not in call.kwargs:
         _check_one_device(call)
+    if kind == "mps":
+        _check_mps(call)
     if kind == "cuda":
         name = call.name.removesuffix("_")
         if name in _NOT_ON_CUDA:
@@ -51,6 +53,13 @@ def check(call, kind):
                 f"{call.op} does not have a deterministic implementation on CUDA, but you set "
                 "'torch.use_deterministic_algorithms(True)'."
             )
+
+
+def _check_mps(call):
+    if call.name.startswith("index_add") and call.args[0].dtype == torch.int64 and torch.__version__ < (2, 9):
+        raise RuntimeError("index_add(): Expected non int64 dtype for source.")
+    if any(source.is_cpu and not blocks for source, blocks in crossings(call)):
+        raise RuntimeError("A non_blocking copy to MPS may read the host's memory after it has been freed.")
 
 
 def check_dtype(dtype, kind):
@@ -128,8 +137,15 @@ def contention(name, args):
     return int(hits.max()) if hits.numel() else 0
 
 
-def run_as_cuda_rounds(op, name, args, kwargs):
-    """TF32 keeps ten bits of each factor. CUDA's float64 root is correctly rounded, as NumPy's is and MKL's is not."""
+def run_as_cuda_rounds(call, args, kwargs):
+    """TF32 keeps ten bits of each factor. CUDA's float64 root is correctly rounded, as NumPy's is and MKL's is not.
+
+    CUDA divides by a number on the host by multiplying with its reciprocal. `args` are the call's, on the host.
+    """
+    op, name = call.op, call.name
+    if name in ("div", "div_") and getattr(call.args[1], "is_cpu", True) and args[0].is_floating_point() and not kwargs:
+        width = torch.promote_types(args[0].dtype, torch.float32)
+        return (torch.mul if name == "div" else torch.Tensor.mul_)(args[0], 1 / torch.as_tensor(args[1], dtype=width))
     if name == "mm" and args[0].dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
         args = [(factor.contiguous().view(torch.int32) & -(2**13)).view(torch.float32) for factor in args]
     if name in ("sqrt", "sqrt_") and args[0].dtype == torch.float64 and not kwargs:
