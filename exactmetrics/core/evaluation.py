@@ -115,7 +115,7 @@ def request(metric: Any, peers: Peers, *claims: Any) -> Request:
 
 def derived_units(metric: Any, job: Job) -> Units:
     """Collective. With weights, `derive_per_unit` is asked first, and the units that it gives get their weights."""
-    if job.weighted and (units := reusable_units(metric, job)) is not None:
+    if job.weighted and (units := metric._derive_weighted(job) or reusable_units(metric, job)) is not None:
         return units
     cls: Any = type(metric)
     if not is_derive_hook(cls):

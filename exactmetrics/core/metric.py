@@ -219,6 +219,10 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
         """Metrics that share a state and have equal keys share one call of `derive`, which serves all `job.metrics`."""
         return None
 
+    def _derive_weighted(self, job: Job) -> Units | None:
+        """Collective. Units with the weights already applied, where that is cheaper than `derive_per_unit`."""
+        return None
+
     def _finishes_on_device(self) -> bool:
         """Whether `forward` may skip `derive`, and give `finish` a `DeviceData`."""
         return False

@@ -132,7 +132,7 @@ def matmul_settings(device: torch.device) -> Any:
 
 def adds_int64_by_index(device: torch.device) -> bool:
     """Whether `index_add_` takes int64."""
-    return device.type != "mps" or torch.__version__ >= (2, 9)
+    return device.type != "mps" or torch.__version__ >= "2.9"  # it compares as a version, not as a string
 
 
 def has_float64(device: torch.device) -> bool:

@@ -61,7 +61,7 @@ def _products_on_device(x: Tensor, y: Tensor | None, pairs: Pairs) -> Tensor:
     shape, rows, length = x.shape[:-1], x.shape[:-1].numel(), x.shape[-1]
     totals = x.new_zeros((rows, len(pairs), WIDE), dtype=torch.int64)
     x, y = x.reshape(rows, length), y.reshape(rows, length)
-    for block in _blocks(rows, length, _DEVICE_BLOCK // 16):  # an element takes up to 250 bytes on the way
+    for block in _blocks(rows, length, _DEVICE_BLOCK // 16):  # an element takes up to 300 bytes on the way
         if x.dtype in _NARROW and y.dtype in _NARROW:
             totals[block[0]] += _sum_on_device(_multiplied(x[block], y[block], pairs), None, 1, WIDE)[:, :, 0]
         else:

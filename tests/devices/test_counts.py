@@ -49,6 +49,25 @@ def test_areas_sort_on_the_device(cuda, counted, cls, logits):
     assert bits(value) == bits(updated(cls(200), scores, labels).compute())
 
 
+@pytest.mark.parametrize("cls", [em.MulticlassAUROC, em.MulticlassAveragePrecision])
+def test_weighted_areas_are_counted_on_the_device(cuda, counted, cls):
+    scores, labels, weights = randn(2000, 200), torch.arange(2000) % 200, randn(2000, seed=1).abs()
+    metric, expected = cls(200).to(cuda), cls(200)
+    metric.update(*on(cuda, (scores, labels)), sample_weight=weights)
+    expected.update(scores, labels, sample_weight=weights)
+    with counted() as counts:
+        value = metric.compute()
+    assert counts.to_host <= scores.nbytes / 5, str(counts)
+    assert bits(value) == bits(expected.compute())
+
+
+def test_the_area_of_a_small_batch_is_found_on_the_host(cuda, counted):
+    metric, batch = em.MulticlassAUROC(10).to(cuda), on(cuda, (randn(64, 10), torch.arange(64) % 10))
+    with counted() as counts:
+        metric(*batch)
+    assert counts.waits <= 3, str(counts)
+
+
 @pytest.mark.parametrize("names", [["recall@1", "recall@10"], ["map@r"], ["map"]], ids=str)
 @pytest.mark.parametrize("max_memory", ["12MB", None])
 def test_a_store_of_many_batches_waits_as_one_piece_does(cuda, counted, monkeypatch, names, max_memory):
@@ -93,6 +112,14 @@ def test_moments_are_totalled_in_few_operators(cuda, counted):
     assert counts.operators <= 100, str(counts)
     assert counts.written <= 50e6, str(counts)
     assert bits(value) == bits(updated(em.R2Score(), *batch).compute())
+
+
+def test_pending_batches_are_totalled_in_bounded_memory(cuda, counted):
+    metric, batch = em.R2Score().to(cuda), on(cuda, (randn(2**20), randn(2**20, seed=1)))
+    with counted() as counts:
+        for _ in range(4):
+            metric.update(*batch)
+    assert 2**26 < counts.peak <= 320e6, str(counts)
 
 
 def batch_for(task, classes):

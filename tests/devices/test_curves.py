@@ -51,10 +51,32 @@ def test_areas_have_the_bits_of_the_cpu(cuda, deterministic, monkeypatch, task, 
     assert evaluate(cuda) == evaluate("cpu")
 
 
+@pytest.mark.parametrize("kind", ["probabilities", "logits", "infinite"])
+@pytest.mark.parametrize("task", ["binary", "multiclass", "multilabel"])
+@pytest.mark.parametrize("scale", [0.3, 10_000_019], ids=["real", "whole"])
+@pytest.mark.parametrize("cls", [em.AUROC, em.AveragePrecision])
 @pytest.mark.filterwarnings("ignore:.*hold no")
-def test_scores_without_a_positive(cuda):
+def test_weighted_areas_have_the_bits_of_the_cpu(cuda, deterministic, monkeypatch, cls, scale, task, kind):
+    """The first batch has weights, some of them 0. With the whole ones, the number of pairs passes 2**53."""
+    monkeypatch.setattr(device_scores, "_BLOCK", 200)
+
+    def evaluate(device):
+        metric = cls(task=task, num_classes=CLASSES, num_labels=CLASSES, average=None, ignore_index=-1).to(device)
+        weights = (torch.arange(40) % 7).double() * scale
+        for batch in batches(task, kind):
+            metric.update(*on(device, batch), sample_weight=weights)
+            weights = None
+        return bits(metric.compute())
+
+    assert evaluate(cuda) == evaluate("cpu")
+
+
+@pytest.mark.parametrize("weights", [None, [0.5, 2]])
+@pytest.mark.filterwarnings("ignore:.*hold no")
+def test_scores_without_a_positive(cuda, weights):
     metric = em.BinaryAUROC().to(cuda)
-    assert metric(*on(cuda, (torch.tensor([0.2, 0.7]), torch.tensor([0, 0])))) == 0
+    assert metric(*on(cuda, (torch.tensor([0.2, 0.7]), torch.tensor([0, 0]))), sample_weight=weights) == 0
+    assert metric.compute() == 0
 
 
 @pytest.mark.parametrize(("score", "label", "message"), [(math.nan, 1, "NaN"), (0.5, 7, "label 7")])

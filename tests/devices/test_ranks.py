@@ -63,6 +63,22 @@ def test_all_gather_and_its_gradient(pool, backend):
     assert pool.run(2, run, backend=backend) == [(*common, []), (*common, [[3.0] * 3] * 2)]
 
 
+@pytest.mark.parametrize("backend", ["nccl"], indirect=True)
+@pytest.mark.parametrize("second", ["device", "host", "no rows"])
+def test_a_weighted_area_wherever_the_other_rank_has_its_rows(pool, backend, second):
+    def evaluate(rank, ranks):
+        generator, ids = torch.Generator().manual_seed(0), torch.arange(60)
+        scores = torch.randint(9, (60, 3), generator=generator) / 8
+        weights = torch.where(ids < 30, 2.0, torch.rand(60, generator=generator) * 1e-9)  # the ranks' places differ
+        metric = em.MulticlassAUROC(3, compute_on_cpu=rank == 1 and second == "host").to(own_gpu())
+        rows = ids.chunk(ranks)[rank] if second != "no rows" else ids[: 60 * (rank == 0)]
+        if len(rows):
+            metric.update(*on(own_gpu(), (scores[rows], rows % 3)), index=rows, sample_weight=weights[rows])
+        return bits(metric.compute())
+
+    assert pool.run(2, evaluate, 2, backend=backend) == pool.run(1, evaluate, 1, backend=backend) * 2
+
+
 def retrieval_inputs(n=600):
     generator = torch.Generator().manual_seed(0)
     return {"embeddings": torch.randn(n, 512, generator=generator), "labels": torch.arange(n) % 50}

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.state.columns import Chunk
+from ...core import Count
+from ...core.state.columns import Chunk, on_host
 from ...distributed.gather import common_dtype
-from ...kernels.arrays import host
-from ...kernels.dispatch import has_float64, is_host, send
+from ...kernels.arrays import beside, host
+from ...kernels.dispatch import has_float64, is_host
 from . import logit_rules
 from .kept_scores import nan_scores, outside_classes, softmax_keys
 from .threshold_counts import blocks
@@ -78,24 +79,33 @@ class DeviceScores:
 
     def _counts(self, block: range, thresholds: list[np.ndarray]) -> list[np.ndarray]:
         others = self._positive(block) | (self._targets(block) < 0)
-        flat = send(torch.from_numpy(np.concatenate(thresholds)), self.device)
         # Sorting moves the other entries to the front, where they lie below every threshold but minus infinity.
         scores = self._ranked(block).masked_fill_(others, -math.inf).sort().values
-        sizes = np.array([*map(len, thresholds)])
-        starts = send(torch.from_numpy(np.cumsum(sizes) - sizes), self.device)
-        row = torch.searchsorted(starts, numbers := torch.arange(len(flat), device=self.device), right=True) - 1
-        places = row * int(sizes.max()) + numbers - starts[row]
-        padded = flat.new_zeros(len(block), int(sizes.max()))
-        padded.view(-1).index_copy_(0, places, flat)
-        scores, padded = (each.to(torch.promote_types(scores.dtype, flat.dtype)) for each in (scores, padded))
-        skipped = others.sum(1)
-        below, within = (
-            torch.searchsorted(scores, padded, right=right).view(-1)[places].maximum(skipped[row])
-            for right in (False, True)
-        )
-        counts = host(torch.cat([self.rows - below, within - below, self.rows - skipped]))
-        reaching, tied = (np.split(each, np.cumsum(sizes)[:-1]) for each in np.split(counts[: 2 * len(flat)], 2))
-        return [np.concatenate(each) for each in zip(reaching, tied, counts[2 * len(flat) :, None], strict=True)]
+        padded, places = _padded(thresholds, scores)
+        skipped = others.sum(1, keepdim=True)
+        below, within = (each.maximum(skipped).view(-1)[places] for each in _places(scores.to(padded.dtype), padded))
+        counts = torch.cat([self.rows - below, within - below, self.rows - skipped[:, 0]])
+        found = host(counts.int() if self.rows < 2**31 else counts).astype(np.int64)
+        ends = np.cumsum([*map(len, thresholds)])[:-1]
+        reaching, tied = (np.split(each, ends) for each in np.split(found[: 2 * len(places)], 2))
+        return [np.concatenate(each) for each in zip(reaching, tied, found[2 * len(places) :, None], strict=True)]
+
+    def weighted_cells(self, thresholds: list[np.ndarray], weights: np.ndarray) -> dict[int, np.ndarray]:
+        """The weight in each cell of `levels.py`, by the places of the weights' digits. Each row has a weight."""
+        totals = []
+        for block in self.blocks:
+            cells = self._cells(block, thresholds[block.start : block.stop])
+            totals.append(on_host(cells.weighted_by(torch.from_numpy(weights)).total()))
+        return {place: np.concatenate([total[place][0, :-1] for total in totals]) for place in totals[0]}
+
+    def _cells(self, block: range, thresholds: list[np.ndarray]) -> Count:
+        scores, sizes = self._ranked(block), np.array([[len(at)] for at in thresholds])
+        padded, _ = _padded(thresholds, scores)
+        ends = np.cumsum(3 * sizes + 1, 0)
+        size, start = beside(sizes, scores), beside(ends - 3 * sizes - 1, scores)
+        below, reached = (each.minimum(size) for each in _places(padded, scores.to(padded.dtype)))
+        cells = torch.where(self._positive(block), reached - 1, below + size * torch.where(reached > below, 1, 2))
+        return Count(cells.add_(start).T, int(ends.max()), where=self._targets(block).T >= 0)
 
     # These give a row for each class of the block, or one row that serves all.
 
@@ -121,6 +131,26 @@ class DeviceScores:
 
     def _clamped(self, logits: Tensor) -> Tensor:
         return logit_rules.widened(logits).clamp_(-logit_rules.HUGE, logit_rules.HUGE)
+
+
+def _padded(thresholds: list[np.ndarray], scores: Tensor) -> tuple[Tensor, Tensor]:
+    """A row of thresholds for each class, filled up with infinity, and the places of the real ones when flattened.
+
+    It is beside the `scores`, in a dtype that holds those too.
+    """
+    sizes = np.array([*map(len, thresholds)])
+    flat, starts = beside(np.concatenate(thresholds), scores), beside(np.cumsum(sizes) - sizes, scores)
+    numbers = torch.arange(len(flat), device=flat.device)
+    row = torch.searchsorted(starts, numbers, right=True) - 1
+    places = row * int(sizes.max()) + numbers - starts[row]
+    padded = flat.new_full((len(sizes), int(sizes.max())), math.inf)
+    padded.view(-1).index_copy_(0, places, flat)
+    return padded.to(torch.promote_types(scores.dtype, flat.dtype)), places
+
+
+def _places(ascending: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """For each value, how many entries of its row of `ascending` lie below it, and how many do not exceed it."""
+    return torch.searchsorted(ascending, values), torch.searchsorted(ascending, values, right=True)
 
 
 def _matrix(column: Tensor, columns: int) -> Tensor:

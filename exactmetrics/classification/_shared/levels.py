@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ...core import Count
+from ...core import Count, Job
+from ...core.state import columns
 from ...core.state.columns import Chunk
 from ...distributed.gather import common_dtype
 from ...kernels.arrays import host
 from .kept_scores import ClassScores, LabelScores
 from .options import Task
-from .threshold_counts import ThresholdCounts
+from .threshold_counts import ThresholdCounts, at_positives
 
 _BLOCK = 2**21  # scores that are transposed at a time
 
@@ -72,6 +73,31 @@ def counted(
         by_entry = np.full((target.numel(), kept.columns), size, cells.dtype)
         by_entry[host(target).ravel() >= 0] = cells.T
     return Count(torch.from_numpy(np.ascontiguousarray(by_entry)).view(len(target), -1), size), thresholds
+
+
+def weighted_at_positives(kept: Any, job: Job, joins_runs: bool) -> list[ThresholdCounts]:
+    """Collective. What `counted` and `threshold_counts` give with the job's weights, from scores that stay in place.
+
+    `kept` is the `DeviceScores` of the job's chunks, if this rank has any.
+    """
+    thresholds = [_run_starts(each) if joins_runs else each.thresholds for each in at_positives(kept, job)]
+    own = {}
+    if chunks := job.chunks():
+        samples = [columns.length(chunk) for chunk in chunks]
+        rows = [len(matrix) // max(count, 1) for matrix, count in zip(kept.matrices, samples, strict=True)]
+        weights = np.concatenate([*map(columns.weights, chunks)]).repeat(np.repeat(rows, samples))
+        own = kept.weighted_cells(thresholds, weights)
+    empty = np.zeros(sum(3 * len(at) + 1 for at in thresholds), np.int64)
+    totals = {place: job.sum(own.get(place, empty).copy()) for place in sorted(set().union(*job.gather([*own])))}
+    return threshold_counts(job._as_counts(totals), thresholds, every_score=False)
+
+
+def _run_starts(counts: ThresholdCounts) -> np.ndarray:
+    """The thresholds that `_runs_joined` keeps: the first, and each with a negative from the one before up to it."""
+    assert counts.tied is not None
+    begins = np.ones(len(counts.fp), bool)
+    begins[1:] = counts.fp[:-1] - counts.fp[1:] + counts.tied[1:] > 0
+    return counts.thresholds[begins]
 
 
 def _runs_joined(at: np.ndarray, below: np.ndarray, tied: np.ndarray, negative: np.ndarray) -> tuple[Any, Any]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...core import Count, Data, Job, Units
+from ...core.evaluation import overrides_unknown_to
 from ...core.hints import UnitValues
 from ...core.identity.hashing import digest
 from ...core.state.columns import Chunk
@@ -25,6 +26,8 @@ from .device_scores import DeviceScores
 from .kept_scores import ClassScores, LabelScores, Pooled
 from .options import FEWER_THRESHOLDS, MAX_CLASS_THRESHOLDS
 from .threshold_counts import ThresholdCounts
+
+_SMALL_BATCH = 2**16  # scores
 
 
 class Ranked(ClassificationMetric):
@@ -109,8 +112,7 @@ class Ranked(ClassificationMetric):
             return super().derive(job)
         wanted = {metric._counts_at for metric in job.metrics}
         pooled = self.average == "micro" and self.task == "multiclass"
-        # A whole curve is as large as its scores, so only the counts at the positives are worth making on a device.
-        on_device = wanted == {"positives"} and not pooled and DeviceScores.serves(job.chunks())
+        on_device = self._sorts_on_device(job) and DeviceScores.serves(job.chunks())
         kept, facts = self._kept_scores(job, job.chunks(), functools.partial(_summed_over_ranks, job), on_device)
         scores = Pooled(kept) if pooled else kept
         if "every score" not in wanted:
@@ -120,6 +122,29 @@ class Ranked(ClassificationMetric):
             terms["positives"] = list(map(threshold_counts.narrowed_to_positives, terms["every score"]))
         return Units(terms, facts=facts)
 
+    def _sorts_on_device(self, job: Job) -> bool:
+        """Whether scores that are on a device should stay there. A whole curve is as large as its scores.
+
+        A small batch comes to the host in fewer waits and operators than its counts would.
+        """
+        if self.thresholds is not None or (self.average == "micro" and self.task == "multiclass"):
+            return False
+        chunks: list[Any] = job.chunks()
+        is_small = job.is_batch and sum(chunk["scores"].numel() for chunk in chunks) <= _SMALL_BATCH
+        return not is_small and all(metric._counts_at == "positives" for metric in job.metrics)
+
+    def _derive_weighted(self, job: Job) -> Units | None:
+        job, hooks = job.with_weights(), ("derive", "derive_per_unit", "finish")  # a user's may read the rows
+        if self.average == "micro" or not self._sorts_on_device(job):
+            return None
+        chunks = job.chunks()
+        foreign = any(overrides_unknown_to(type(metric), "_derive_weighted", hooks) for metric in job.metrics)
+        if foreign or not all(job.gather(not chunks or DeviceScores.serves(chunks))):
+            return None
+        kept, facts = self._kept_scores(job, chunks, functools.partial(_summed_over_ranks, job), bool(chunks))
+        counts = levels.weighted_at_positives(kept, job, _joins_runs(job, "positives"))
+        return Units({"positives": counts}, facts=facts)
+
     def derive_per_unit(self, job: Job) -> Units:
         """Brings the scores to every rank, and gives each its cell among the thresholds."""
         if self.thresholds is not None:
@@ -128,9 +153,7 @@ class Ranked(ClassificationMetric):
         kept, facts = self._kept_scores(job, [rows], lambda *counts: counts)
         terms: dict[str, Any] = dict(rows)
         for kind in sorted({metric._counts_at for metric in job.metrics}):
-            # With real weights, fewer thresholds would change the last bits.
-            joins = job._whole_weights and all(each._counts_pairs for each in job.metrics if each._counts_at == kind)
-            pooled = self.average == "micro"
+            pooled, joins = self.average == "micro", _joins_runs(job, kind)
             terms[kind], facts[kind] = levels.counted(kept, rows["target"], pooled, kind == "every score", joins)
             terms[f"{kind} cells"] = terms[kind].elements
         return Units(terms, facts=facts)
@@ -240,6 +263,11 @@ class Ranked(ClassificationMetric):
             kind = "classes" if self.task == "multiclass" else "labels"
             which = f" for {len(lacking)} of {len(classes)} {kind}, such as {lacking[0]}" * (len(classes) > 1)
             data.warn(f"{type(self).__name__}: the targets hold no {side}{which}, so {outcome}.")
+
+
+def _joins_runs(job: Job, kind: str) -> bool:
+    """Whether a run of positives may share a threshold. With real weights, that would change the last bits."""
+    return job._whole_weights and all(each._counts_pairs for each in job.metrics if each._counts_at == kind)
 
 
 def _as_if_unweighted(classes: list[ThresholdCounts], data: Data) -> list[ThresholdCounts]:
