@@ -54,6 +54,16 @@ class Postponed:
         self.is_safe = is_safe
         self.waiting: list[tuple[Check, bool]] = []
 
+    def run(self) -> Invalid:
+        """Raises if a check fails that is not deferred. Returns the counts of the deferred ones."""
+        waiting, self.waiting = self.waiting, []
+        _refuse_any([each for each, deferred in waiting if not deferred])
+        invalid: dict[str, Tensor] = {}
+        for bad, _, expected, *_ in (each for each, deferred in waiting if deferred):
+            rows = (bad.flatten(1).any(1) if bad.ndim > 1 else bad).sum()
+            invalid[expected] = rows + invalid[expected] if expected in invalid else rows
+        return invalid
+
     def refuse_unread(self) -> None:
         """For checks that no `accumulate` followed, as in a subclass that holds its contributions back."""
         _refuse_any([each for each, _ in self.waiting])
@@ -86,21 +96,6 @@ def check(
         checks.waiting.append((made, deferred))
     else:
         made.refuse()
-
-
-def run_postponed() -> Invalid | None:
-    """Raises if a postponed check fails. Returns the counts of the deferred ones."""
-    if (checks := postponed.get()) is None or not (waiting := checks.waiting):
-        return None
-    now = [each for each, deferred in waiting if not deferred]
-    later = [each for each, deferred in waiting if deferred]
-    waiting.clear()
-    _refuse_any(now)
-    invalid: dict[str, Tensor] = {}
-    for bad, _, expected, *_ in later:
-        rows = (bad.flatten(1).any(1) if bad.ndim > 1 else bad).sum()
-        invalid[expected] = rows + invalid[expected] if expected in invalid else rows
-    return invalid
 
 
 def _refuse_any(checks: list[Check]) -> None:

@@ -16,7 +16,7 @@ from ..distributed import ALONE, Peers, Transport, connect
 from ..distributed.transport import alone, is_alone
 from ..errors import ExactMetricsError, InputError, warn
 from ..kernels.dispatch import can_read
-from .checks import masked_where_invalid, refuse_invalid, run_postponed
+from .checks import masked_where_invalid, postponed, refuse_invalid
 from .compat import twins
 from .compat.adapter import TorchMetricsAdapter, stored_in
 from .compat.eager import without_compile_or_autocast
@@ -317,7 +317,7 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
         rows: RowKeywords,
         given: Given,
     ) -> None:
-        invalid = run_postponed()
+        invalid = None if (checks := postponed.get()) is None else checks.run()
         said = given_row_keywords(self._waiting_rows, rows) if rows or self._waiting_rows else rows
         state = None
         if not said and self._captured is None and not self._keep_samples:

@@ -107,8 +107,12 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
             if metric._cursor is not None and outer is None and any_dtensor(*args, *keywords.values()):
                 args, keywords, waiting = _tracked_dtensors(metric, args, keywords, waiting)
             attributes["_waiting_rows"] = waiting
-            checks = Postponed(metric._survives_bad_values) if outer is None else None
-            token = None if checks is None else postponed.set(checks)
+            first = args[0] if args else keywords.get(first_name)
+            on_host = type(first) is Tensor and can_read(first)
+            checks = token = None
+            # On the host only deferred checks wait. An update within another metric's must not join that one's checks.
+            if outer is None and (not on_host or attributes.get("validate_args") == "deferred" or postponed.get()):
+                token = postponed.set(checks := Postponed(metric._survives_bad_values))
             try:
                 try:
                     update(metric, *args, **keywords)
@@ -132,8 +136,7 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
             if outer is None:
                 attributes["_update_count"] += 1
                 attributes["_last_derived"] = None
-                first = args[0] if args else keywords.get(first_name)
-                if type(first) is Tensor and not can_read(first) and metric._input_device is None:
+                if not on_host and type(first) is Tensor and metric._input_device is None:
                     metric._note_input_device(first, had_rows=before.mode is not None)
 
     def anywhere(metric: Any, /, *args: Any, **keywords: Any) -> None:
