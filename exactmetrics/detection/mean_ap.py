@@ -68,6 +68,7 @@ class MeanAveragePrecision(FormerlyGenerated):
     higher_is_better = True
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
+    _stock_states = tuple(stock_states.NAMES)
 
     def __init__(
         self,
@@ -270,11 +271,7 @@ class MeanAveragePrecision(FormerlyGenerated):
         """Writes this rank's images, numbered in id order, to `{name}_preds.json` and `{name}_target.json`."""
         if self._drops_masks:
             raise InputError("tm_to_coco() needs the masks, which were dropped. Build the metric with keep_masks=True.")
-        coco_files.write(name, self._own_rows(), self.iou_type)
-
-    def _own_rows(self) -> Chunk:
-        job = own_job(self, self._state)
-        return {} if job is None else job.with_weights().ordered()
+        coco_files.write(name, _rows_of(own_job(self, self._state)), self.iou_type)
 
     @property
     def _drops_masks(self) -> bool:
@@ -282,15 +279,12 @@ class MeanAveragePrecision(FormerlyGenerated):
 
     # TorchMetrics' class, and the states of the class that was generated around it.
 
-    def __getattr__(self, name: str) -> Any:
-        """TorchMetrics' states can be read. They are those of this rank's images."""
-        if name not in stock_states.NAMES:
-            return super().__getattr__(name)
+    def _stock_state(self, name: str, job: Job | None) -> Any:
         if name.endswith("_mask") and self._drops_masks:
             raise AttributeError(
                 f"`{name}` needs the masks, which were dropped. Build the metric with keep_masks=True."
             )
-        return stock_states.read(name, self._own_rows(), self.iou_type)
+        return stock_states.read(name, _rows_of(job), self.iou_type)
 
     def _value_alone(self, *inputs: Any) -> tuple[Any, dict[str, type[Warning]]]:
         """TorchMetrics' function gives -1 without images, as it does for an empty image."""
@@ -314,6 +308,10 @@ class MeanAveragePrecision(FormerlyGenerated):
         found, true = (stock_states.as_images(kept, side) for side in ("detection", "groundtruth"))
         columns = self._reader().columns(found, true, box_format="xywh")
         return {**columns, DIGEST: digest(columns["target"])}, {}  # the stored digests were of the whole dicts
+
+
+def _rows_of(job: Job | None) -> Chunk:
+    return {} if job is None else job.with_weights().ordered()
 
 
 def _mean(values: np.ndarray, absent: float) -> float:

@@ -5,7 +5,6 @@ import numbers
 from typing import Any, Literal
 
 import numpy as np
-from torch import Tensor
 
 from .._mirror import mirror
 from ..core.options import flag, one_of
@@ -42,6 +41,8 @@ class GeneralizedDiceScore(OverlapMetric):
         tensor(0.7143, dtype=torch.float64)
     """
 
+    _stock_states = ("score", "samples")
+
     def __init__(
         self,
         num_classes: int,
@@ -66,16 +67,6 @@ class GeneralizedDiceScore(OverlapMetric):
     @property
     def _per_class(self) -> bool:
         return self.per_class
-
-    @property
-    def score(self) -> Tensor:
-        """The sum of this rank's scores."""
-        return self._as_state(self._own_scores().total)
-
-    @property
-    def samples(self) -> Tensor:
-        """How many of this rank's images have a score."""
-        return self._as_state(self._own_scores().number.max(keepdims=True))
 
     def _scores(self, overlaps: Overlaps, counted: np.ndarray) -> Scores:
         both, sizes = 2 * overlaps.both, overlaps.predicted + overlaps.actual

@@ -41,6 +41,8 @@ class MeanIoU(OverlapMetric):
         tensor(0.5000, dtype=torch.float64)
     """
 
+    _stock_states = ("score", "num_batches")
+
     def __init__(
         self,
         num_classes: int | None = None,
@@ -59,17 +61,6 @@ class MeanIoU(OverlapMetric):
     @property
     def _per_class(self) -> bool:
         return self.per_class
-
-    @property
-    def score(self) -> Tensor:
-        """The sum of this rank's scores."""
-        return self._as_state(self._own_scores().total)
-
-    @property
-    def num_batches(self) -> Tensor:
-        """How many scores that sum has. As in TorchMetrics, it has an entry for each class even without `per_class`."""
-        classes = self.num_classes or 1
-        return self._as_state(np.resize(self._own_scores().number, classes - self._first_class(classes)))
 
     def _scores(self, overlaps: Overlaps, counted: np.ndarray) -> Scores:
         scores = Scores.of(divide(overlaps.both, overlaps.predicted + overlaps.actual - overlaps.both))

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from ...core import Data, RowKeywords, Sum
+from ...core import Data, Job, RowKeywords, Sum
 from ...core.compat.results import delivered
-from ...core.evaluation import own_job
 from ...core.inputs import as_tensor
 from ...core.options import flag, one_of, whole_number
 from ...core.units import kept_rows
@@ -159,14 +158,19 @@ class OverlapMetric(FormerlyGenerated):
             return self._as_one_image(Overlaps(*(data[name].numpy()[None] for name in Overlaps._fields)))
         return Scores(*(data[name].numpy()[None] for name in Scores._fields))
 
-    def _own_scores(self) -> Scores:
-        """The totals of this rank's images, with one axis, for what are states in TorchMetrics. Not collective."""
-        if (job := own_job(self, self._state)) is None:
-            return Scores(*np.zeros((2, len(self.undefined_value()))))
-        return Scores(*(each.reshape(-1) for each in self._total_scores(Data(job, kept_rows(job)))))
-
-    def _as_state(self, values: np.ndarray) -> Tensor:
-        return delivered(values, self.device, squeeze=False)
+    def _stock_state(self, name: str, job: Job | None) -> Tensor:
+        """TorchMetrics keeps the sum of the scores as `score`, and their number as `samples` or `num_batches`."""
+        if job is None:
+            total, number = np.zeros((2, len(self.undefined_value())))
+        else:
+            total, number = (each.reshape(-1) for each in self._total_scores(Data(job, kept_rows(job))))
+        classes = self.num_classes or 1
+        states = {
+            "score": total,
+            "samples": number.max(keepdims=True),
+            "num_batches": np.resize(number, classes - self._first_class(classes)),  # even without `per_class`
+        }
+        return delivered(states[name], self.device, squeeze=False)
 
     def _as_one_image(self, overlaps: Overlaps) -> Scores:
         return self._scores(Overlaps(*(each.sum(0, keepdims=True) for each in overlaps)), np.ones(1, bool))
