@@ -32,7 +32,7 @@ def sentences(rows):
 WORK = {  # the metric from either library, one batch, and the number of samples
     "PSNR, 3 x 128 x 128": (lambda lib: lib.image.PeakSignalNoiseRatio(1.0), images, 1600),
     "SI-SDR, 16,000 values": (lambda lib: lib.audio.ScaleInvariantSignalDistortionRatio(), sounds, 3200),
-    "word error rate, 20 words": (lambda lib: lib.text.WordErrorRate(), sentences, 3200),
+    "match error rate, 20 words": (lambda lib: lib.text.MatchErrorRate(), sentences, 3200),
 }
 
 

@@ -12,11 +12,10 @@ from .._mirror import mirror
 from ..core import Data, ExactMetric, RowKeywords, Sum
 from ..core.options import one_of, positive_number
 from ..errors import InputError, warn
-from ..kernels.dispatch import where_float64_works
+from ..kernels.dispatch import tuned, where_float64_works
+from ..kernels.powers import divided
 from ..kernels.row_sums import row_sums
 from ._shared.pairs import as_images, checked_range, width
-
-_PIECE_ELEMENTS = 2**18  # that are held in float64 at a time
 
 
 class PeakSignalNoiseRatio(ExactMetric):
@@ -82,13 +81,14 @@ class PeakSignalNoiseRatio(ExactMetric):
             )
 
     def _terms(self, preds: Tensor, target: Tensor, axes: list[int]) -> dict[str, Any]:
-        step = max(1, _PIECE_ELEMENTS // max(1, preds.shape[1:].numel()))
+        at_once = tuned(preds.device, host=2**18, accelerator=2**24)  # elements that are held in float64
+        step = max(1, at_once // max(1, preds.shape[1:].numel()))
         pieces = zip(preds.split(step), target.split(step), strict=True)
         sums = torch.cat([_sums(self._squared_errors(*piece), axes) for piece in pieces])
         size = math.prod(preds.shape[axis] for axis in axes)
         if self.dim is None:
             return {"error": Sum(sums), "size": Sum(torch.full_like(sums, size))}
-        ratios = self._ratio(sums / size)
+        ratios = self._ratio(divided(sums, size))
         return {"ratio": ratios if self.lists_samples() else Sum(ratios)}
 
     def _squared_errors(self, preds: Tensor, target: Tensor) -> Tensor:

@@ -21,6 +21,11 @@ def powers(values: Tensor, exponent: float) -> Tensor:
     return (root * root).mul_(values) if exponent % 2 else root * root
 
 
+def divided(values: Tensor, divisor: float) -> Tensor:
+    """`values / divisor`, correctly rounded. Given a plain number, CUDA would multiply by its reciprocal."""
+    return values / values.new_full([1], divisor)
+
+
 @kernel(device=Tensor.sqrt_)
 def square_roots(values: Tensor) -> Tensor:
     """Correctly rounded float64 roots, in place. Those of torch on a CPU can be off by one unit in the last place."""

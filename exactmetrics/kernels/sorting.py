@@ -47,3 +47,14 @@ def _flat_nonzero_on_device(mask: Tensor) -> np.ndarray:
 def flat_nonzero(mask: Tensor) -> np.ndarray:
     """The places of the true entries in the flattened mask, on the host. It waits for a device."""
     return np.flatnonzero(mask.numpy())
+
+
+def _counted_nonzero_on_device(mask: Tensor, count: int) -> Tensor:
+    numbers = torch.arange(1, count + 1, dtype=torch.int32, device=mask.device)
+    return torch.searchsorted(mask.reshape(-1).cumsum(0, dtype=torch.int32), numbers)
+
+
+@kernel(device=_counted_nonzero_on_device)
+def counted_nonzero(mask: Tensor, count: int) -> Tensor:
+    """The places of the true entries in the flattened mask. Knowing their `count` spares a device the wait."""
+    return torch.from_numpy(np.flatnonzero(mask.numpy()))

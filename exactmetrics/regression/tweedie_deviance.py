@@ -10,7 +10,7 @@ from ..core import RowKeywords
 from ..core.checks import ValidateArgs, check
 from ..errors import InputError
 from ..kernels.arrays import native, tensor
-from ..kernels.powers import powers, times_log
+from ..kernels.powers import divided, powers, times_log
 from ._shared.deviations import DeviationFromTargets
 
 
@@ -63,8 +63,8 @@ class TweedieDevianceScore(DeviationFromTargets):
             half = (ratio - 1.0).sub_(ratio.log())
         else:
             a, b = 1 - self.power, 2 - self.power
-            half = powers(target.clamp(min=0.0) if b > 2 else target, b) / (a * b)
-            half.add_((preds / b).sub_(target / a).mul_(powers(preds, a)))
+            half = divided(powers(target.clamp(min=0.0) if b > 2 else target, b), a * b)
+            half.add_(divided(preds, b).sub_(divided(target, a)).mul_(powers(preds, a)))
         return half.add_(half)
 
     def update_key(self) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.powers import square_roots
+from ..kernels.powers import divided, square_roots
 from ..kernels.row_sums import row_sums
 
 ROUNDING = 2.0**-53
@@ -41,7 +41,7 @@ class Distance:
         rows = rows.double()
         if self.unit == 1:
             return rows
-        return rows.sign_() if self.signs else rows.div_(rows.new_full([1], self.unit))
+        return rows.sign_() if self.signs else divided(rows, self.unit)
 
     def element_bound(self, largest: float) -> float:
         """Bounds the elements of the points, given a bound on those of the scaled rows."""

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.sorting import flat_nonzero
+from ..kernels.sorting import counted_nonzero
 from .estimates import Estimator
 from .matrices import KeyMatrices
 from .pairs import Exclusions
@@ -128,13 +128,17 @@ class _Counter:
         if unsure.sum() > doubts:
             return False
         self._add(tile.queries, sure)
-        places, probes = np.nonzero(unsure)
+        (places, probes), found = np.nonzero(unsure), []
         for span in spans(len(places), len(tile.queries)):
             at, probe = (on(tile.values.device, each[span]) for each in (places, probes))
             values = tile.values[at]
             between = (values >= lows[at, probe, None]) & (values < highs[at, probe, None])
-            i, j = np.divmod(flat_nonzero(between), len(tile.rows))
-            self._defer(tile.queries[places[span[i]]], tile.rows[j], ~probes[span[i]])
+            found.append(
+                counted_nonzero(between, int(unsure[places[span], probes[span]].sum())) + span[0] * len(tile.rows)
+            )
+        if found:
+            i, j = np.divmod(torch.cat(found).cpu().numpy(), len(tile.rows))
+            self._defer(tile.queries[places[i]], tile.rows[j], ~probes[i])
         return True
 
     def _count_keys(self, tile: Tile, keys: Tensor) -> None:

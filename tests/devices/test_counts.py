@@ -26,7 +26,7 @@ def updated(metric, *batch):
     return metric
 
 
-@pytest.mark.parametrize("classes", [2, 10, 30])
+@pytest.mark.parametrize("classes", [2, 10, 30, 100])
 @pytest.mark.parametrize("kind", ["floats", "codes", "repeats"])
 def test_full_map_sends_little_to_the_host(cuda, counted, kind, classes):
     x, labels = randn(1500, 24), torch.arange(1500) % classes

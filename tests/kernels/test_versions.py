@@ -158,6 +158,7 @@ CASES = {
     "as_mask": Case(channels),
     "mask_areas": Case(areas),
     "flat_nonzero": Case(masks),
+    "counted_nonzero": Case(lambda: ((mask, int(mask.sum())) for (mask,) in masks())),
     "square_roots": Case(squares),
 }
 
