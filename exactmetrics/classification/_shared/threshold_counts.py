@@ -133,9 +133,9 @@ def _merged(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return both
 
 
-def blocks(rows: int, columns: int, scores: int = _BLOCK) -> list[range]:
-    """Runs of classes with about so many scores in each."""
-    width = max(1, scores // max(rows, 1))
+def blocks(rows: int, columns: int, scores: int | None = None) -> list[range]:
+    """Runs of classes with about so many scores in each; by default, as many as one thread sorts at a time."""
+    width = max(1, (scores or _BLOCK) // max(rows, 1))
     return [range(start, min(start + width, columns)) for start in range(0, columns, width)]
 
 
