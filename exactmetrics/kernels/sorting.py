@@ -15,9 +15,8 @@ def sort_rows(rows: Tensor) -> Tensor:
     return rows
 
 
-@kernel(
-    device=lambda rows, k: rows.topk(k, largest=False, sorted=False).values.amax(1) + 0
-)  # kthvalue is not deterministic
+# The device version uses `topk`, since `kthvalue` is not deterministic.
+@kernel(device=lambda rows, k: rows.topk(k, largest=False, sorted=False).values.amax(1) + 0)
 def kth_smallest(rows: Tensor, k: int) -> Tensor:
     """The k-th smallest value of each row, counting from 1. Adding 0 gives zeros one sign, whichever was picked."""
     return torch.from_numpy(np.partition(rows.contiguous().numpy(), k - 1)[:, k - 1] + 0)

@@ -19,9 +19,7 @@ from ...distributed.gather import common_dtype
 from ...kernels.arrays import host
 from .kept_scores import ClassScores, LabelScores
 from .options import Task
-from .threshold_counts import ThresholdCounts, at_positives
-
-_BLOCK = 2**21  # scores that are transposed at a time
+from .threshold_counts import ThresholdCounts, at_positives, blocks
 
 
 def padded(rows: Chunk, task: Task) -> dict[str, Any]:
@@ -52,11 +50,9 @@ def counted(
         every_score: whether the negatives' scores are thresholds too.
         joins_runs: whether positives with no negative between them may share a threshold.
     """
-    width = kept.columns if pooled else max(1, _BLOCK // max(kept.rows, 1))
     cells = np.empty((kept.columns, kept.rows), np.int32 if 3 * (kept.rows + 1) * kept.columns < 2**31 else np.int64)
     thresholds, size = [], 0
-    for start in range(0, kept.columns, width):
-        block = range(start, min(start + width, kept.columns))
+    for block in [range(kept.columns)] if pooled else blocks(kept.rows, kept.columns):
         arrays = (*kept.ranked(block), cells[block.start : block.stop])
         for scores, side, into in [[each.reshape(-1) for each in arrays]] if pooled else zip(*arrays, strict=True):
             at = np.unique(scores[side >= 0 if every_score else side == 1])

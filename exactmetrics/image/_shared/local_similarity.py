@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...kernels.dispatch import can_read, tuned
+from ...kernels.powers import divided
 from ...kernels.row_sums import row_sums
 from .fixed_threads import each_on_one_thread
 from .pairs import DataRange, width
@@ -79,9 +80,7 @@ class Index(NamedTuple):
         sums, scored, kept = zip(*results, strict=True)
         if maps is not None:
             maps.extend(kept)
-        totals = row_sums(torch.cat(sums).view(preds.shape[:2]))
-        # A GPU would multiply by the reciprocal of a Python number, which rounds otherwise.
-        return totals / torch.full_like(totals, preds.shape[1] * scored[0])
+        return divided(row_sums(torch.cat(sums).view(preds.shape[:2])), preds.shape[1] * scored[0])
 
     def _moments(self, preds: Tensor, target: Tensor) -> Tensor:
         """s, d and their squares, padded: shape (4, channels, ...)."""
