@@ -4,10 +4,10 @@ from functools import partial
 
 import numpy as np
 import torch
-import torchmetrics
 
 import exactmetrics as em
-from benchmarks import clinical, data, detection, generative, images, resampling, segmentation, text
+from benchmarks import clinical, curves, data, detection, generative, images, resampling, segmentation, text
+from benchmarks.loops import loop, scikit_learn, versus
 from benchmarks.measure import Case
 
 
@@ -87,34 +87,10 @@ def scored_queries(scale):
     return preds, target, torch.arange(len(preds)) // 100
 
 
-def loop(make, batch_size, *columns, indexed=False):
-    metric = make()
-    if indexed:
-        for *batch, index in data.batches(batch_size, *columns, torch.arange(len(columns[0]))):
-            metric.update(*batch, index=index)
-    else:
-        for batch in data.batches(batch_size, *columns):
-            metric.update(*batch)
-    return float(metric.compute())
-
-
-def scikit_learn(name, preds, target, **options):
-    from sklearn import metrics
-
-    return getattr(metrics, name)(target.numpy(), preds.numpy(), **options)
-
-
 def torcheval_accuracy():
     from torcheval.metrics import MulticlassAccuracy
 
     return MulticlassAccuracy(num_classes=10)
-
-
-def versus(title, make_data, name, kwargs, batch_size, target, indexed=False, **more_peers):
-    """A class that TorchMetrics has too."""
-    ours, theirs = (partial(getattr(package, name), **kwargs) for package in (em, torchmetrics))
-    peers = {"TorchMetrics": partial(loop, theirs, batch_size), **more_peers}
-    return Case(title, make_data, partial(loop, ours, batch_size, indexed=indexed), peers, target)
 
 
 def self_search(title, rows, dim, ks, target, make=data.embeddings):
@@ -132,28 +108,6 @@ def self_search(title, rows, dim, ks, target, make=data.embeddings):
 def against_metric_learning(title, make_data, names, k, target):
     peers = {"pytorch-metric-learning": partial(metric_learning, list(names.values()), k)}
     return Case(title, make_data, partial(retrieval, list(names)), peers, target, tolerance=1e-4, floor=product)
-
-
-def binary(scale):
-    return data.binary_scores(int(5_000_000 * scale))
-
-
-def probabilities(scale):
-    logits, target = data.class_logits(int(50_000 * scale), int(1000 * scale**0.5))
-    return logits.softmax(1), target
-
-
-def multiclass_ap(package, preds, target):
-    return loop(partial(package.AveragePrecision, task="multiclass", num_classes=preds.shape[1]), 256, preds, target)
-
-
-def three_curves(package, preds, target):
-    names = "AUROC", "AveragePrecision", "ROC"
-    metrics = torchmetrics.MetricCollection({name: getattr(package, name)(task="binary") for name in names})
-    for batch in data.batches(65_536, preds, target):
-        metrics.update(*batch)
-    values = metrics.compute()
-    return [float(values[name]) for name in names[:2]]
 
 
 def floats(scale):
@@ -229,40 +183,6 @@ CASES = {
     ),
     "radius": Case("recall@5 within a radius, 200,000 x 3", route, within_radius, {"scikit-learn": kdtree_script}, 1),
     "scores": versus("RetrievalMAP, 10,000 queries x 100", scored_queries, "RetrievalMAP", {}, 10_000, 10),
-    "ap": versus(
-        "binary AP, 5 million scores",
-        binary,
-        "AveragePrecision",
-        {"task": "binary"},
-        65_536,
-        6,
-        **{"scikit-learn": partial(scikit_learn, "average_precision_score")},
-    ),
-    "auroc": versus(
-        "binary AUROC, 5 million scores",
-        binary,
-        "AUROC",
-        {"task": "binary"},
-        65_536,
-        6,
-        **{"scikit-learn": partial(scikit_learn, "roc_auc_score")},
-    ),
-    "curves": Case(
-        "binary AUROC, AP and ROC in one collection, 5 million scores",
-        binary,
-        partial(three_curves, em),
-        {"TorchMetrics": partial(three_curves, torchmetrics)},
-    ),
-    "multiclass_ap": Case(
-        "multiclass AP, 50,000 x 1,000",
-        probabilities,
-        partial(multiclass_ap, em),
-        {
-            "TorchMetrics": partial(multiclass_ap, torchmetrics),
-            "scikit-learn": partial(scikit_learn, "average_precision_score"),
-        },
-        6,
-    ),
     "f1": versus(
         "macro F1, 1,000 classes, batches of 256",
         lambda scale: data.class_logits(int(100_000 * scale), 1000),
@@ -285,22 +205,6 @@ CASES = {
         1,
         torcheval=partial(loop, torcheval_accuracy, 64),
     ),
-    "auroc_small": versus(
-        "binary AUROC, batches of 64",
-        lambda scale: data.binary_scores(int(100_000 * scale)),
-        "AUROC",
-        {"task": "binary"},
-        64,
-        None,
-    ),
-    "calibration": versus(
-        "calibration error, 10 classes, batches of 256",
-        lambda scale: data.class_logits(int(500_000 * scale), 10),
-        "CalibrationError",
-        {"task": "multiclass", "num_classes": 10},
-        256,
-        None,
-    ),
     "mean": versus("exact mean of 4 million floats, at once", floats, "MeanMetric", {}, 4_000_000, 0.7),
     "mean_batched": versus("exact mean, in batches of 4,096", floats, "MeanMetric", {}, 4096, 0.7),
     "mse": versus("MSE of 4 million floats, in batches of 65,536", estimates, "MeanSquaredError", {}, 65_536, None),
@@ -315,6 +219,7 @@ CASES = {
         "f1_score",
         average="macro",
     ),
+    **curves.CASES,
     **images.CASES,
     **generative.CASES,
     **resampling.CASES,
