@@ -181,7 +181,7 @@ def test_the_bar_shows_on_rank_0_of_a_long_search(monkeypatch, capsys):
         (lambda: em.RetrievalMetrics(["recall@0"]), "at least 1"),
         (lambda: em.RetrievalMetrics(["recal@5"]), "Did you mean 'recall@5'"),
         (lambda: em.RetrievalMetrics(["mAP@R"]), "Did you mean 'map@r'"),
-        (lambda: em.RetrievalMetrics(["ndcg"]), "Did you mean 'ndcg@10'"),
+        (lambda: em.RetrievalMetrics(["ndgc@10"]), "Did you mean 'ndcg@10'"),
         (lambda: em.RetrievalMetrics(["map@1%"]), "percentage"),
         (lambda: em.RetrievalMetrics([]), "at least one name"),
         (lambda: em.RetrievalMetrics(["recall@5"], qrels={0: {1: 1}}), "'ir_recall@5'.*'hit_rate@5'"),

@@ -29,6 +29,48 @@ class Hits:
     gain: np.ndarray | float = 1.0
     ideal: "Hits | None" = None  # all judged rows, best first; None if every gain is 1
     tied: tuple[np.ndarray, np.ndarray] | None = None  # first and last position of each tie, to average over
+    # From judgments, other selections of the same rankings. In each, `positives` counts the rows of that kind.
+    graded: "Hits | None" = None  # the rows of a grade above 0, whatever the relevance level
+    negatives: "Hits | None" = None  # the rows that are judged not relevant; a grade below 0 is no such judgment
+    judged: "Hits | None" = None  # the rows of any grade
+
+    @staticmethod
+    def from_judgments(
+        found: tuple[np.ndarray, np.ndarray, np.ndarray],
+        judgments: tuple[np.ndarray, np.ndarray],
+        queries: int,
+        gallery: int | np.ndarray,
+        level: float | None = None,
+    ) -> "Hits":
+        """The hits of rankings whose rows have grades.
+
+        Args:
+            found: query, position and grade of the judged rows that were ranked, by query and position. Rows that no
+                requested formula needs may be missing.
+            judgments: query and grade of all judgments, in any order.
+            queries: how many there are. They are numbered from 0.
+            gallery: how many rows were ranked, for all queries or for each.
+            level: the least grade of a positive. By default, every grade above 0 is one.
+        """
+        (query, position, grade), (owner, grades) = found, judgments
+
+        def relevant(grade: np.ndarray) -> np.ndarray:
+            return grade > 0 if level is None else grade >= level
+
+        def rows(test: Callable[[np.ndarray], np.ndarray], **more: Any) -> Hits:
+            counts, kept = np.bincount(owner[test(grades)], minlength=queries), test(grade)
+            return Hits(query[kept], position[kept], counts, gallery, grade[kept], **more)
+
+        best = np.flatnonzero(grades > 0)
+        best = best[np.lexsort((-grades[best], owner[best]))]
+        counts = np.bincount(owner[best], minlength=queries)
+        ideal = Hits(owner[best], places(owner[best]) + 1, counts, gallery, grades[best])
+        return rows(
+            relevant,
+            graded=rows(lambda grade: grade > 0, ideal=ideal),
+            negatives=rows(lambda grade: (grade >= 0) & ~relevant(grade)),
+            judged=rows(np.isfinite),
+        )
 
     @functools.cached_property
     def found(self) -> np.ndarray:
@@ -53,6 +95,8 @@ class Formula(NamedTuple):
     to_r: bool = False  # whether its cut-off is R, in place of k
     is_position: bool = False  # lower is better, and it is not bounded by 1
     median: bool = False  # over queries, in place of the mean
+    graded: bool = False  # whether it needs all rows of a grade above 0, whatever the relevance level
+    all_judged: bool = False  # whether it needs the judged rows that are not relevant, too
 
 
 FORMULAS: dict[str, Formula] = {}
@@ -119,9 +163,10 @@ def reciprocal_rank(hits: Hits, k: Any) -> np.ndarray:
     return hits.sum((hits.found == 1) / hits.position, k)
 
 
-@formula("ndcg@k")
+@formula("ndcg", "ndcg@k", graded=True)
 def ndcg(hits: Hits, k: Any) -> np.ndarray:
     """Gains over log2(position + 1), relative to the best order of all judged rows, as in trec_eval."""
+    hits = hits.graded or hits
     if hits.ideal is not None:
         best = _dcg(hits.ideal, k)
     else:
@@ -133,13 +178,46 @@ def ndcg(hits: Hits, k: Any) -> np.ndarray:
 def _dcg(hits: Hits, k: Any) -> np.ndarray:
     first, last = hits.tied or (hits.position, hits.position)
     discounts = _discounts(int(min(last.max(initial=0), k + 1)), k)
-    sums, end = np.cumsum(discounts), len(discounts) - 1
+    end = len(discounts) - 1
+    if hits.tied is None:
+        return hits.sum(hits.gain * discounts[first.clip(max=end)])
+    sums = np.cumsum(discounts)
     shared = (sums[last.clip(max=end)] - sums[(first - 1).clip(max=end)]) / (last - first + 1)
     return hits.sum(hits.gain * np.where(first == last, discounts[first.clip(max=end)], shared))
 
 
 def _discounts(deepest: int, k: float) -> np.ndarray:
-    return np.array([1 / math.log2(position + 1) if 0 < position <= k else 0.0 for position in range(deepest + 1)])
+    """The discount of each position from 0 to `deepest`. It is 0 at position 0 and beyond k."""
+    discounts, counted = np.zeros(deepest + 1), int(min(deepest, k))
+    discounts[1 : counted + 1] = _first_discounts(1 << counted.bit_length())[:counted]
+    return discounts
+
+
+@functools.cache
+def _first_discounts(count: int) -> np.ndarray:
+    return 1 / np.fromiter(map(math.log2, range(2, count + 2)), float, count)  # NumPy's log2 varies with the processor
+
+
+@formula("bpref", all_judged=True)
+def binary_preference(hits: Hits, k: Any) -> np.ndarray:
+    """The mean over the positives of 1 - min(n, R) / min(N, R), as in trec_eval; 0 for a positive that is not found.
+
+    N rows are judged not relevant, and n of them are ahead of the positive.
+    """
+    negatives, r = hits.negatives, hits.positives[hits.query]
+    assert negatives is not None
+    span = max(hits.position.max(initial=0), negatives.position.max(initial=0)) + 1
+    keys, start = negatives.query * np.int64(span) + negatives.position, hits.query * np.int64(span)
+    ahead = keys.searchsorted(start + hits.position) - keys.searchsorted(start)
+    most = np.minimum(negatives.positives[hits.query], r).clip(min=1)
+    return hits.sum(1 - np.minimum(ahead, r) / most) / hits.positives
+
+
+@formula("judged@k", all_judged=True)
+def judged(hits: Hits, k: Any) -> np.ndarray:
+    """The share of the top k, or of a shorter ranking, that has a judgment of any grade, as in ir_measures."""
+    assert hits.judged is not None
+    return hits.judged.sum(1.0, k) / np.clip(hits.gallery, 1, k)
 
 
 @formula("minp")
@@ -155,24 +233,45 @@ def first_position(hits: Hits, k: Any) -> np.ndarray:
     return np.minimum(hits.first(), hits.gallery + 1)
 
 
+# The names of trec_eval, and those of ir_measures, BEIR and MTEB. trec_eval prints `P_10` and is asked for `P.10`.
+_SPELLINGS = {
+    "precision@k": "P_k P.k P@k Precision@k precision_at_k",
+    "ir_recall@k": "recall_k recall.k R@k Recall@k recall_at_k",
+    "hit_rate@k": "success_k success.k success@k Success@k",
+    "r_precision": "Rprec RPrec",
+    "map": "AP MAP",
+    "map@k": "map_cut_k map_cut.k AP@k MAP@k map_at_k",
+    "mrr": "recip_rank RR MRR",
+    "mrr@k": "RR@k MRR@k mrr_at_k",
+    "ndcg": "nDCG NDCG",
+    "ndcg@k": "ndcg_cut_k ndcg_cut.k nDCG@k NDCG@k ndcg_at_k",
+    "bpref": "Bpref BPref",
+    "judged@k": "Judged@k",
+}
+_SYNONYMS = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()}
+
+
 class Measure(NamedTuple):
     """A formula with its k."""
 
     formula: Formula
     k: float = math.inf
     percent: bool = False
+    needs_qrels: bool = False  # also for spellings such as "R@1", which mean the hit rate where labels are used
 
     @staticmethod
     def named(name: Any) -> "Measure":
-        match = re.fullmatch(r"(\w+)@(-?\d+)(%?)", name) if isinstance(name, str) else None
-        if match and (found := FORMULAS.get(f"{match[1]}@k")):
+        match = re.fullmatch(r"(\w+[@._])(-?\d+)(%?)", name) if isinstance(name, str) else None
+        key = f"{match[1]}k" if match else name if isinstance(name, str) and not re.search("[@._]k$", name) else ""
+        if found := FORMULAS.get(_SYNONYMS.get(key, key)):
+            needs_qrels = found.all_judged or (found.value is recall and key in _SYNONYMS)
+            if not match:
+                return Measure(found, needs_qrels=needs_qrels)
             if int(match[2]) < 1:
                 raise InputError(f"k must be at least 1, got {name!r}.")
             if match[3] and (found.value is not hit or int(match[2]) > 100):
                 raise InputError(f"Only recall, hit_rate and cmc take a percentage, from 1% to 100%; got {name!r}.")
-            return Measure(found, int(match[2]), bool(match[3]))
-        if isinstance(name, str) and name in FORMULAS and not name.endswith("@k"):
-            return Measure(FORMULAS[name])
+            return Measure(found, int(match[2]), bool(match[3]), needs_qrels)
         digits = re.search(r"[1-9]\d*", str(name))
         spelt = [known.replace("@k", f"@{digits[0] if digits else 10}") for known in FORMULAS]
         raise InputError(
@@ -186,8 +285,14 @@ class Measure(NamedTuple):
             return positives
         return max(1, round(gallery * self.k / 100)) if self.percent else self.k
 
+    def empty(self, hits: Hits) -> np.ndarray:
+        """Which queries have no positive, as this formula sees it. Their values are undefined."""
+        if self.formula.value is judged:
+            return np.zeros(len(hits.positives), bool)
+        return (hits.graded if self.formula.graded and hits.graded else hits).positives == 0
+
     def __call__(self, hits: Hits) -> np.ndarray:
-        """The value of each query; undefined where R is 0."""
+        """The value of each query; see `empty`."""
         with np.errstate(invalid="ignore", divide="ignore"):
             return self.formula.value(hits, self.depth(hits.positives, hits.gallery))
 
