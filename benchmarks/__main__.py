@@ -1,13 +1,12 @@
 """`python -m benchmarks [name ...]` prints Markdown tables. With no name it runs everything."""
 
 import argparse
-import os
 import platform
 from importlib.metadata import version
 
 import torch
 
-from benchmarks import cases, coverage, detection, generative, resampling, scaling, stock
+from benchmarks import cases, coverage, detection, generative, machine, resampling, scaling, stock
 from benchmarks.measure import compare, print_table
 
 STUDIES = {
@@ -38,7 +37,7 @@ def as_factor(ratio):
 
 
 def beside_peers(names, repeats, ratios):
-    yield "Work", "Ours", "Fastest peer", "Its time, memory", "Ratio", "Target", "Ours / bare product"
+    yield "Work", "Ours", "Fastest peer", "Its time, memory", "Ratio", "Target", "Other peers", "Ours / bare product"
     for name in names:
         case, timings = cases.find(name), compare(cases.find, name, repeats)
         ours, peer = timings["ours"], min(case.peers, key=lambda side: timings[side].seconds)
@@ -46,7 +45,8 @@ def beside_peers(names, repeats, ratios):
         shown = [f"{timings[side].seconds:.3g} s, {timings[side].megabytes:,.0f} MB" for side in ("ours", peer)]
         target = "" if case.target is None else f"{case.target:g}x" + ", missed" * (ratio < case.target)
         floor = f"{ours.seconds / timings['floor'].seconds:.2f}" if case.floor else ""
-        yield case.title, shown[0], peer, shown[1], as_factor(ratio), target, floor
+        others = [f"{side} {as_factor(timings[side].seconds / ours.seconds)}" for side in case.peers if side != peer]
+        yield case.title, shown[0], peer, shown[1], as_factor(ratio), target, ", ".join(others), floor
 
 
 def draw(ratios, path):
@@ -76,7 +76,9 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(known):
         parser.error(f"no benchmark {sorted(unknown)}; the names are {' '.join(known)}")
-    print(f"{platform.machine()}, {os.cpu_count()} cores, {torch.get_num_threads()} threads, ", end="")
+    print(f"{machine.processor()}, {torch.get_num_threads()} threads, ", end="")
+    if any(name == "backends" or (name in cases.CASES and cases.CASES[name].uses_faiss) for name in arguments.names):
+        print(f"FAISS's BLAS kernel: {machine.best_for_faiss()[0]}, ", end="")
     print(f"Python {platform.python_version()}, " + ", ".join(f"{name} {version(name)}" for name in PACKAGES) + "\n")
     ratios = {}
     if names := [name for name in arguments.names if name in cases.CASES]:

@@ -26,23 +26,43 @@ def two_sets(names, queries, query_labels, gallery, gallery_labels, **options):
     return [float(value) for value in metrics.compute().values()]
 
 
-def faiss_recalls(ks, queries, query_labels, gallery=None, gallery_labels=None):
+def faiss_search(queries, gallery, k):
     import faiss
 
-    itself = gallery is None
-    gallery, gallery_labels = (queries, query_labels) if itself else (gallery, gallery_labels)
     index = faiss.IndexFlatL2(gallery.shape[1])
     index.add(gallery.numpy())
-    rows = index.search(queries.numpy(), max(ks) + itself)[1][:, int(itself) :]
+    return index.search(queries.numpy(), k)[1]
+
+
+def torch_search(queries, gallery, k):
+    """A product and a `topk` for each block of queries."""
+    squares, out = gallery.square().sum(1), torch.empty(min(512, max(128, 2**23 // len(gallery))), len(gallery))
+    blocks = (torch.addmm(squares, rows, gallery.T, alpha=-2, out=out[: len(rows)]) for rows in queries.split(len(out)))
+    return torch.cat([block.topk(k, largest=False).indices for block in blocks]).numpy()
+
+
+def recalls(search, ks, queries, query_labels, gallery=None, gallery_labels=None):
+    itself = gallery is None
+    gallery, gallery_labels = (queries, query_labels) if itself else (gallery, gallery_labels)
+    rows = search(queries, gallery, min(max(ks) + itself, len(gallery)))[:, int(itself) :]
     hits = gallery_labels.numpy()[rows] == query_labels.numpy()[:, None]
     first = np.where(hits.any(1), hits.argmax(1), max(ks))
     return [(first < k).mean() for k in ks]
 
 
-def metric_learning(names, k, x, labels):
-    from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
+def flat_searches(ks):
+    return {"FAISS": partial(recalls, faiss_search, ks), "torch topk": partial(recalls, torch_search, ks)}
 
-    found = AccuracyCalculator(include=names, k=k, device=torch.device("cpu")).get_accuracy(x, labels)
+
+def metric_learning(names, k, x, labels, in_torch=False):
+    """It searches with FAISS by default."""
+    from pytorch_metric_learning.distances import LpDistance
+    from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
+    from pytorch_metric_learning.utils.inference import CustomKNN
+
+    search = CustomKNN(LpDistance(normalize_embeddings=False), batch_size=256) if in_torch else None
+    calculator = AccuracyCalculator(include=names, k=k, device=torch.device("cpu"), knn_func=search)
+    found = calculator.get_accuracy(x, labels)
     return [found[name] for name in names]
 
 
@@ -98,16 +118,18 @@ def self_search(title, rows, dim, ks, target, make=data.embeddings):
         title,
         lambda scale: make(int(rows * scale), dim),
         partial(retrieval, [f"recall@{k}" for k in ks]),
-        {"FAISS": partial(faiss_recalls, ks)},
+        flat_searches(ks),
         target,
         tolerance=1e-4,
         floor=product,
+        uses_faiss=True,
     )
 
 
 def against_metric_learning(title, make_data, names, k, target):
-    peers = {"pytorch-metric-learning": partial(metric_learning, list(names.values()), k)}
-    return Case(title, make_data, partial(retrieval, list(names)), peers, target, tolerance=1e-4, floor=product)
+    ours, peer = partial(retrieval, list(names)), partial(metric_learning, list(names.values()), k)
+    peers = {"pytorch-metric-learning": peer, "pytorch-metric-learning in torch": partial(peer, in_torch=True)}
+    return Case(title, make_data, ours, peers, target, tolerance=1e-4, floor=product, uses_faiss=True)
 
 
 def floats(scale):
@@ -142,7 +164,8 @@ MACRO_F1 = "F1Score", {"task": "multiclass", "num_classes": 1000, "average": "ma
 
 CASES = {
     "recall1": self_search("recall@1, 30,000 x 128", 30_000, 128, [1], 1.5),
-    "recall10": self_search("recall@1 and @10, 30,000 x 128", 30_000, 128, [1, 10], 1.5),
+    "recall10": self_search("recall@1 and @10, 30,000 x 128", 30_000, 128, [1, 10], 4),
+    "recall768": self_search("recall@1 and @10, 20,000 x 768", 20_000, 768, [1, 10], 4),
     "recall1000": self_search("recall@1 to @1000, 30,000 x 128", 30_000, 128, [1, 10, 100, 1000], 3),
     "wide": self_search("recall@1 and @10, 60,502 x 512", 60_502, 512, [1, 10], 1.5),
     "separated": self_search(
@@ -155,17 +178,18 @@ CASES = {
         "recall@10, 5,000 queries, 200,000 x 128",
         partial(query_and_gallery, 5000, 200_000, 128),
         partial(two_sets, ["recall@10"], empty_target_action="neg"),
-        {"FAISS": partial(faiss_recalls, [10])},
-        1,
+        flat_searches([10]),
+        2.5,
         tolerance=1e-3,
         floor=product,
+        uses_faiss=True,
     ),
     "map_at_r": against_metric_learning(
         "recall@1 and map@r, 30,000 x 128",
         lambda scale: data.embeddings(int(30_000 * scale), 128),
         {"recall@1": "precision_at_1", "map@r": "mean_average_precision_at_r"},
         "max_bin_count",
-        3,
+        6,
     ),
     "map": against_metric_learning(
         "full map, 10,000 x 128",
@@ -179,7 +203,7 @@ CASES = {
         lambda scale: data.fashion_mnist(int(10_000 * scale)),
         {"map": "mean_average_precision"},
         None,
-        4,
+        6,
     ),
     "radius": Case("recall@5 within a radius, 200,000 x 3", route, within_radius, {"scikit-learn": kdtree_script}, 1),
     "scores": versus("RetrievalMAP, 10,000 queries x 100", scored_queries, "RetrievalMAP", {}, 10_000, 10),

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import multiprocessing
+import os
 import statistics
 import time
 import warnings
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.machine import best_for_faiss
 from exactmetrics.distributed.transport import simulated
 
 
@@ -26,6 +28,7 @@ class Case:
     target: float | None = None
     tolerance: float = 1e-5  # the peers work in float32
     floor: Callable | None = None  # the bare matrix product
+    uses_faiss: bool = False  # its sides then run with the BLAS kernel that suits FAISS best
 
     def sides(self):
         return {"ours": self.ours, **self.peers, **({"floor": self.floor} if self.floor else {})}
@@ -70,7 +73,8 @@ def sent_sizes():
     return sent
 
 
-def _serve(find, name, side, scale, pipe):
+def _serve(find, name, side, scale, variables, pipe):
+    os.environ.update(variables)  # FAISS is imported later, and its OpenBLAS reads them then
     warnings.simplefilter("ignore")
     case = find(name)
     job = case.sides()[side]
@@ -85,10 +89,10 @@ def compare(find, name, repeats, scale=1.0, sides=None):
     """The median time and the peak memory of each side of `find(name)`. Raises if their values differ."""
     case, context = find(name), multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([find.__module__])
-    pipes, processes = {}, []
+    pipes, processes, variables = {}, [], best_for_faiss()[1] if case.uses_faiss else {}
     for side in sides or case.sides():
         pipes[side], theirs = context.Pipe()
-        processes.append(context.Process(target=_serve, args=(find, name, side, scale, theirs), daemon=True))
+        processes.append(context.Process(target=_serve, args=(find, name, side, scale, variables, theirs), daemon=True))
         processes[-1].start()
         theirs.close()
         pipes[side].recv()

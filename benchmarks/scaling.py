@@ -84,7 +84,8 @@ BACKEND_CASES += [(cases.CASES["radius"], ["torch", "kdtree"])]
 
 def backend_case(number):
     case, names = BACKEND_CASES[number]
-    return Case(case.title, case.data, case.ours, {b: partial(case.ours, backend=b) for b in names}, tolerance=0)
+    peers = {name: partial(case.ours, backend=name) for name in names}
+    return Case(case.title, case.data, case.ours, peers, tolerance=0, uses_faiss=True)
 
 
 def backends(repeats):
