@@ -4,7 +4,7 @@ WORKERS ?= 2
 GPU_PYTHON ?= $(BIN)/python
 GPU_WORKERS ?= 4
 
-.PHONY: demo test test-standin lint docs bench gpu
+.PHONY: demo test test-sanitizers test-standin lint docs bench gpu
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -14,20 +14,30 @@ GPU_WORKERS ?= 4
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/vision torchvision==0.28.0
 	touch $@
 
-demo: .venv/ready
+# The C extension. Older builds go first, so that none can stand in for one that fails.
+.venv/built: .venv/ready setup.py $(wildcard exactmetrics/kernels/csrc/*)
+	rm -f exactmetrics/kernels/_compiled*.so build/lib*/exactmetrics/kernels/_compiled*.so
+	$(BIN)/python setup.py --quiet build_ext --inplace
+	if ls exactmetrics/kernels | grep -q '^_compiled'; then touch $@; else echo "Going on without the C extension."; fi
+
+demo: .venv/built
 	$(BIN)/python -m exactmetrics.demo
 
 # One thread for each worker, so that they do not compete for cores. Tests of threaded code set their own count.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 HAS_STANDIN = $(BIN)/python -c "import sys, tests.devices.standin as standin; sys.exit(standin.why_unavailable())"
 
-# Without ARGS, the device tests follow, wherever their stand-in works.
-test: .venv/ready
+# Without ARGS, the device tests follow, wherever their stand-in works, and then the sanitizers.
+test: .venv/built
 	$(PYTEST) $(ARGS)
 	$(if $(ARGS),,if $(HAS_STANDIN); then $(MAKE) test-standin; fi)
+	$(if $(ARGS),,$(BIN)/python -m tests.kernels.sanitizers)
+
+test-sanitizers: .venv/ready
+	$(BIN)/python -m tests.kernels.sanitizers $(ARGS)
 
 # The stand-in for a GPU changes torch for good, so each kind of device needs processes of its own.
-test-standin: .venv/ready
+test-standin: .venv/built
 	$(PYTEST) --standin=cuda tests/devices
 	$(PYTEST) --standin=mps tests/devices
 
@@ -40,11 +50,11 @@ lint: .venv/ready
 docs: .venv/ready
 	$(BIN)/mkdocs build --strict
 
-bench: .venv/ready
+bench: .venv/built
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Without a GPU every test would be skipped, so that is an error.
-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/ready)
+gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/built)
 	@$(GPU_PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no CUDA device.')"
 	OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest --quiet --numprocesses $(GPU_WORKERS) --dist worksteal tests/devices
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)

@@ -1,15 +1,37 @@
-"""Adds to the wheel a type stub for each module that has no file, such as `exactmetrics.image.sam`.
+"""Builds the optional C extension and the type stubs. All other settings are in pyproject.toml."""
 
-`python -m tests.stubs.make` lists them in `_stub_modules.txt`. All other settings are in pyproject.toml.
-"""
-
+import sys
+import sysconfig
 from pathlib import Path
 
-from setuptools import setup
+from setuptools import Extension, setup
 from setuptools.command.build_py import build_py
+
+SOURCES = Path("exactmetrics/kernels/csrc")
+# Buffers joined the stable ABI in 3.11, and a Python without the GIL has none. Those two get a build of their own.
+STABLE_ABI = sys.version_info >= (3, 11) and not sysconfig.get_config_var("Py_GIL_DISABLED")
+# These follow the user's CFLAGS, and so overrule them. The linker needs them too: with fast-math it would add code that
+# makes the whole process flush subnormal numbers to zero.
+EXACT_FLOATS = ["-O3", "-fno-fast-math", "-fno-unsafe-math-optimizations", "-ffp-contract=off"]
+
+extension = Extension(
+    "exactmetrics.kernels._compiled",
+    sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
+    depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
+    define_macros=[("Py_LIMITED_API", "0x030B0000")] if STABLE_ABI else [],
+    extra_compile_args=[*EXACT_FLOATS, "-fno-math-errno", "-fno-trapping-math", "-fvisibility=hidden"],
+    extra_link_args=EXACT_FLOATS,
+    py_limited_api=STABLE_ABI,
+    optional=True,
+)
 
 
 class BuildWithStubs(build_py):
+    """Adds to the wheel a type stub for each module that has no file, such as `exactmetrics.image.sam`.
+
+    `python -m tests.stubs.make` lists them in `_stub_modules.txt`.
+    """
+
     def run(self) -> None:
         super().run()
         if self.editable_mode:
@@ -23,4 +45,8 @@ class BuildWithStubs(build_py):
             stub.write_text(stub.read_text().partition("from types import ModuleType\n")[0])
 
 
-setup(cmdclass={"build_py": BuildWithStubs})
+setup(
+    cmdclass={"build_py": BuildWithStubs},
+    ext_modules=[extension],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}} if STABLE_ABI else {},
+)

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from . import classification, retrieval
 from .distributed import all_gather
 from .distributed.launch import launch
+from .kernels import extension
 from .loaders import track
 
 WORLD_SIZES = (1, 2, 4)
@@ -96,7 +97,8 @@ def main() -> int:
     expected = reference(*job)
     runs = {size: launch(size, evaluate, *job) for size in WORLD_SIZES}
 
-    print(f"A small network on {len(job[2])} held-out digits, in real processes joined by gloo.\n")
+    print(f"A small network on {len(job[2])} held-out digits, in real processes joined by gloo.")
+    print(f"The inner loops run in {extension.describe()}.\n")
     print(f"{'':14}{'processes':>9}" + "".join(f"{name:>20}" for name in ("accuracy", "AP", "recall@1")))
     rows = [("scikit-learn", 1, expected)]
     for column, name in enumerate(["exactmetrics", "without"]):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.devices import standin
+from tests.kernels.sanitizers import why_no_build
 from tests.pool import Pool
 
 os.environ["MPLBACKEND"] = "Agg"
@@ -16,6 +17,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "standin: needs the stand-in for a GPU, and is left out without --standin")
     config.addinivalue_line("markers", "hardware: needs a real GPU, and is left out with --standin")
+    config.addinivalue_line("markers", "extension: tests the C extension, and is left out where it cannot be built")
     if kind := config.getoption("standin"):
         if reason := standin.why_unavailable():
             raise pytest.UsageError(reason)
@@ -24,6 +26,8 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     def can_run(item):
+        if item.get_closest_marker("extension") and why_no_build():
+            return False
         if (kind := config.getoption("standin")) is None:
             return not item.get_closest_marker("standin")
         fixtures = getattr(item, "fixturenames", ())

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from exactmetrics import demo
+from exactmetrics.kernels import extension
 from tests.helpers import bits
 
 EXTRAS = {"faiss", "faiss_cpu", "lightning", "pytorch_lightning", "matplotlib"}
@@ -21,6 +22,7 @@ def test_the_table_without_extras(tmp_path):
     environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=200)
     assert (done.returncode, done.stderr) == (0, "")
+    assert extension.describe() in done.stdout
     rows = [line.split() for line in done.stdout.splitlines()]
     table = {(row[0], int(row[1])): [float(x) for x in row[2:]] for row in rows if row and row[1].isdigit()}
     reference = table["scikit-learn", 1]

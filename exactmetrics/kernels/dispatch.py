@@ -5,7 +5,7 @@ for all the work queued there, so an `update` avoids it.
 
 | To | Use |
 |---|---|
-| run NumPy on the host and torch on an accelerator | `@kernel` |
+| run NumPy or C on the host, and torch on an accelerator | `@kernel` |
 | check values only where that costs no wait | `can_read` |
 | compute in float64, which Apple's MPS lacks | `where_float64_works`, `widest_float`, `dtype_on`, `moved_exactly` |
 | pick a block size, a memory budget or an algorithm | `tuned` |
@@ -20,6 +20,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
+from . import extension
+
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,31 +30,39 @@ class Kernel(NamedTuple):
     """The versions of one computation. They take the same arguments and give the same result, bit for bit."""
 
     reference: Callable[..., Any]  # for tensors on the host, usually in NumPy
-    device: Callable[..., Any]  # in torch, for tensors on any device
+    device: Callable[..., Any] | None  # in torch, for tensors on any device
+    compiled: Callable[..., Any] | None  # for the host, with the C extension
 
 
 KERNELS: dict[str, Kernel] = {}  # by function name; tests/kernels/test_versions.py needs a case for each
 
 
-def kernel(*, device: Callable[..., Any], needs_float64: bool = False) -> Callable[[F], F]:
+def kernel(
+    *, device: Callable[..., Any] | None = None, compiled: Callable[..., Any] | None = None, needs_float64: bool = False
+) -> Callable[[F], F]:
     """Registers the decorated function as a kernel's reference version, and replaces it with one that dispatches.
 
     The device of the first argument decides. Pass all arguments by position.
 
     Args:
         device: the version for accelerators. It must not wait, unless the size of its result depends on the values.
-        needs_float64: on a device without float64, copy the tensors to the host and run the reference there.
+            A kernel without one is for the host alone, and may take NumPy arrays.
+        compiled: the version that calls `extension.functions`. It may return NotImplemented, before it has changed any
+            argument, to leave an input to the reference.
+        needs_float64: on a device without float64, copy the tensors to the host and run there.
     """
 
     def register(reference: F) -> F:
-        KERNELS[reference.__name__] = Kernel(reference, device)
+        KERNELS[reference.__name__] = Kernel(reference, device, compiled)
 
         @functools.wraps(reference)
         def dispatch(first: Tensor, *rest: Any) -> Any:
-            if first.is_cpu:
+            if device is None or first.is_cpu:
+                if compiled and extension.level and (result := compiled(first, *rest)) is not NotImplemented:
+                    return result
                 return reference(first, *rest)
             if needs_float64 and not has_float64(first.device):
-                return reference(first.cpu(), *(each.cpu() if isinstance(each, Tensor) else each for each in rest))
+                return dispatch(first.cpu(), *(each.cpu() if isinstance(each, Tensor) else each for each in rest))
             return device(first, *rest)
 
         return cast(F, dispatch)

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import digits
+from . import digits, extension
 from .arrays import host
 from .digits import Pairs
 from .dispatch import kernel
@@ -199,10 +199,18 @@ def _count_into_second(totals: Any, length: int) -> Any:
     return totals
 
 
+def _sum_compiled(values: Tensor, cells: Tensor | None, size: int) -> Tensor:
+    if cells is not None or values.dtype != torch.float64 or values.ndim != 2 or values.shape[1] > 1024:
+        return NotImplemented
+    totals = np.zeros((len(values), size, WIDTH), np.int64)
+    extension.functions.add_sums(totals, np.require(host(values), None, ["C", "A"]))
+    return torch.from_numpy(totals)
+
+
 # The kernels.
 
 
-@kernel(device=_sum_on_device, needs_float64=True)
+@kernel(device=_sum_on_device, compiled=_sum_compiled, needs_float64=True)
 def accumulate(values: Tensor, cells: Tensor | None, size: int) -> Tensor:
     """Exact sums along the last axis, of shape (..., size, WIDTH).
 

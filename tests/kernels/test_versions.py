@@ -1,6 +1,7 @@
 """The versions of every kernel give the same bits. A kernel without a case in `CASES` fails.
 
-The device versions run on CPU tensors here, and on a GPU in tests/devices/test_kernels.py.
+The device versions run on CPU tensors here, and on a GPU in tests/devices/test_kernels.py. The compiled versions run in
+test_extension.py.
 """
 
 import importlib
@@ -165,6 +166,7 @@ CASES = {
 
 def copies(arguments: tuple[Any, ...], device: str) -> list[Any]:
     """Some kernels overwrite their arguments."""
+    arguments = tuple(each.copy(order="K") if isinstance(each, np.ndarray) else each for each in arguments)
     return [each.to(device, copy=True) if isinstance(each, torch.Tensor) else each for each in arguments]
 
 
@@ -172,7 +174,7 @@ def check_versions_agree(name: str, device: str) -> None:
     kernel, case = KERNELS[name], CASES[name]
     examples = list(case.arguments())
     assert examples
-    for arguments in examples:
+    for arguments in examples if kernel.device else ():
         expected = case.read(kernel.reference(*copies(arguments, "cpu")))
         assert case.read(kernel.device(*copies(arguments, device))) == expected, arguments
 

@@ -90,7 +90,7 @@ def project(tmp_path_factory):
 def installed(tmp_path_factory):
     """A folder with the unpacked wheel, which is built from the source distribution."""
     folder = tmp_path_factory.mktemp("wheel")
-    shutil.copytree(make.ROOT, folder / "source/exactmetrics", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(make.ROOT, folder / "source/exactmetrics", ignore=shutil.ignore_patterns("__pycache__", "*.so"))
     for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(REPOSITORY / name, folder / "source")
     command = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, folder / "source"]
@@ -99,6 +99,14 @@ def installed(tmp_path_factory):
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
         wheel.extractall(folder / "site")
     return folder / "site"
+
+
+@pytest.mark.extension
+def test_the_wheel_has_the_extension_and_not_its_sources(installed):
+    (built,) = installed.rglob("_compiled*")
+    assert not list(installed.rglob("*.[ch]"))
+    if sys.version_info >= (3, 11):
+        assert built.name == "_compiled.abi3.so" and list(installed.parent.glob("*-cp311-abi3-*.whl"))
 
 
 def test_the_stubs_are_current():
