@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 import exactmetrics as em
-from benchmarks import clinical, curves, data, detection, generative, images, resampling, segmentation, text
-from benchmarks.loops import loop, scikit_learn, versus
+from benchmarks import clinical, curves, data, detection, generative, images, resampling, segmentation, sums, text
+from benchmarks.loops import loop, versus
 from benchmarks.measure import Case
 
 
@@ -132,34 +132,6 @@ def against_metric_learning(title, make_data, names, k, target):
     return Case(title, make_data, ours, peers, target, tolerance=1e-4, floor=product, uses_faiss=True)
 
 
-def floats(scale):
-    return (torch.randn(int(4_000_000 * scale), generator=data.generator()) + 1,)
-
-
-def estimates(scale):
-    (target,) = floats(scale)
-    return target + torch.randn(len(target), generator=data.generator(1)) / 2, target
-
-
-def weighted(title, make_data, make, peer, **options):
-    """A million rows with float64 weights. We take them in batches, and scikit-learn at once."""
-
-    def with_weights(scale):
-        preds, target = make_data(int(1_000_000 * scale))
-        return preds, target, 2 * torch.rand(len(target), generator=data.generator(2), dtype=torch.float64)
-
-    def ours(*columns):
-        metric = make()
-        for preds, target, weights in data.batches(65_536, *columns):
-            metric.update(preds, target, sample_weight=weights)
-        return float(metric.compute())
-
-    def theirs(preds, target, weights):
-        return scikit_learn(peer, preds, target, sample_weight=weights.numpy(), **options)
-
-    return Case(title, with_weights, ours, {"scikit-learn": theirs})
-
-
 MACRO_F1 = "F1Score", {"task": "multiclass", "num_classes": 1000, "average": "macro"}, 256
 
 CASES = {
@@ -229,20 +201,7 @@ CASES = {
         1,
         torcheval=partial(loop, torcheval_accuracy, 64),
     ),
-    "mean": versus("exact mean of 4 million floats, at once", floats, "MeanMetric", {}, 4_000_000, 0.7),
-    "mean_batched": versus("exact mean, in batches of 4,096", floats, "MeanMetric", {}, 4096, 0.7),
-    "mse": versus("MSE of 4 million floats, in batches of 65,536", estimates, "MeanSquaredError", {}, 65_536, None),
-    "r2": versus("R2, the same", estimates, "R2Score", {}, 65_536, None),
-    "weighted_mse": weighted(
-        "weighted MSE, 1 million rows", lambda rows: estimates(rows / 4e6), em.MeanSquaredError, "mean_squared_error"
-    ),
-    "weighted_f1": weighted(
-        "weighted macro F1, 1 million rows in 100 classes",
-        partial(data.class_labels, classes=100),
-        partial(em.MulticlassF1Score, 100, average="macro"),
-        "f1_score",
-        average="macro",
-    ),
+    **sums.CASES,
     **curves.CASES,
     **images.CASES,
     **generative.CASES,
