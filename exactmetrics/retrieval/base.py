@@ -27,6 +27,7 @@ from ..metric import Metric
 from ..search.pairs import places
 from ._engine import averages, formulas
 from ._engine.formulas import EMPTY_ACTIONS, Hits
+from ._engine.judgments import numbered_integers
 from ._engine.ties import TIES_DECIDE
 
 Aggregation = Literal["mean", "median", "min", "max"] | Callable[..., Any]
@@ -165,7 +166,7 @@ class ScoreMetric(ExactMetric):
         spelt, codes = numbered(queries) if isinstance(queries, list) else (None, host(queries))
         counted = slice(None) if self.ignore_index is None else grades != self.ignore_index
         scores, grades = scores[counted], grades[counted]
-        names, query = _numbered(codes[counted])
+        names, query = numbered_integers(codes[counted])
         sizes = np.bincount(query, minlength=len(names))
         relevant = np.flatnonzero(grades)
         hits = _hits(query, scores, relevant, grades, sizes, self._graded)
@@ -235,15 +236,6 @@ def _mixed_ties(query: np.ndarray, scores: np.ndarray, grades: np.ndarray) -> bo
     order = np.lexsort((grades, scores, query))
     query, scores, grades = query[order], scores[order], grades[order]
     return bool(((query[1:] == query[:-1]) & (scores[1:] == scores[:-1]) & (grades[1:] != grades[:-1])).any())
-
-
-def _numbered(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct values, ascending, and the place of each value among them."""
-    if not len(values) or int(values.max()) - int(values.min()) > 4 * len(values):
-        return np.unique(values, return_inverse=True)
-    offsets = values - values.min()
-    present = np.bincount(offsets) > 0
-    return np.flatnonzero(present) + values.min(), (np.cumsum(present) - 1)[offsets]
 
 
 def _hits(

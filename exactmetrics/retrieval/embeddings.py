@@ -19,18 +19,23 @@ from ..core.inputs import as_sample_ids, same_rows
 from ..core.memory import as_bytes
 from ..core.options import one_of, positive_number
 from ..core.state.columns import ROLE, Chunk, Column
+from ..core.state.state import State
 from ..errors import InexactWarning, InputError, warn
 from ..kernels.arrays import host
 from ..search import BACKENDS, DISTANCES, check_backend
 from ._engine import averages
 from ._engine.formulas import EMPTY_ACTIONS, fill_empty, no_positive
-from ._engine.inputs import as_coordinates, as_embeddings, as_labels, as_lists, as_roles, one_each
+from ._engine.inputs import as_coordinates, as_embeddings, as_labels, as_roles, one_each
+from ._engine.judgments import Judgments
 from ._engine.placement import GalleryPlacement
 from ._engine.relevance import NoPositives, Relevance, Rules
 from ._engine.table import Table
 from ._engine.ties import TIES_DECIDE, checked_for_ties
 
 LABEL = "label"  # the term that holds a number for each query's label
+_LISTS = ("qrels", "ignore")
+# The arguments in which a metric may differ from the one whose state it restores.
+_MAY_CHANGE = {"name", "k", "temperature", "dims", "ties", "relevance_level", *_LISTS}
 
 
 class EmbeddingMetric(ExactMetric):
@@ -97,15 +102,39 @@ class EmbeddingMetric(ExactMetric):
         self.backend = one_of(backend, BACKENDS, "backend")
         check_backend(backend)
         self.radius = None if radius is None else positive_number(radius, "radius", or_zero=True)
-        self.qrels = None if qrels is None else as_lists(qrels, "qrels")
+        self.qrels = Judgments.of(qrels, "qrels")
         self.exclude = one_of(exclude, (None, "same_group", "same_label_and_group"), "exclude")
         self.min_time_gap = None if min_time_gap is None else positive_number(min_time_gap, "min_time_gap", True)
-        self.ignore = None if ignore is None else {q: set(ids) for q, ids in as_lists(ignore, "ignore").items()}
+        self.ignore = Judgments.of(ignore, "ignore")
         self.empty_target_action = one_of(empty_target_action or "skip", EMPTY_ACTIONS, "empty_target_action")
         self.ties = one_of(ties, ("index", "pessimistic", "optimistic"), "ties")
         self.average = one_of(average, ("query", "label"), "average")
         self.max_memory = as_bytes(max_memory)
         self.progress, self.validate_args = progress, validate_args
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, Judgments.of(value, name) if name in _LISTS else value)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes | {name: Judgments.of(attributes[name], name) for name in _LISTS})
+
+    def _described_arguments(self) -> dict[str, str]:
+        return {name: repr(getattr(self, name)) for name in _LISTS}
+
+    def _check_owner(self, name: str, arguments: dict[str, str]) -> None:
+        """The rows are stored as they came, so any of our embedding metrics can go on from any other's."""
+        kind, own = self._owner()
+        if "min_time_gap" in arguments and type(self).__module__.startswith("exactmetrics."):
+            name, arguments = kind, {key: value for key, value in arguments.items() if key in own}
+        super()._check_owner(name, {key: value for key, value in arguments.items() if key not in _MAY_CHANGE})
+
+    def _load(self, stored: Any, shared: bool = True) -> State:
+        state = super()._load(stored, shared)
+        if state.mode not in (None, "indexed") and (self.qrels or self.ignore):
+            raise InputError("`qrels` and `ignore` name rows by id, but these embeddings were stored without index=.")
+        if state.mode is not None and "kind of labels" not in state.facts and (reason := self._needs_labels()):
+            raise InputError(f"{reason} needs `labels`, but these embeddings were stored without them.")
+        return state
 
     def update(
         self,

@@ -1,25 +1,21 @@
 """Retrieval metrics by name, from one store of embeddings and one search."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
-from torchmetrics import MetricCollection
 
-from .._pickles import by_public_name
-from ..core import Coverage, Data, Job, Units
+from ..core import Data, Job, Units
 from ..core.compat.plotting import require_matplotlib
-from ..core.evaluation import Derived
 from ..core.hints import UnitValues
 from ..core.options import whole_number
 from ..core.state import config
 from ..core.state.columns import WEIGHT
-from ..core.state.state import State
-from ..errors import ExactMetricsError, InputError
+from ..errors import InputError
 from ._engine.formulas import Measure, hit
+from ._engine.judgments import Judgments
+from ._engine.named import NamedMetric, NamedMetrics
 from ._engine.strategies import Ranking
 from .embeddings import EmbeddingMetric
 
@@ -28,10 +24,8 @@ class _Shared:
     """Pickles of 0.1.0 hold one of these in each metric. It is dropped on loading."""
 
 
-class RankMetric(EmbeddingMetric):
+class RankMetric(NamedMetric, EmbeddingMetric):
     """One named retrieval metric: a member of `RetrievalMetrics`."""
-
-    _last_queries: Units | None = None  # outlives `reset`, as `coverage` does
 
     def __init__(self, measure: str, **options: Any) -> None:
         formula = Measure.named(measure).formula
@@ -45,29 +39,6 @@ class RankMetric(EmbeddingMetric):
         self.measure = measure
         if formula.is_position:
             self._set(higher_is_better=False, plot_lower_bound=None, plot_upper_bound=None)
-
-    def _siblings(self) -> list["RankMetric"]:
-        """The members of this metric's `RetrievalMetrics`, which are reset and restored together."""
-        return [each for each in self._compute_group.members() if type(each) is type(self) is RankMetric] or [self]
-
-    def reset(self) -> None:
-        """Forgets all rows, for every metric that shares them."""
-        for member in self._siblings():
-            member._forget()
-
-    def _replace_state(self, state: State) -> None:
-        for member in self._siblings():
-            EmbeddingMetric._replace_state(member, state)
-
-    def _known_as(self) -> str:
-        return super()._known_as().replace("RankMetric", "RetrievalMetrics", 1)
-
-    def _owner(self) -> tuple[str, dict[str, str]]:
-        kind, arguments = super()._owner()
-        return kind, {"name" if key == "measure" else key: value for key, value in arguments.items()}  # as stored
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_last_queries": None}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         if attributes.pop("_shared", None) is not None:
@@ -85,10 +56,6 @@ class RankMetric(EmbeddingMetric):
 
     def _unit_values(self, data: Data) -> UnitValues | None:
         return self._query_values(data, self.measure)
-
-    def _note_derived(self, derived: Derived) -> None:
-        super()._note_derived(derived)
-        self._set(_last_queries=derived.units)
 
     def _search(self, job: Job, ties: str) -> Units:
         names = list(dict.fromkeys(metric.measure for metric in job.metrics))
@@ -116,24 +83,16 @@ class RankMetric(EmbeddingMetric):
         recall_by_k = np.cumsum(first_hits[1 : depth + 1]) / (weights.sum() or 1)
         return self._queries(dict(zip(names, scored.T, strict=True)), relevance, table, recall_by_k=recall_by_k)
 
-    def _last_search(self, caller: str) -> Units:
-        if self._last_queries is None or self._last_queries.ids is None:
-            raise ExactMetricsError(f"{caller}() tells of the last compute(): call that first, on every rank.")
-        return self._last_queries
-
     def per_query(self) -> dict[str, Tensor | list[str]]:
         """The last `compute` query by query, in id order: `"index"`, and a column per name; NaN where skipped."""
-        queries = self._last_search("per_query")
-        names = [each.measure for each in self._siblings() if each.measure in queries.terms]
-        values = {name: torch.tensor(queries.terms[name], device="cpu") for name in names}
-        return {"index": copy.deepcopy(queries.ids), **values}  # type: ignore[dict-item]
+        return self._per_query()
 
     def plot_recall(self, ax: Any = None) -> Any:
         """Draws the last `compute`'s recall against k, as deep as it searched. Returns the figure and the axes."""
         require_matplotlib()
         from matplotlib import pyplot, ticker
 
-        curve = self._last_search("plot_recall").facts["recall_by_k"]
+        curve = self._last_result("plot_recall").facts["recall_by_k"]
         ax = pyplot.subplots()[1] if ax is None else ax
         ax.plot(np.arange(1, len(curve) + 1), curve, drawstyle="steps-post", marker="o" if len(curve) <= 30 else None)
         ax.set(xlabel="k", ylabel="recall@k (a positive in the top k)", xscale="log" if len(curve) > 30 else "linear")
@@ -163,7 +122,7 @@ class RecallAtK(RankMetric):
         self.k = int(k)
 
 
-class RetrievalMetrics(MetricCollection):
+class RetrievalMetrics(NamedMetrics):
     """Any number of retrieval metrics from one store and one search. The results' keys are the names as given.
 
     Args:
@@ -184,59 +143,9 @@ class RetrievalMetrics(MetricCollection):
     def __init__(
         self, names: Sequence[str], *, prefix: str | None = None, postfix: str | None = None, **options: Any
     ) -> None:
-        super().__init__({}, prefix=prefix, postfix=postfix, compute_groups=False)
-        names = [names] if isinstance(names, str) else list(names)
-        if not names:
-            raise InputError('RetrievalMetrics needs at least one name, such as ["recall@1", "map@r"].')
-        members = list({name: RankMetric(name, **options) for name in names}.values())
-        first = members[0]
-        for member in members:
-            member._set(_lineage=first._lineage, qrels=first.qrels, ignore=first.ignore)
-            self[member.measure] = member
-        self._store()
-
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        super().__setstate__(attributes)
-        self._store()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return by_public_name(self, super().__reduce_ex__(protocol))
-
-    def _members(self) -> list[Any]:
-        members = list(self.children())
-        if not all(type(member) is RankMetric and member._lineage == members[0]._lineage for member in members):
-            raise InputError("RetrievalMetrics holds only its own names. Put it and others in a MetricCollection.")
-        return members
-
-    def _store(self) -> RankMetric:
-        """The first member, after all have been given the state of the one that was fed most."""
-        members = self._members()
-        with members[0]._exact_lock:
-            fed = max(members, key=lambda member: member.update_count)
-            for member in members:
-                member._share_state_of(members[0], fed._state)
-                member._set(_update_count=fed.update_count)
-        return members[0]
-
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        """Stores a batch once for all names; see `EmbeddingMetric.update`."""
-        self._store().update(*args, **kwargs)
-        self._store()
-
-    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        with self._store()._exact_lock:
-            try:
-                return super().forward(*args, **kwargs)
-            finally:
-                self._store()
-
-    def compute(self) -> dict[str, Any]:
-        self._store()
-        return super().compute()
-
-    def coverage(self) -> Coverage:
-        """Which rows went into the last `compute`."""
-        return next(m for m in sorted(self._members(), key=lambda member: member._last is None)).coverage()
+        options |= {name: Judgments.of(options.get(name), name) for name in ("qrels", "ignore")}
+        members = {name: RankMetric(name, **options) for name in self._names(names, ["recall@1", "map@r"])}
+        super().__init__(members, prefix, postfix)
 
     def per_query(self) -> dict[str, Tensor | list[str]]:
         """The last `compute` query by query, in id order: `"index"`, and a column per name; NaN where skipped."""
@@ -245,24 +154,3 @@ class RetrievalMetrics(MetricCollection):
     def plot_recall(self, ax: Any = None) -> Any:
         """Draws the last `compute`'s recall against k, as deep as it searched. Returns the figure and the axes."""
         return self._members()[0].plot_recall(ax)
-
-    def plot(self, val: Any = None, ax: Any = None, together: bool = False) -> Any:
-        last = {name: member._to_plot() for name, member in self.items()} if val is None else val  # type: ignore[operator]
-        return super().plot(last, ax, together)
-
-    def snapshot(self) -> dict[str, Any]:
-        """The whole job's store; see `ExactMetric.snapshot`."""
-        return self._store().snapshot()
-
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        """Replaces the store with a snapshot; see `ExactMetric.restore`."""
-        self._store().restore(snapshot)
-
-    def merge_state(self, incoming_state: Any) -> None:
-        """Takes in the rows of another `RetrievalMetrics`, as of another rank."""
-        mine = isinstance(incoming_state, RetrievalMetrics)
-        self._store().merge_state(incoming_state._store() if mine else incoming_state)
-
-    def persistent(self, mode: bool = True) -> None:
-        """Whether `state_dict` holds the store, which it does once."""
-        self._members()[0].persistent(mode)

@@ -1,16 +1,13 @@
 """The inputs and options that only retrieval has, checked and brought to one form."""
 
 import math
-import numbers
-from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...core.checks import ValidateArgs, check
-from ...core.identity.ids import as_id, id_kind, listed_ids
+from ...core.identity.ids import listed_ids
 from ...core.inputs import as_integers, as_tensor, refuse, same_rows
 from ...core.state.columns import Column
 from ...errors import InputError
@@ -89,30 +86,3 @@ def _as_mask(flag: Any, name: str, rows: int) -> Any:
         mask = one_each(mask, name)
         same_rows(embeddings=range(rows), **{name: mask})
     return mask.bool().expand(rows)
-
-
-def as_lists(lists: Any, name: str) -> dict[Any, dict[Any, float]]:
-    """A copy with plain ids of one kind. A bare collection of ids gives each the grade 1."""
-    if not isinstance(lists, Mapping):
-        raise InputError(f"`{name}` must be a dict from query ids to gallery ids, got a {type(lists).__name__}.")
-
-    def plain(sample: Any) -> Any:
-        sample = sample.item() if isinstance(sample, np.generic) else sample
-        return sample if isinstance(sample, (str, int)) else as_id(sample, name)
-
-    copied = {}
-    for query, rows in lists.items():
-        if isinstance(rows, (str, bytes)) or not isinstance(rows, Iterable):
-            raise InputError(f"`{name}`[{query!r}] must be a collection of gallery ids, got {rows!r}.")
-        grades = rows if isinstance(rows, Mapping) else dict.fromkeys(rows, 1)
-        grades = {row: g.item() if isinstance(g, (np.generic, Tensor)) else g for row, g in grades.items()}
-        if bad := [g for g in grades.values() if not isinstance(g, numbers.Real) or not math.isfinite(g)]:
-            raise InputError(f"The grades in `{name}` must be finite numbers, but query {query!r} has {bad[0]!r}.")
-        copied[plain(query)] = {plain(row): float(grade) for row, grade in grades.items()}
-    kinds = {id_kind([sample]): sample for query, rows in copied.items() for sample in (query, *rows)}
-    if len(kinds) > 1:
-        found = " and ".join(f"{kind} ({kinds[kind]!r})" for kind in sorted(kinds, reverse=True))
-        raise InputError(f"`{name}` mixes {found}, but index= holds one kind. Convert one to the other.")
-    if name == "qrels" and not any(copied.values()):
-        raise InputError("`qrels` judges no row, so no query has a positive.")
-    return copied
