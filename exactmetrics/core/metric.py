@@ -39,7 +39,7 @@ from .state.annotations import ANNOTATIONS, as_weights, blanked
 from .state.append import appended, appended_in_forward
 from .state.batch import Batch, Given
 from .state.columns import Column
-from .state.fast_append import continued
+from .state.fast_append import continued, continued_with_ids
 from .state.state import State
 from .subclasses.options import keep_options, names_taken_by, option
 from .terms import Term
@@ -320,8 +320,11 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
         invalid = None if (checks := postponed.get()) is None else checks.run()
         said = given_row_keywords(self._waiting_rows, rows) if rows or self._waiting_rows else rows
         state = None
-        if not said and self._captured is None and not self._keep_samples:
-            state = continued(self._state, contributions, target, facts, self._cursor)
+        if self._captured is None:
+            if not said and not self._keep_samples:
+                state = continued(self._state, contributions, target, facts, self._cursor)
+            elif len(said) == 1 and "index" in said and self._cursor is None and not self.compute_on_cpu:
+                state = continued_with_ids(self._state, contributions, target, facts, said["index"], self.ignore_index)
         if state is None:
             keeps = self._keeps_samples(said)
             batch = Batch(contributions, preds, target, self.ignore_index, said, facts or {}, given, keeps)

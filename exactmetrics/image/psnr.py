@@ -12,6 +12,8 @@ from .._mirror import mirror
 from ..core import Data, ExactMetric, RowKeywords, Sum
 from ..core.options import one_of, positive_number
 from ..errors import InputError, warn
+from ..kernels import differences
+from ..kernels.arrays import has_array
 from ..kernels.dispatch import tuned, where_float64_works
 from ..kernels.powers import divided
 from ..kernels.row_sums import row_sums
@@ -92,6 +94,8 @@ class PeakSignalNoiseRatio(ExactMetric):
         return {"ratio": ratios if self.lists_samples() else Sum(ratios)}
 
     def _squared_errors(self, preds: Tensor, target: Tensor) -> Tensor:
+        if has_array(preds) and has_array(target) and not isinstance(self.data_range, tuple):
+            return differences.errors(preds, target, True)
         errors, target = where_float64_works(preds).to(torch.float64, copy=True), where_float64_works(target)
         if isinstance(self.data_range, tuple):
             errors, target = errors.clamp_(*self.data_range), target.double().clamp(*self.data_range)

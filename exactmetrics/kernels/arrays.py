@@ -11,6 +11,17 @@ from .dispatch import can_read, send
 Array = Any  # an ndarray or a Tensor; use only the operators and methods that they share
 
 HALVES = (torch.float16, torch.bfloat16)
+_REAL = {
+    *HALVES,
+    torch.float32,
+    torch.float64,
+    torch.int64,
+    torch.int32,
+    torch.int16,
+    torch.int8,
+    torch.uint8,
+    torch.bool,
+}
 SMALL = 2**14  # entries; below this, calls cost more than arithmetic
 
 
@@ -19,6 +30,11 @@ def native(values: Tensor) -> Array:
     if values.dtype in HALVES:
         values = values.float()
     return values.numpy() if can_read(values) else values
+
+
+def has_array(values: Tensor) -> bool:
+    """Whether `native` gives a NumPy array of real numbers. It fails on a few tensors that torch computes with."""
+    return can_read(values) and values.dtype in _REAL and not (values.requires_grad or values.is_neg())
 
 
 def tensor(values: Array) -> Tensor:

@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import digits, extension
-from .arrays import host
+from . import compiled_sums, digits
+from .arrays import host, native
 from .digits import Pairs
 from .dispatch import kernel
 from .histograms import add_by_bin
@@ -199,12 +199,27 @@ def _count_into_second(totals: Any, length: int) -> Any:
     return totals
 
 
+# The compiled versions. They leave sums of integers, which float64 might round, to the reference.
+
+
 def _sum_compiled(values: Tensor, cells: Tensor | None, size: int) -> Tensor:
-    if cells is not None or values.dtype != torch.float64 or values.ndim != 2 or values.shape[1] > 1024:
+    if not values.is_floating_point():
         return NotImplemented
-    totals = np.zeros((len(values), size, WIDTH), np.int64)
-    extension.functions.add_sums(totals, np.require(host(values), None, ["C", "A"]))
-    return torch.from_numpy(totals)
+    totals = np.zeros((values.shape[:-1].numel(), size, WIDTH), np.int64)
+    compiled_sums.add_sums(totals, _as_rows(values), None if cells is None else _as_rows(cells))
+    return torch.from_numpy(totals.reshape(*values.shape[:-1], size, WIDTH))
+
+
+def _products_compiled(x: Tensor, y: Tensor | None, pairs: Pairs) -> Tensor:
+    if y is None and not x.is_floating_point():
+        return NotImplemented
+    totals = np.zeros((x.shape[:-1].numel(), len(pairs), WIDE), np.int64)
+    compiled_sums.add_products(totals, _as_rows(x), None if y is None else _as_rows(y), pairs)
+    return torch.from_numpy(totals.reshape(*x.shape[:-1], len(pairs), WIDE))
+
+
+def _as_rows(values: Tensor) -> np.ndarray:
+    return native(values).reshape(values.shape[:-1].numel(), values.shape[-1])
 
 
 # The kernels.
@@ -219,7 +234,7 @@ def accumulate(values: Tensor, cells: Tensor | None, size: int) -> Tensor:
     return torch.from_numpy(_sum_on_host(host(values), None if cells is None else host(cells), size, WIDTH))
 
 
-@kernel(device=_products_on_device, needs_float64=True)
+@kernel(device=_products_on_device, compiled=_products_compiled, needs_float64=True)
 def products(x: Tensor, y: Tensor | None, pairs: Pairs) -> Tensor:
     """Along the last axis, the exact sum of the products of each of `pairs`, of shape (..., pairs, WIDE).
 
@@ -245,6 +260,13 @@ def carry(totals: Any) -> Any:
     overflow = (limbs + 2**31) >> 32  # centred, so that a negative total does not fill the limbs above it
     limbs -= overflow << 32
     totals[..., 1:COUNT] += overflow
+    return totals
+
+
+def normalized(totals: Tensor) -> Tensor:
+    """The one spelling of each total in which no limb has anything to carry. It waits for a device."""
+    while not torch.equal(carried := carry(totals.clone()), totals):
+        totals = carried
     return totals
 
 
@@ -284,7 +306,8 @@ def rounded(value: Fraction | float) -> float:
 
 def total(values: np.ndarray) -> Fraction | float:
     """The exact sum of an array on this rank alone."""
-    return exact(_sum_on_host(np.require(values, np.float64, ["C", "W"]).reshape(-1), None, 1, WIDTH))[0]
+    flat = torch.from_numpy(np.require(values, np.float64, ["C", "W"]).reshape(-1))
+    return exact(accumulate(flat, None, 1).numpy())[0]
 
 
 def _point(width: int) -> int:

@@ -22,10 +22,15 @@ def digits(weights: np.ndarray) -> dict[int, np.ndarray]:
     found, rest = {}, weights.astype(np.float64)
     while (largest := rest.max(initial=0)) > 0:
         place = (math.frexp(largest)[1] - 1) // BITS
-        digit = np.floor(np.ldexp(rest, -BITS * place))
-        rest -= np.ldexp(digit, BITS * place)
+        digit = np.floor(_scaled(rest, -place))
+        rest -= _scaled(digit, place)
         found[place] = digit.astype(np.int64)
     return found
+
+
+def _scaled(values: np.ndarray, place: int) -> np.ndarray:
+    """Multiplying is many times faster than `ldexp`, but needs a power of two that float64 holds."""
+    return values * 2.0 ** (BITS * place) if abs(BITS * place) < 1023 else np.ldexp(values, BITS * place)
 
 
 def joined(counts: dict[int, np.ndarray]) -> np.ndarray:

@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from ..core.options import whole_number
-from ._shared.deviations import MeanDeviation
+from ._shared.deviations import MeanDifference
 
 
-class MeanAbsoluteError(MeanDeviation):
+class MeanAbsoluteError(MeanDifference):
     """The mean of |pred - target|. NaN in an input gives NaN.
 
     Args:
@@ -19,6 +19,8 @@ class MeanAbsoluteError(MeanDeviation):
         >>> MeanAbsoluteError()([2.5, 0.0, 2.0, 8.0], [3.0, -0.5, 2.0, 7.0])
         tensor(0.5000, dtype=torch.float64)
     """
+
+    _squares_differences = False
 
     def __init__(self, num_outputs: int = 1, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -9,10 +9,10 @@ from torch import Tensor
 from ..core import Data
 from ..core.options import flag, whole_number
 from ..core.terms import Term
-from ._shared.deviations import MeanDeviation
+from ._shared.deviations import MeanDifference
 
 
-class MeanSquaredError(MeanDeviation):
+class MeanSquaredError(MeanDifference):
     """The mean of (pred - target)**2. NaN in an input gives NaN.
 
     Args:
@@ -24,6 +24,8 @@ class MeanSquaredError(MeanDeviation):
         >>> MeanSquaredError()([2.5, 0.0, 2.0, 8.0], [3.0, -0.5, 2.0, 7.0])
         tensor(0.3750, dtype=torch.float64)
     """
+
+    _squares_differences = True
 
     def __init__(self, squared: bool = True, num_outputs: int = 1, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -42,6 +42,26 @@ def test_both_ways_give_one_state(monkeypatch):
     assert simulate(3, stored_states) == short
 
 
+def indexed_states():
+    metrics = Mixed(), em.MeanSquaredError(), em.R2Score(), em.MeanMetric()
+    for step in range(70):
+        ids = torch.arange(step % 4) + 3 * step
+        preds, target = ids * 7 % 11, ids % 5
+        for metric in metrics:
+            metric.update(preds, *([] if metric is metrics[-1] else [target]), index=ids if step % 9 else ids.tolist())
+        ids.zero_(), preds.zero_(), target.zero_()
+    return [metric.snapshot()["state"].tolist() for metric in metrics]
+
+
+def test_both_ways_give_one_state_with_ids(monkeypatch):
+    taken, continued = [], base.continued_with_ids
+    monkeypatch.setattr(base, "continued_with_ids", lambda *args: taken.append(continued(*args)) or taken[-1])
+    short = indexed_states()
+    assert sum(state is not None for state in taken) > 150
+    monkeypatch.setattr(base, "continued_with_ids", lambda *args: None)
+    assert indexed_states() == short
+
+
 @pytest.mark.parametrize("bad", [-1, 4, 2**62])
 def test_a_bin_out_of_range_is_refused_in_a_later_batch_too(bad):
     class Histogram(Mixed):

@@ -97,7 +97,11 @@ def test_wrong_buffers_are_refused(name):
     with pytest.raises(TypeError, match="arguments"):
         getattr(extension.functions, name)(*valid[:-1])
     for position in positions(name, np.ndarray):
-        wrong = [(lambda a: a.astype(np.complex64), "dtype"), (lambda a: a[None], "axes"), (np.ndarray.tolist, "list")]
+        wrong = [
+            (lambda a: np.zeros_like(a, np.complex64), "dtype"),
+            (lambda a: a[None], "axes"),
+            (np.ndarray.tolist, "list"),
+        ]
         if valid[position].itemsize > 1 and valid[position].size:
             wrong += [(misaligned, "aligned"), (lambda a: a.astype(a.dtype.newbyteorder()), "dtype")]
         if raw(valid[position]) != raw(after[position]):
@@ -139,10 +143,11 @@ def test_wrong_sizes_and_indices_stay_within_the_buffers(name):
 
 
 def test_an_output_may_not_overlap_an_input():
-    totals, values, *rest = fresh(valid_calls()["add_sums"])
-    values = np.broadcast_to(totals.view(np.float64)[0, 0, :1], values.shape)
-    with pytest.raises(ValueError, match=r"overlaps|contiguous"):
-        extension.functions.add_sums(totals, values, *rest)
+    memory = np.zeros(100, np.int64)
+    totals, values = memory[:72].reshape(1, 1, 72), memory.view(np.float64)[None]
+    extension.functions.add_sums(totals, values[:, :71:-1], None, None)
+    with pytest.raises(ValueError, match="overlaps"):
+        extension.functions.add_sums(totals, values[:, :70:-1], None, None)
 
 
 def test_the_dispatcher_takes_the_compiled_version_unless_it_is_off_or_declines(monkeypatch):

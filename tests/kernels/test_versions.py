@@ -16,6 +16,9 @@ import pytest
 import torch
 
 import exactmetrics
+from exactmetrics.core.state.streams import as_total
+from exactmetrics.core.state.totalling import Errors, Spec, Term, settled
+from exactmetrics.core.terms import Max, Sum, moments, weighted
 from exactmetrics.kernels import floats
 from exactmetrics.kernels.dispatch import KERNELS
 from exactmetrics.kernels.floats import ONE, X, Y
@@ -72,6 +75,17 @@ def float_rows() -> Iterator[tuple[Any, ...]]:
         yield (torch.rand(3, length, dtype=torch.float64, generator=generator) ** 8,)
 
 
+def drawn_rows() -> Iterator[torch.Tensor]:
+    """Rows around the length of a block in C, of sizes that lie anywhere, and span from one bit to all."""
+    rng = np.random.default_rng(0)
+    for dtype, length, spread in itertools.product((np.float32, np.float64), (7, 512, 531), (1, 60, 300, 2200)):
+        info = np.finfo(dtype)
+        for top in 0, 449, -449 + spread, rng.integers(info.minexp - info.nmant, info.maxexp):
+            exponents = np.minimum(top - rng.integers(spread, size=(2, length)), info.maxexp - 1)
+            values = np.ldexp(rng.uniform(-1, 1, (2, length)) * (rng.random((2, length)) > 0.1), exponents)
+            yield torch.from_numpy(values.astype(dtype))
+
+
 def with_cells() -> Iterator[tuple[Any, ...]]:
     for values in *matrices(), *long_rows():
         yield values, None, 2
@@ -82,6 +96,46 @@ def factors() -> Iterator[tuple[Any, ...]]:
     for x in *matrices(), *long_rows():
         yield x, None, ((X, Y), (ONE, Y))
         yield x, x.flip(1), ((ONE, X), (ONE, Y), (X, X), (X, Y), (Y, Y))
+
+
+def differences() -> Iterator[tuple[Any, ...]]:
+    for number, preds in enumerate([*matrices(), *drawn_rows()]):
+        target = preds.flip(1) if number % 3 else preds.flip(1).double() / 3
+        yield preds, target.nan_to_num(0, math.inf, -math.inf), bool(number % 2)
+
+
+def terms() -> Iterator[Term]:
+    """Of every kind that C adds up, and some that it leaves alone. A row of the matrices is a column of samples."""
+    for number, matrix in enumerate([*matrices(), *drawn_rows()]):
+        x, y = matrix.T, matrix.T.flip(0)
+        bins = (torch.arange(x.numel()) % 3).view(x.shape).to([torch.int64, torch.int16, torch.uint8][number % 3])
+        kinds = [Sum(x), Sum(x, per_column=True), Sum(x, where=bins > 0), Sum(x, bins=bins, size=3), Max(x)]
+        kinds += [weighted(x, None), weighted(x, y.double() / 3), moments(x, y)]
+        yield from kinds if number < 12 else kinds[number % 5 :: 5]
+
+
+def totals_and_terms() -> Iterator[tuple[Any, ...]]:
+    for term in terms():
+        if term.spec.kind != "max":
+            yield term.deferred(), term
+    for preds, target, squared in differences():
+        for columns in None, len(preds):
+            term = Errors(Spec("float", columns, None), preds.T, target.T, squared)
+            yield term.total(), term
+
+
+def weighted_terms() -> Iterator[tuple[Any, ...]]:
+    generator = torch.Generator().manual_seed(0)
+    for number, term in enumerate(terms()):
+        weights = torch.rand(len(term), dtype=torch.float64, generator=generator)
+        if term.spec.kind != "max":
+            yield (term.weighted_by([weights, weights.round() * (2**20 - 1), weights.round() * 5e-324][number % 3]),)
+
+
+def targets() -> Iterator[tuple[Any, ...]]:
+    limits = torch.tensor([[2.0**62, -(2.0**62), 2.0**63, -(2.0**63), 2.0**53, 0.5, -1, 3]], dtype=torch.float64)
+    for values, ignore in itertools.product([*matrices(), limits, limits.float()], (None, 0, -1)):
+        yield from [(values, ignore), (values.flatten(), ignore), (values.T[:, None], ignore)]
 
 
 def two_totals() -> Iterator[tuple[Any, ...]]:
@@ -149,6 +203,10 @@ CASES = {
     "mask_overlaps": Case(mask_pairs),
     "accumulate": Case(with_cells, exact_values),
     "products": Case(factors, exact_values),
+    "errors": Case(differences),
+    "plus_term": Case(totals_and_terms, lambda total: exact_values(settled(as_total(total)))),
+    "weighted_total": Case(weighted_terms, lambda totals: {at: exact_values(each) for at, each in totals.items()}),
+    "digest_rows": Case(targets),
     "add": Case(two_totals, exact_values),
     "histogram": Case(bins),
     "max_keys": Case(with_cells),

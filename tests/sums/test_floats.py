@@ -9,11 +9,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from exactmetrics.kernels import digits, floats
+from exactmetrics.kernels import digits, extension, floats
 from exactmetrics.kernels.floats import ONE, X, Y
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=120)
 PAIRS = ((ONE, X), (ONE, Y), (X, X), (X, Y), (Y, Y))
+
+
+@pytest.fixture(autouse=True, scope="module", params=[None, *extension.LEVELS[:1], *extension.LEVELS[1:][-1:]])
+def each_version(request):
+    with extension.using(request.param):
+        yield
 
 
 @st.composite
@@ -106,6 +112,28 @@ def test_ordinary_data_takes_the_fast_way():
     for data in values, values.astype(np.float32), 1e9 + values, values**2:
         assert digits.add_sums(np.zeros((1, 1, floats.WIDTH), np.int64), data, None, 1075)
         assert digits.add_products(np.zeros((1, 5, floats.WIDE), np.int64), data, data, PAIRS, 2150)
+
+
+def test_a_very_long_row_is_carried_on_the_way():
+    values = torch.tensor(1 - 2**-53, dtype=torch.float64).expand(2**21 + 5)
+    totals = floats.accumulate(values, torch.ones(1, dtype=torch.bool).expand_as(values), 2)
+    assert floats.exact(totals.numpy()).tolist() == [0, len(values) * Fraction(1 - 2**-53)]
+    assert totals[..., : floats.LIMBS].abs().max() <= 2**33
+
+
+def test_a_processor_that_flushes_subnormal_numbers_loses_none():
+    rows = np.ldexp(
+        np.random.default_rng(0).uniform(-1, 1, (7, 40)), [[-1060], [-1010], [-960], [-520], [-470], [-440], [0]]
+    )
+    rows[-1, 0] = 5e-324
+    values = torch.from_numpy(rows)
+    torch.set_flush_denormal(True)
+    try:
+        sums, squares = floats.accumulate(values, None, 1), floats.products(values, values, ((X, Y),))
+    finally:
+        torch.set_flush_denormal(False)
+    assert floats.exact(sums.numpy())[:, 0].tolist() == [exact_sum(zip(row)) for row in rows]
+    assert floats.exact(squares.numpy())[:, 0].tolist() == [exact_sum(zip(row, row, strict=True)) for row in rows]
 
 
 def test_limbs_never_wrap():

@@ -118,6 +118,8 @@ def _verdicts(chunks: list[tuple[Chunk, int]], peers: Peers) -> list[np.ndarray]
     """Collective. For each chunk, which comes with its stream's number, the verdict on each of its samples."""
     samples = [(_first_rows(chunk, (ID, ROLE, DIGEST)), stream) for chunk, stream in chunks]
     ends = np.cumsum([0, *(columns.length(chunk) for chunk, _ in samples)]).tolist()
+    if peers.size == 1 and _surely_distinct([chunk[ID] for chunk, _ in samples]):
+        return [np.full(end - start, _FIRST, np.uint8) for start, end in itertools.pairwise(ends)]
     records = np.zeros(ends[-1], _RECORD)
     for (chunk, stream), start, end in zip(samples, ends, ends[1:], strict=False):
         _describe(chunk, stream, records[start:end])
@@ -129,6 +131,23 @@ def _verdicts(chunks: list[tuple[Chunk, int]], peers: Peers) -> list[np.ndarray]
         verdicts = np.empty(len(records), np.uint8)
         verdicts[np.argsort(homes, kind="stable")] = peers.route(_judge(received), senders)[0]
     return [verdicts[start:end] for start, end in itertools.pairwise(ends)]
+
+
+def _surely_distinct(pieces: list[Any]) -> bool:
+    """True if these are integers without a repeat that lie close together, as positions in a dataset do. No sort."""
+    if any(isinstance(piece, list) for piece in pieces):
+        return False
+    arrays = [host(piece) if isinstance(piece, Tensor) else piece for piece in pieces if len(piece)]
+    ends = [end for ids in arrays for end in (int(ids[0]), int(ids[-1]))]
+    if all(a < b for a, b in zip(ends[1::2], ends[2::2], strict=False)) and all((a[:-1] < a[1:]).all() for a in arrays):
+        return True
+    count, low, high = sum(map(len, arrays)), min(int(a.min()) for a in arrays), max(int(a.max()) for a in arrays)
+    if high - low > _RECORD.itemsize * count:
+        return False
+    seen = np.zeros(high - low + 1, bool)
+    for ids in arrays:
+        seen[ids - low] = True
+    return np.count_nonzero(seen) == count
 
 
 def _describe(chunk: Chunk, stream: int, records: np.ndarray) -> None:
@@ -152,6 +171,8 @@ def _judge(records: np.ndarray) -> np.ndarray:
     verdicts = np.full(len(records), _FIRST, np.uint8)
     # Copies are few as a rule: one plain sort finds the suspects, and only they are put in order.
     blend = records["key"] + records["salt"].astype(np.int64) * _BLEND
+    if _surely_distinct([blend]):
+        return verdicts
     ordered = np.sort(blend)
     repeated = ordered[1:][ordered[1:] == ordered[:-1]]
     if not len(repeated):

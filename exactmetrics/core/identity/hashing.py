@@ -1,6 +1,7 @@
 """Checksums of ids and digests of targets. Stored states hold both, so their values must never change."""
 
 import hashlib
+import math
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ from torch import Tensor
 
 from ..._nested import map_leaves
 from ...distributed import codec
-from ...kernels.arrays import native, tensor
-from ...kernels.dispatch import can_read, where_float64_works
+from ...kernels import extension
+from ...kernels.arrays import has_array, native, tensor
+from ...kernels.dispatch import can_read, kernel, where_float64_works
 
 MODULUS = 2**64
 _BLOCK = 2**16  # elements
@@ -36,6 +38,24 @@ def digest(values: Tensor | list[Any], ignore: float | None = None) -> Tensor:
     """
     if not isinstance(values, Tensor):
         return torch.tensor([_digest_object(row) for row in values], dtype=torch.int64, device="cpu")
+    return digest_rows(values, ignore)
+
+
+def _digest_rows_compiled(values: Tensor, ignore: float | None) -> Tensor:
+    if not has_array(values) or not -(2**62) < (ignore or 0) < 2**62:
+        return NotImplemented
+    array = native(values)
+    if array.dtype.char not in "fdl" or not array.flags.carray:
+        array = array.astype(array.dtype if array.dtype.kind == "f" else np.int64, "C")
+    digests = np.empty(len(array), np.int64)
+    rows = array[:, None] if array.ndim == 1 else array.reshape(len(array), math.prod(array.shape[1:]))
+    extension.functions.digest_rows(digests, rows, ignore is not None, int(ignore or 0))
+    return torch.from_numpy(digests)
+
+
+@kernel(compiled=_digest_rows_compiled)
+def digest_rows(values: Tensor, ignore: float | None) -> Tensor:
+    """`digest` of a tensor on any device."""
     if values.ndim == 1:
         words = _words(values)
         return words if ignore is None else words * (words != int(ignore) + 1)

@@ -15,7 +15,7 @@ from .state import State
 from .streams import Mode, StreamState
 
 _UNMARKED, _PARTIAL, _TRAINING = frozenset[str](), frozenset([Mark.PARTIAL]), frozenset([Mark.TRAINING])
-_LARGE_BATCH = 2**16  # bytes
+LARGE_BATCH = 2**16  # bytes
 
 
 def appended(state: State, batch: Batch, cursor: Cursor | None, on_cpu: bool, needs_ids: bool, metric: int) -> State:
@@ -68,7 +68,7 @@ def _keeps_little_of_much(batch: Batch, kept: columns.Chunk) -> bool:
     They lie between the batch's large temporaries on the heap, and glibc cannot reuse such gaps for torch's aligned
     blocks. Each array that stays would cost megabytes of resident memory.
     """
-    if not isinstance(batch.target, torch.Tensor) or batch.target.nbytes < _LARGE_BATCH:
+    if not isinstance(batch.target, torch.Tensor) or batch.target.nbytes < LARGE_BATCH:
         return False
     return 4 * sum(getattr(column, "nbytes", 0) for column in kept.values()) < batch.target.nbytes
 

@@ -5,18 +5,21 @@ repeated rows. Weights and the bootstrap both rest on that.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...kernels import floats, weights
-from ...kernels.dispatch import send, tuned, where_float64_works
+from ...kernels.dispatch import kernel, send, tuned, where_float64_works
 from ...kernels.histograms import add_by_bin
 
 if TYPE_CHECKING:
     from .totalling import Term
+
+_ROWS = 2**14  # the digits of so many weights stay in the cache
 
 
 class Entries(NamedTuple):
@@ -46,6 +49,18 @@ def entries(term: "Term") -> Iterator[Entries]:
             yield Entries(rows, place, cells, amounts * send(torch.from_numpy(digit), amounts.device)[:, None])
 
 
+def _weighted_total_compiled(term: "Term") -> dict[int, Tensor]:
+    if term.weights is None or not term.suits_compiled() or term.is_wide:
+        return NotImplemented
+    totals = defaultdict(term.spec.identity, {0: term.spec.identity()})
+    for start in range(0, len(term), _ROWS):
+        block: Any = term.take(slice(start, start + _ROWS))
+        for place, digit in weights.digits(block.weights.cpu().numpy()).items():
+            block.add_compiled(totals[place], digit)
+    return {place: torch.from_numpy(total) for place, total in totals.items()}
+
+
+@kernel(compiled=_weighted_total_compiled)
 def weighted_total(term: "Term") -> dict[int, Tensor]:
     """The total of a term with weights, by place. Place 0 is always there."""
     shape = term.spec.shape

@@ -15,8 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._nested import map_leaves
 from ...distributed import Peers, codec
 from ...errors import InputError
+from ...kernels import floats
 from ...kernels.arrays import host
 from ..checks import failed
 from ..identity.cursor import Pass, Source
@@ -119,12 +121,13 @@ def unwrap(snapshot: Any) -> Any:
 
 def _plain(state: State) -> dict[str, Any]:
     places = {(number, id(origin)): place for place, (number, origin) in enumerate(state.passes)}
+    sums = [name for name, spec in state.specs.items() if spec.kind not in ("count", "max")]
 
     def stream(each: StreamState) -> dict[str, Any]:
         return {
             **{field: getattr(each, field) for field in _STREAM_FIELDS},
-            "totals": each.sums(),
-            "chunks": list(columns.pack(each.chunks)),
+            "totals": _normalized(each.sums(), sums),
+            "chunks": [_normalized(chunk, [f"{n}.totals" for n in sums]) for chunk in columns.pack(each.chunks)],
             "marks": sorted(each.marks - {Mark.DISTRIBUTED, Mark.MERGED}),
             "origin": each.origin and places[each.key[0], id(each.origin)],
             "evidence": each.evidence,
@@ -143,6 +146,11 @@ def _plain(state: State) -> dict[str, Any]:
         **({"invalid": found} if (found := failed(state.invalid)) else {}),
         **({} if state.reference is None else {"reference": _plain(state.reference)}),
     }
+
+
+def _normalized(named: dict[str, Any], sums: list[str]) -> dict[str, Any]:
+    """So that the bytes do not depend on which version of a kernel has spread the exact sums over their limbs."""
+    return {name: map_leaves(floats.normalized, item) if name in sums else item for name, item in named.items()}
 
 
 def _plain_pass(number: int, origin: Pass) -> dict[str, Any]:

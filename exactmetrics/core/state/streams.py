@@ -21,7 +21,7 @@ Mode = Literal["anonymous", "indexed", "tracked"]
 Stream = tuple[Any, ...]
 NO_IDS = -1  # the view of tracked rows that do not line up with their batch
 
-_PACK_EVERY = 64
+PACK_EVERY = 64
 
 
 class StreamState(NamedTuple):
@@ -69,7 +69,7 @@ class StreamState(NamedTuple):
         if later.packed:
             packed, fresh = (*packed, fresh, *later.packed), ()
         fresh += later.fresh
-        if len(fresh) >= _PACK_EVERY:
+        if len(fresh) >= PACK_EVERY:
             packed, fresh = (*packed, columns.pack(fresh)), ()
         if later.evidence is not None:
             evidence = later.evidence if evidence is None else evidence.plus(later.evidence)

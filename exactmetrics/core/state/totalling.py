@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels import floats, maxima
-from ...kernels.arrays import native, tensor
+from ...kernels import compiled_sums, differences, floats, maxima
+from ...kernels.arrays import Array, host, native, tensor
 from ...kernels.dispatch import can_read
 from ...kernels.floats import ONE, X, Y
 from ...kernels.histograms import check_bins, histogram
+from ...kernels.weights import digits
 from .columns import WEIGHT, Chunk, take
 from .entries import weighted_total
 
@@ -115,7 +116,7 @@ class Term:
     @property
     def is_wide(self) -> bool:
         """Whether a row has more elements than its total has cells."""
-        return self.elements.ndim > 1 and self.elements.shape[1:].numel() > math.prod(self.spec.shape)
+        return len(shape := self.elements.shape) > 1 and math.prod(shape[1:]) > math.prod(self.spec.shape)
 
     def take(self, rows: np.ndarray | slice) -> "Term":
         parts: list[Any] = [
@@ -144,10 +145,36 @@ class Term:
         few_counts = self.values is None and self.weights is None and 4 * math.prod(self.spec.shape) <= _ROOM
         if (on_host and few_counts) or 4 * size > room:
             return self.total()
-        values = None if self.values is None else self.values.clone()
+        values = None if self.values is None else self._copy_of_values()
         bins = None if (bins := self.checked_bins()) is None else bins.clone()
         factors = None if self.factors is None else self.factors.clone()
         return Pending(None, (Term(self.spec, values, bins, factors, self.weights),), size, room)
+
+    def suits_compiled(self) -> bool:
+        """Whether `add_compiled` can take this term: floats on the host, and for products without a mask."""
+        kind, values = self.spec.kind, self.values
+        is_sum = kind == "float" or (kind in _PAIRS and self.bins is None)
+        return is_sum and values is not None and can_read(values) and values.is_floating_point()
+
+    def add_compiled(self, total: np.ndarray, repeats: np.ndarray | None = None) -> None:
+        """For compiled versions of kernels: adds the elements to a total in place, each row `repeats` times."""
+        values = self.elements
+        if repeats is not None:
+            repeats = self._lined_up(
+                np.broadcast_to(repeats.reshape(-1, *[1] * (values.ndim - 1)), values.shape), False
+            )
+        if self.spec.kind == "float":
+            cells = None if self.bins is None else self._as_rows(self.checked_bins())
+            compiled_sums.add_sums(total, self._as_rows(values), cells, repeats)
+        else:
+            factors = None if self.factors is None else self._as_rows(self.factors)
+            compiled_sums.add_products(total, self._as_rows(values), factors, _PAIRS[self.spec.kind], repeats)
+
+    def _copy_of_values(self) -> Tensor:
+        return self.elements.clone(memory_format=torch.contiguous_format)
+
+    def _as_rows(self, part: Tensor) -> np.ndarray:
+        return native(part).reshape(1, -1) if self.spec.columns in (None, 1) else self._lined_up(native(part), False)
 
     def per_sample(self) -> Tensor:
         """The total of each sample, of shape (samples, *spec.shape), without its weight."""
@@ -172,16 +199,16 @@ class Term:
         """One of the parts, with shape (samples, columns, n)."""
         return self._lined_up(elements, True)
 
-    def _lined_up(self, elements: Tensor, per_sample: bool) -> Tensor:
+    def _lined_up(self, elements: Array, per_sample: bool) -> Array:
         """Reshapes to ([samples,] columns, n), so that the elements of each total lie along the last axis."""
         columns = self.spec.columns
         if columns is None and not per_sample:
             return elements.reshape(1, -1)
-        samples, rest = elements.shape[0], elements.shape[1 if columns is None else 2 :].numel()
+        samples, rest = elements.shape[0], math.prod(elements.shape[1 if columns is None else 2 :])
         columns = 1 if columns is None else columns
         if per_sample:
             return elements.reshape(samples, columns, rest)
-        return elements.transpose(0, 1).reshape(columns, samples * rest)
+        return elements.swapaxes(0, 1).reshape(columns, samples * rest)
 
     def _counts(self, per_sample: bool) -> Tensor:
         columns, slots = shape = self.spec.shape
@@ -209,14 +236,52 @@ class Term:
             totals, width = self.per_sample(), self.elements.shape[1:].numel()
             return {f"{name}.totals": totals.int() if self.values is None and width < 2**31 else totals}
         chunk: Chunk = {}
-        for key, part in ("values", self.values), ("factors", self.factors):
-            if part is not None:
-                chunk[f"{name}.{key}"] = part.clone(memory_format=torch.contiguous_format)
+        if self.values is not None:
+            chunk[f"{name}.values"] = self._copy_of_values()
+        if self.factors is not None:
+            chunk[f"{name}.factors"] = self.factors.clone(memory_format=torch.contiguous_format)
         if self.bins is not None:
             size = self.spec.size or 1
             narrow = torch.uint8 if size < 2**8 else torch.int16 if size < 2**15 else torch.int32
             chunk[f"{name}.bins"] = self.checked_bins().to(dtype=narrow if size < 2**31 else torch.int64, copy=True)
         return chunk
+
+
+class Errors(Term):
+    """A `Sum` of `differences.errors`, which are worked out only if something asks for them.
+
+    Until then it reads the caller's tensors, so it must not outlive the update. Those must be on the host.
+    """
+
+    __slots__ = ("_errors", "_inputs")
+
+    def __init__(self, spec: Spec, preds: Tensor, target: Tensor, squared: bool) -> None:
+        self.spec, self._inputs = spec, (preds, target, squared)
+        self.bins = self.factors = self.weights = None
+        self._errors: Tensor | None = None
+
+    @property
+    def values(self) -> Tensor:  # type: ignore[override]
+        if self._errors is None:
+            self._errors = differences.errors(*self._inputs)
+        return self._errors
+
+    def __len__(self) -> int:
+        return self._inputs[0].shape[0]
+
+    def suits_compiled(self) -> bool:
+        return True
+
+    def add_compiled(self, total: np.ndarray, repeats: np.ndarray | None = None) -> None:
+        assert repeats is None  # `weighted_by` gives a plain term
+        preds, target, squared = self._inputs
+        compiled_sums.add_errors(total, self._as_rows(preds), self._as_rows(target), squared)
+
+    def _copy_of_values(self) -> Tensor:
+        return self.values.contiguous()  # nothing writes to them
+
+    def stored(self, name: str) -> Chunk:
+        return {f"{name}.values": values} if (values := self._copy_of_values()).ndim == 1 else super().stored(name)
 
 
 class _SampleTotals(Term):
@@ -269,6 +334,10 @@ def by_place(total: Any) -> dict[int, Any]:
 
 def extra_weight(weights: Tensor) -> "Total":
     """The total named `WEIGHT` for rows with these weights."""
+    if 4 * len(weights) > _ROOM:  # too many to be set aside, and a sum is quicker than a count by bin
+        sums = {0: 0} | {place: int(digit.sum()) for place, digit in digits(host(weights)).items()}
+        sums[0] -= len(weights)
+        return {place: torch.from_numpy(np.array([[whole, 0]])) for place, whole in sorted(sums.items())}
     ones = Term(EXTRA_WEIGHT, None, torch.zeros(len(weights), dtype=torch.uint8, device="cpu"), None, weights)
     return EXTRA_WEIGHT.combine(ones.deferred(), torch.from_numpy(np.array([[-len(weights), 0]])))
 

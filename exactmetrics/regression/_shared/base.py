@@ -39,7 +39,7 @@ class Regression(ExactMetric):
             preds, target = _same_shape(preds, target, self._strict)
         if mask is None and preds_mask is None and target_mask is None:
             self._check_values(preds, target, rows)
-            terms = self.contribute(preds, target)
+            terms = self._contribute_lazily(preds, target)
             self.accumulate(terms, preds=preds, target=target, facts=self._facts(preds), **rows)
             return
         valid = masks.as_mask(True if mask is None else mask, preds)
@@ -47,6 +47,10 @@ class Regression(ExactMetric):
             if array_mask is not None:
                 valid = valid & masks.as_mask(array_mask.reshape(preds.shape), preds)
         self._update_masked(preds, target, valid, self._pools_maps and mask is not None and preds.ndim > 2, rows)
+
+    def _contribute_lazily(self, preds: Tensor, target: Tensor) -> Mapping[str, Any]:
+        """`contribute`, or a quicker form of it for `accumulate` alone."""
+        return self.contribute(preds, target)
 
     def _filter_kwargs(self, **kwargs: Any) -> dict[str, Any]:
         """A `MetricCollection` passes on only the keywords that `update` names, and says nothing of the others."""

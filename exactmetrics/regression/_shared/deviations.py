@@ -1,5 +1,6 @@
 """Means of an elementwise error, which is computed in float64 and added up exactly."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -9,11 +10,14 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ...core import Data, RowKeywords, Sum
+from ...core.evaluation import overrides_unknown_to
+from ...core.state.totalling import Errors, Spec
 from ...core.terms import Term
-from ...kernels.arrays import host
+from ...kernels.arrays import has_array, host
 from .base import Regression, in_columns, in_float64
 
 TINY_TARGET = 1.17e-6  # TorchMetrics' floor under the denominator of a percentage error
+_ONE_SUM = Spec("float", None, None)
 
 
 class MeanDeviation(Regression):
@@ -45,6 +49,25 @@ class MeanDeviation(Regression):
 
     def update_key(self) -> tuple[Any, ...]:
         return type(self)._deviation.__qualname__, self.num_outputs
+
+
+class MeanDifference(MeanDeviation):
+    """The mean of |pred - target| or of its square, which the host can add up straight from the inputs."""
+
+    _squares_differences: bool
+
+    def _contribute_lazily(self, preds: Tensor, target: Tensor) -> Mapping[str, Any]:
+        if not (has_array(preds) and has_array(target) and _contributes_as_built(type(self))):
+            return self.contribute(preds, target)
+        if (outputs := self.num_outputs) == 1:
+            return {"error": Errors(_ONE_SUM, preds, target, self._squares_differences)}
+        columns = in_columns(preds, outputs), in_columns(target, outputs)
+        return {"error": Errors(Spec("float", outputs, None), *columns, self._squares_differences)}
+
+
+@functools.lru_cache(maxsize=1024)
+def _contributes_as_built(cls: type) -> bool:
+    return not overrides_unknown_to(cls, "_contribute_lazily", ("contribute", "accumulate", "_deviation"))
 
 
 class DeviationFromTargets(MeanDeviation):

@@ -73,8 +73,8 @@ class MomentMetric(Regression):
     _pools_maps = True
 
     def contribute(self, preds: Tensor, target: Tensor) -> dict[str, Term]:
-        shape = len(preds), preds.shape[1:].numel()
-        return {"moments": moments(preds.reshape(shape), target.reshape(shape))}
+        shape = preds.shape[0], math.prod(preds.shape[1:])
+        return {"moments": moments(preds.reshape(*shape), target.reshape(*shape))}
 
     def _facts(self, preds: Tensor) -> dict[str, Any]:
         shape = list(preds.shape[1:] or [1])
