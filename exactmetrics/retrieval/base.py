@@ -19,16 +19,16 @@ from ..core.identity.ids import as_id, id_kind, listed_ids, numbered
 from ..core.inputs import as_ids, as_integers, as_strings, as_tensor, check_nan
 from ..core.options import one_of, whole_number
 from ..core.state import columns, config
-from ..core.state.columns import WEIGHT
+from ..core.state.columns import ID, WEIGHT
 from ..errors import InexactWarning, InputError
 from ..kernels.arrays import host, native
 from ..kernels.dispatch import widest_float
 from ..metric import Metric
-from ..search.pairs import places
 from ._engine import averages, formulas
 from ._engine.formulas import EMPTY_ACTIONS, Hits
 from ._engine.judgments import numbered_integers
-from ._engine.ties import TIES_DECIDE
+from ._engine.scored_rows import ScoredRows
+from ._engine.ties import ORDER_DECIDES, TIES, TieCheck, Ties, trec_order
 
 Aggregation = Literal["mean", "median", "min", "max"] | Callable[..., Any]
 
@@ -59,7 +59,7 @@ def _asks_for_indexes(update: Callable[..., None]) -> Callable[..., None]:
 class ScoreMetric(ExactMetric):
     """Orders the rows of each query by score, highest first. A query's rows may lie on several ranks.
 
-    Equal scores go to the lower id, and scores of 0 or below are sorted like any other score.
+    Scores of 0 or below are sorted like any other score.
 
     Args:
         empty_target_action: a query without a positive counts as 0 (`"neg"`), as 1 (`"pos"`), not at all
@@ -68,12 +68,16 @@ class ScoreMetric(ExactMetric):
         top_k: how many rows of each query to look at; by default all.
         aggregation: over the queries: `"mean"`, `"median"` (the lower one), `"min"`, `"max"`, or a function of
             their values and `dim`.
+        ties: equal scores go to the lower id (`"index"`), to the higher id compared as text (`"trec"`), against the
+            relevant rows (`"pessimistic"`) or for them (`"optimistic"`). By default they go to the lower id, with a
+            warning if they decide the values of more than 5% of the queries; in nDCG they share their discounts.
         **kwargs: the keywords of every `ExactMetric`, and `validate_args`.
     """
 
     higher_is_better = True
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
+    ties: Ties | None = None
     _graded = False
     _formula: Callable[[Hits, Any], np.ndarray]
 
@@ -84,6 +88,7 @@ class ScoreMetric(ExactMetric):
         top_k: int | None = None,
         aggregation: Aggregation = "mean",
         *,
+        ties: Ties | None = None,
         validate_args: ValidateArgs = True,
         **kwargs: Any,
     ) -> None:
@@ -93,7 +98,12 @@ class ScoreMetric(ExactMetric):
         self.top_k = None if top_k is None else whole_number(top_k, "top_k")
         named = ("mean", "median", "min", "max")
         self.aggregation = aggregation if callable(aggregation) else one_of(aggregation, named, "aggregation")
+        self.ties = one_of(ties, (None, *TIES), "ties")
         self.validate_args = validate_args
+
+    def _check_owner(self, name: str, arguments: dict[str, str]) -> None:
+        """A state can go on under another order of ties, which the warning about them may have asked for."""
+        super()._check_owner(name, {key: value for key, value in arguments.items() if key != "ties"})
 
     @_asks_for_indexes
     def update(self, preds: Any, target: Any, indexes: Any, **rows: Unpack[RowKeywords]) -> None:
@@ -149,7 +159,7 @@ class ScoreMetric(ExactMetric):
         return self.top_k or math.inf
 
     def derive_key(self) -> tuple[Any, ...]:
-        return (self.empty_target_action,)
+        return self.empty_target_action, self.ties
 
     def derive(self, job: Job) -> Units:
         """Sorts once, and gives each metric its value for every query."""
@@ -168,11 +178,17 @@ class ScoreMetric(ExactMetric):
         scores, grades = scores[counted], grades[counted]
         names, query = numbered_integers(codes[counted])
         sizes = np.bincount(query, minlength=len(names))
-        relevant = np.flatnonzero(grades)
-        hits = _hits(query, scores, relevant, grades, sizes, self._graded)
-        if self._graded:
-            hits.ideal = _hits(query, grades, relevant, grades, sizes, False)
-        empty = hits.positives == 0
+        ranking, ties = ScoredRows(query, scores, grades, sizes), self.ties or ("share" if self._graded else "index")
+        ideal = ScoredRows(query, grades, grades, sizes).hits("index") if self._graded else None
+        empty = ranking.positives == 0
+
+        @functools.cache
+        def values_under(ties: str) -> np.ndarray:
+            hits = ranking.hits(_trec_places(job, rows["preds"])[counted] if ties == "trec" else ties)
+            hits.ideal = ideal
+            with np.errstate(invalid="ignore", divide="ignore"):
+                return np.stack([type(m)._formula(hits, m._depth(sizes, hits.positives)) for m in job.metrics], 1)
+
         ids = torch.from_numpy(names) if spelt is None else [spelt[name] for name in names.tolist()]
         members, refused = None, empty
         if with_members:
@@ -181,20 +197,20 @@ class ScoreMetric(ExactMetric):
                 refused = empty & (np.bincount(query, host(job.ordered(WEIGHT)[WEIGHT])[members[0]], len(names)) > 0)
         if self.empty_target_action == "error" and refused.any() and not job.is_batch:
             raise formulas.no_positive(as_id(ids[int(np.argmax(refused))], "indexes"))
-        terms = {}
-        for metric in job.metrics:
-            with np.errstate(invalid="ignore", divide="ignore"):
-                values = type(metric)._formula(hits, metric._depth(sizes, hits.positives))
-            terms[metric._term_name()] = formulas.fill_empty(values, empty, self.empty_target_action)
-        ties_decide = job.arbitrary_order and not self._graded and _mixed_ties(query, scores, grades)
-        return Units(terms, ids, {"ties decide": ties_decide}, int(np.isnan(terms[self._term_name()]).sum()), members)
+        values = formulas.fill_empty(values_under(ties), empty[:, None], self.empty_target_action)
+        terms = {metric._term_name(): own.copy() for metric, own in zip(job.metrics, values.T, strict=True)}
+        check = TieCheck(ranking.tied, lambda some, ties: values_under(ties)[some])
+        order_decides = check.order_decides(job, ties)
+        if self.ties is None and not self._graded and not order_decides:
+            check.warn_if_decisive(job, ~empty, ", ".join(dict.fromkeys(m._known_as() for m in job.metrics)))
+        return Units(terms, ids, {"order decides": order_decides}, int(np.isnan(values[:, 0]).sum()), members)
 
     def _term_name(self) -> str:
         return config.call(*self._owner())
 
     def finish(self, data: Data) -> Any:
-        if data.facts["ties decide"]:
-            data.warn(f"{type(self).__name__}: {TIES_DECIDE}", InexactWarning)
+        if data.facts["order decides"]:
+            data.warn(f"{type(self).__name__}: {ORDER_DECIDES}", InexactWarning)
         rows, weights = data.weighted(name := self._term_name())
         values = host(rows[name])
         counted = ~np.isnan(values)
@@ -231,38 +247,7 @@ def _flat(column: Any) -> Any:
     return [each for row in column for each in (row.tolist() if isinstance(row, Tensor) else [row])]
 
 
-def _mixed_ties(query: np.ndarray, scores: np.ndarray, grades: np.ndarray) -> bool:
-    """Whether any query has a relevant row and an irrelevant one with the same score."""
-    order = np.lexsort((grades, scores, query))
-    query, scores, grades = query[order], scores[order], grades[order]
-    return bool(((query[1:] == query[:-1]) & (scores[1:] == scores[:-1]) & (grades[1:] != grades[:-1])).any())
-
-
-def _hits(
-    query: np.ndarray, scores: np.ndarray, relevant: np.ndarray, grades: np.ndarray, sizes: np.ndarray, share_ties: bool
-) -> Hits:
-    """Looks the relevant rows up among all rows, sorted as plain integers, which is far faster than an argsort."""
-    if scores.dtype in (np.float16, np.float32):
-        bits = (scores.astype(np.float32) + np.float32(0)).view(np.int32)
-        level = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).astype(np.int64)
-    else:
-        level = np.unique(scores, return_inverse=True)[1]
-    keys = (query << 33) - level
-    # Queries that come one after another, all of one size, are sorted each by itself.
-    regular = len(sizes) and (sizes == sizes[0]).all() and (query[1:] >= query[:-1]).all()
-    ordered = np.sort(keys.reshape(len(sizes) if regular else 1, -1)).ravel()
-    relevant = relevant[np.argsort(keys[relevant], kind="stable")]
-    wanted, starts = keys[relevant], (np.cumsum(sizes) - sizes)[query[relevant]]
-    first, last = np.searchsorted(ordered, wanted) - starts + 1, np.searchsorted(ordered, wanted, "right") - starts
-    position = first
-    if not share_ties and len(tied := np.unique(wanted[first < last])):
-        peers = np.flatnonzero(tied[np.searchsorted(tied, keys).clip(max=len(tied) - 1)] == keys)
-        peers = peers[np.argsort(keys[peers], kind="stable")]
-        behind = np.zeros(len(keys), np.int64)
-        behind[peers] = places(keys[peers])
-        position = first + behind[relevant]
-    gain = grades[relevant].astype(np.float64)
-    if share_ties:  # within a tie, add in an order that the rows' own order cannot change
-        gain = gain[np.lexsort((gain, wanted))]
-    positives = np.bincount(query[relevant], minlength=len(sizes))
-    return Hits(query[relevant], position, positives, sizes, gain, tied=(first, last) if share_ties else None)
+def _trec_places(job: Job, preds: Any) -> np.ndarray:
+    """Collective. For each entry of `_flat`, the place of its sample's id in trec_eval's order."""
+    ids = job.ordered(ID)[ID] if job.has_ids else np.arange(len(preds))
+    return np.argsort(trec_order(ids))[_row_numbers(preds)]

@@ -1,51 +1,47 @@
 """What all metrics of embeddings share: their options, their `update`, and the way to a search."""
 
-import functools
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any, Literal
 
-import numpy as np
 from torch import Tensor
 from typing_extensions import Unpack
 
-from ..core import Data, ExactMetric, Job, RowKeywords, Units
+from ..core import ExactMetric, Job, RowKeywords, Units
 from ..core.checks import ValidateArgs
-from ..core.hints import NUMBERED, UnitValues
+from ..core.evaluation import request
 from ..core.identity.hashing import digest
-from ..core.identity.ids import as_id, comparable, id_kind
+from ..core.identity.ids import comparable, id_kind
+from ..core.identity.marks import Mark
+from ..core.identity.reconcile import reconcile
 from ..core.inputs import as_sample_ids, same_rows
 from ..core.memory import as_bytes
-from ..core.options import one_of, positive_number
+from ..core.options import one_of, positive_number, whole_number
 from ..core.state.columns import ROLE, Chunk, Column
 from ..core.state.state import State
-from ..errors import InexactWarning, InputError, warn
-from ..kernels.arrays import host
+from ..errors import ExactMetricsError, InputError, warn
 from ..search import BACKENDS, DISTANCES, check_backend
-from ._engine import averages
-from ._engine.formulas import EMPTY_ACTIONS, fill_empty, no_positive
-from ._engine.inputs import as_coordinates, as_embeddings, as_labels, as_roles, one_each
+from ._engine import mistakes
+from ._engine.inputs import as_coordinates, as_embeddings, as_labels, as_packed_bits, as_roles, one_each
 from ._engine.judgments import Judgments
 from ._engine.placement import GalleryPlacement
+from ._engine.positives import Listed
 from ._engine.relevance import NoPositives, Relevance, Rules
 from ._engine.table import Table
-from ._engine.ties import TIES_DECIDE, checked_for_ties
 
-LABEL = "label"  # the term that holds a number for each query's label
 _LISTS = ("qrels", "ignore")
 # The arguments in which a metric may differ from the one whose state it restores.
 _MAY_CHANGE = {"name", "k", "temperature", "dims", "ties", "relevance_level", *_LISTS}
 
 
 class EmbeddingMetric(ExactMetric):
-    """The options and the `update` of `RecallAtK`, `RetrievalMetrics` and `KNNAccuracy`.
+    """The options and the `update` of every metric that searches embeddings.
 
     A query's positives are the gallery rows with its label; or those within `radius`; or those in `qrels`; or,
     with none of these, the other rows with its id. The query itself is always left out of its ranking.
 
     Args:
-        distance: `"l2"`, `"cosine"` or `"dot"`. A zero vector has cosine 0 with everything.
+        distance: `"l2"`, `"cosine"`, `"dot"`, or `"hamming"` for packed bits. A zero vector has cosine 0 with all.
         backend: `"auto"`, `"kdtree"`, `"faiss"` or `"torch"`. It proposes shortlists and never changes a result.
         radius: positives are the rows whose `positions` lie within this distance, inclusive.
         qrels: `{query id: {gallery id: grade}}`; a grade above 0 is a positive, in the gallery or not.
@@ -53,11 +49,8 @@ class EmbeddingMetric(ExactMetric):
             (`"same_label_and_group"`).
         min_time_gap: search only rows whose `time` is at least this much earlier than the query's.
         ignore: `{query id: gallery ids}` to leave out.
-        empty_target_action: a query without positives is left out (`"skip"`, the default), a miss (`"neg"`), a
-            hit (`"pos"`) or an error (`"error"`). Required with `radius`, where protocols disagree.
-        ties: equal distances go to the lower id (`"index"`), against the positives (`"pessimistic"`) or for them
-            (`"optimistic"`).
-        average: over queries (`"query"`), or within each label first (`"label"`).
+        relevance_level: the least grade in `qrels` that is a positive. nDCG takes all grades in any case.
+        dims: search only this many leading dimensions, as of a Matryoshka embedding.
         max_memory: a bound on a search's working memory, in bytes or as `"512MB"`. By default 256 MiB on a CPU
             and 2 GiB on a GPU. Less than 1 MB gets a warning, and counts as 1 MB.
         progress: show a bar on rank 0 once a search has taken five seconds.
@@ -69,20 +62,22 @@ class EmbeddingMetric(ExactMetric):
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
     _unused: frozenset[str] = frozenset()  # inputs that have had their warning
+    _took_default_roles = False  # whether an update since the last reset had neither `is_query` nor `is_gallery`
+    relevance_level: float | None = None  # pickles of 0.1.0 lack these
+    dims: int | None = None
 
     def __init__(
         self,
         *,
-        distance: Literal["l2", "cosine", "dot"] = "l2",
+        distance: Literal["l2", "cosine", "dot", "hamming"] = "l2",
         backend: Literal["auto", "kdtree", "faiss", "torch"] = "auto",
         radius: float | None = None,
         qrels: Mapping[Any, Mapping[Any, float]] | None = None,
         exclude: Literal["same_group", "same_label_and_group"] | None = None,
         min_time_gap: float | None = None,
         ignore: Mapping[Any, Iterable[Any]] | None = None,
-        empty_target_action: Literal["skip", "neg", "pos", "error"] | None = None,
-        ties: Literal["index", "pessimistic", "optimistic"] = "index",
-        average: Literal["query", "label"] = "query",
+        relevance_level: float | None = None,
+        dims: int | None = None,
         max_memory: int | str | None = None,
         progress: bool = True,
         validate_args: ValidateArgs = True,
@@ -91,10 +86,9 @@ class EmbeddingMetric(ExactMetric):
         super().__init__(**kwargs)
         if radius is not None and qrels is not None:
             raise InputError("`radius` and `qrels` are two ways to name the positives: pass one.")
-        if radius is not None and empty_target_action is None:
+        if relevance_level is not None and qrels is None:
             raise InputError(
-                'With `radius`, say what a query without a positive is: empty_target_action="neg" counts it as a '
-                'miss, as place recognition does; "skip" leaves it out, as loop closure does.'
+                "`relevance_level` is the least grade in `qrels` that is a positive, but there are no qrels."
             )
         if distance == "euclidean":
             raise InputError('The euclidean distance is spelt distance="l2".')
@@ -106,9 +100,10 @@ class EmbeddingMetric(ExactMetric):
         self.exclude = one_of(exclude, (None, "same_group", "same_label_and_group"), "exclude")
         self.min_time_gap = None if min_time_gap is None else positive_number(min_time_gap, "min_time_gap", True)
         self.ignore = Judgments.of(ignore, "ignore")
-        self.empty_target_action = one_of(empty_target_action or "skip", EMPTY_ACTIONS, "empty_target_action")
-        self.ties = one_of(ties, ("index", "pessimistic", "optimistic"), "ties")
-        self.average = one_of(average, ("query", "label"), "average")
+        self.relevance_level = None if relevance_level is None else positive_number(relevance_level, "relevance_level")
+        self.dims = None if dims is None else whole_number(dims, "dims")
+        if distance == "hamming" and (self.dims or 0) % 8:
+            raise InputError(f"Packed bits are cut between bytes, so `dims` must be a multiple of 8, got {dims}.")
         self.max_memory = as_bytes(max_memory)
         self.progress, self.validate_args = progress, validate_args
 
@@ -159,12 +154,16 @@ class EmbeddingMetric(ExactMetric):
             group: integers or strings, for `exclude`: a camera, say.
             time: numbers, for `min_time_gap`.
         """
+        facts: dict[str, Any] = {}
+        if self.distance == "hamming":
+            embeddings, facts["dtype of the bits"] = as_packed_bits(embeddings, "embeddings")
         embeddings = as_embeddings(embeddings, "embeddings", self.validate_args)
         if not len(embeddings):
             self.accumulate({"embeddings": embeddings}, **rows)
             return
         kept: Chunk = {"embeddings": embeddings}
-        facts: dict[str, Any] = {"embedding size": embeddings.shape[1]}
+        facts["embedding size"] = embeddings.shape[1]
+        self._width(embeddings.shape[1])
         index = rows.get("index")
         if index is not None and (self.qrels or self.ignore):
             index = as_sample_ids(index, rows.get("owner"), len(embeddings))
@@ -184,10 +183,10 @@ class EmbeddingMetric(ExactMetric):
         same_rows(**kept)
         kept[ROLE] = as_roles(is_query, is_gallery, len(embeddings))
         self.accumulate(kept, target=_target(kept), facts=facts, **rows)
+        if is_query is None and is_gallery is None:
+            self._set(_took_default_roles=True)
 
     def _needs_labels(self) -> str | None:
-        if self.average == "label":
-            return 'average="label"'
         return 'exclude="same_label_and_group"' if self.exclude == "same_label_and_group" else None
 
     def _check_presence(self, labels: Any, index: Any, positions: Any, group: Any, time: Any) -> None:
@@ -219,11 +218,42 @@ class EmbeddingMetric(ExactMetric):
         if self.qrels is not None or self.ignore is not None:
             return None
         options = self.radius, self.exclude, self.min_time_gap, self._needs_labels(), self.validate_args
-        return ("embeddings", *options)
+        return ("embeddings", self.distance == "hamming", *options)
+
+    def derive(self, job: Job) -> Units:
+        """Searches. There are no units if a partial loop or a batch has no positive."""
+        complete = not (job.is_batch or job.partial)
+        try:
+            with self._searching(job) as (relevance, placement):
+                if relevance.is_by_id and placement.table.ids is None:
+                    raise NoPositives(
+                        "These rows have neither labels nor ids, so none has a positive. Pass `labels`, or ids with "
+                        "owner= or index=."
+                    )
+                doubts = [*self._mistakes(job, relevance, placement)] if complete else []
+                units = self._search(job, relevance, placement)
+        except NoPositives as fault:
+            if complete:
+                raise InputError(str(fault)) from None
+            return Units()
+        for doubt in doubts:
+            warn(f"{self._known_as()}: {doubt}", UserWarning)
+        return units
+
+    def _search(self, job: Job, relevance: Relevance, placement: GalleryPlacement) -> Units:
+        """Collective. What a metric supplies. It may raise `NoPositives`."""
+        raise NotImplementedError
+
+    def _table(self, job: Job) -> Table:
+        return Table(job)
+
+    def _least_grade(self, job: Job) -> float | None:
+        """The rows in `qrels` that the search must find: those of at least this grade, or with None those above 0."""
+        return self.relevance_level
 
     @contextmanager
     def _searching(self, job: Job) -> Iterator[tuple[Relevance, GalleryPlacement]]:
-        table = Table(job)
+        table = self._table(job)
         for side, rows, flag in (
             ("gallery", table.gallery, "is_gallery"),
             ("set of queries", table.queries, "is_query"),
@@ -234,93 +264,64 @@ class EmbeddingMetric(ExactMetric):
                     "a logged metric after each loader: with a query and a gallery loader, log in "
                     "on_validation_epoch_end."
                 )
-        has_labels = "kind of labels" in job.facts
-        if not has_labels and table.ids is None and self.radius is None:
-            raise NoPositives(
-                "These rows have neither labels nor ids, so none has a positive. Pass `labels`, or ids with owner= or "
-                "index=."
-            )
-        rules = Rules(self.radius, self.qrels, self.exclude, self.min_time_gap, self.ignore)
-        relevance = Relevance(rules, table, has_labels, complete=not (job.is_batch or job.partial))
-        bar = self.progress and not job.is_batch
-        with closing(GalleryPlacement(job, table, self.distance, self.backend, self.max_memory, bar)) as placement:
+        width = self._width(job.facts["embedding size"])
+        lists = self.qrels, self.ignore, self.relevance_level, self._least_grade(job)
+        rules = Rules(self.radius, self.exclude, self.min_time_gap, *lists)
+        relevance = Relevance(rules, table, "kind of labels" in job.facts, complete=not (job.is_batch or job.partial))
+        options = self.distance, self.backend, self.max_memory, self.progress and not job.is_batch
+        with closing(GalleryPlacement(job, table, width, *options)) as placement:
             yield relevance, placement
 
-    def derive(self, job: Job) -> Units:
-        """Searches. The units are the queries; there are none if a partial loop or a batch has no positive."""
-        try:
-            if job.arbitrary_order and self.ties == "index":
-                return checked_for_ties(functools.partial(self._search, job))
-            return self._search(job, self.ties)
-        except NoPositives as fault:
-            if job.is_batch or job.partial:
-                return Units()
-            raise InputError(str(fault)) from None
+    @contextmanager
+    def _stored(self, caller: str, arguments: str) -> Iterator[tuple[Job, Relevance, GalleryPlacement]]:
+        """Collective. Prepares a search of the stored rows outside `compute`."""
+        with self._peers(caller, arguments) as peers:
+            outcome = reconcile(self._state, peers, request(self, peers))
+            if not outcome.ledger.rows:
+                raise ExactMetricsError(
+                    f"{caller}() searches the stored embeddings, but there are none. Call it before reset(); in "
+                    "Lightning, in on_validation_epoch_end or on_test_epoch_end."
+                )
+            if Mark.UNGUARDED in outcome.marks:
+                raise InputError(
+                    f"{caller}() names rows by id, but these came on several ranks without ids. Loop over "
+                    "em.track(loader, metric), or pass index= to update."
+                )
+            job = Job(outcome.ledger, peers, [self], partial=Mark.PARTIAL in outcome.marks).with_weights()
+            with self._searching(job) as (relevance, placement):
+                yield job, relevance, placement
+        self._warn(outcome.warnings)
 
-    def derive_per_unit(self, job: Job) -> Units:
-        """Weights, slices and replicates select queries. The gallery stays whole."""
-        return self.derive(job)
+    def _mistakes(self, job: Job, relevance: Relevance, placement: GalleryPlacement) -> Iterator[str]:
+        """Collective."""
+        table = placement.table
+        if table.selves is not None and not table.one_set:
+            fed = self._compute_group.members()  # of which a collection updates only one
+            if any(job.gather(any(getattr(each, "_took_default_roles", False) for each in fed))):
+                yield (
+                    "some updates had is_query= or is_gallery= and others neither, which makes their rows both queries "
+                    "and gallery. Give every update its role; if those rows are both, pass is_query=True and "
+                    "is_gallery=True."
+                )
+        for name, listed in zip(_LISTS, (relevance.positives, relevance.ignored), strict=True):
+            if isinstance(listed, Listed):
+                yield from mistakes.unmatched_ids(listed, getattr(self, name), name, table)
+        yield from mistakes.queries_in_gallery(relevance, placement)
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._set(_took_default_roles=False)
+
+    def _width(self, stored: int) -> int:
+        """How many of the stored columns are searched."""
+        per_column = 8 if self.distance == "hamming" else 1
+        if self.dims is not None and self.dims > stored * per_column:
+            raise InputError(f"`dims` is {self.dims}, but the embeddings have only {stored * per_column} dimensions.")
+        return stored if self.dims is None else self.dims // per_column
 
     def _kept_target(self, chunk: Chunk) -> Tensor | None:
         target = _target(chunk)
         return None if target is None else digest(target)
-
-    def _search(self, job: Job, ties: str) -> Units:
-        raise NotImplementedError
-
-    def _queries(self, values: dict[str, np.ndarray], relevance: Relevance, table: Table, **facts: Any) -> Units:
-        """The units for these values of each query, which are NaN where a query is skipped."""
-        skipped = int(np.isnan(next(iter(values.values()))).sum())
-        labels = {} if relevance.labels is None else {LABEL: relevance.labels[0]}
-        members = table.query_rows, range(len(table.queries))
-        facts[NUMBERED] = table.ids is None
-        return Units({**values, **labels}, table.query_ids(), facts, skipped, members)
-
-    def _scored(self, job: Job, values: np.ndarray, empty: np.ndarray, table: Table, worst: Any) -> np.ndarray:
-        """Per-query values, with those of queries without a positive filled in."""
-        if empty.all():
-            if self.radius is not None:
-                hint = "Check that `radius` has the unit of `positions`"
-            elif self.qrels is not None:
-                hint = "Check that `qrels` has grades above 0"
-            elif "kind of labels" in job.facts:
-                hint = "Check that labels are spelt alike on both sides"
-            else:
-                hint = "No `labels` came, so rows were matched by id. Pass labels, or check the ids"
-            raise NoPositives(
-                f"None of the {len(empty)} queries has a positive among the {len(table.gallery)} gallery rows. "
-                f"{hint}, and what is left out of the rankings."
-            )
-        if self.empty_target_action == "error" and empty.any() and not (job.is_batch or job.partial):
-            query = table.query_ids()[int(np.argmax(empty))]
-            raise no_positive(as_id(query, "index"))
-        return fill_empty(values, empty[:, None], self.empty_target_action, worst)
-
-    def _query_values(self, data: Data, name: str) -> UnitValues | None:
-        return UnitValues(host(data.ordered(name)[name])) if name in data else None
-
-    def _averaged(self, data: Data, name: str, median: bool = False) -> float:
-        """The exact mean, or the median, of a term over the queries that are not skipped."""
-        if name not in data:
-            return math.nan
-        if data.facts.get("ties decide"):
-            data.warn(f"{self._known_as()}: {TIES_DECIDE}", InexactWarning)
-
-        rows, weights = data.weighted(name, *[LABEL] * (self.average == "label"))
-        values = host(rows[name])
-        counted = np.flatnonzero(~np.isnan(values))
-        if not len(counted):
-            return math.nan
-        groups = [counted]
-        if self.average == "label":
-            labels = host(rows[LABEL])[counted]
-            order = np.argsort(labels)
-            groups = np.split(counted[order], np.flatnonzero(np.diff(labels[order])) + 1)
-        summary = averages.median if median else averages.mean if self.average == "query" else averages.quick_mean
-        means = [summary(values[group], None if weights is None else host(weights)[group]) for group in groups]
-        if self.average == "label" and (copies := data._copies_of_groups(LABEL)) is not None:
-            means = np.repeat(means, [copies[label] for label in np.unique(labels).tolist()]).tolist()
-        return math.fsum(means) / len(means)
 
 
 def _target(kept: Chunk) -> Column | None:

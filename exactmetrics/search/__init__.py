@@ -22,13 +22,14 @@ from .nearest import nearest
 from .pairs import NO_EXCLUSIONS, Exclusions, Pairs
 from .rows_ahead import Probes, count_ahead
 from .space import Space
-from .vectors import Vectors
+from .vectors import PackedBits, Vectors
 
 __all__ = [
     "BACKENDS",
     "DISTANCES",
     "NO_EXCLUSIONS",
     "Exclusions",
+    "PackedBits",
     "Pairs",
     "Probes",
     "Space",

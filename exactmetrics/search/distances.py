@@ -89,7 +89,14 @@ class L2(Distance):
         return np.sqrt(keys) * self.unit
 
     def similarity(self, keys: np.ndarray) -> np.ndarray:
-        return -self.measure(keys)
+        return 0.0 - self.measure(keys)
+
+
+class Hamming(L2):
+    """The number of bits that differ, which is the squared distance of rows of 0 and 1. See `PackedBits`."""
+
+    def measure(self, keys: np.ndarray) -> np.ndarray:
+        return keys
 
 
 class Dot(Distance):
@@ -159,4 +166,4 @@ def _rescaled(rows: Tensor) -> Tensor:
     return rows.div_((largest.view(torch.int64) & (2047 << 52)).view(torch.float64))
 
 
-DISTANCES: dict[str, type[Distance]] = {"l2": L2, "cosine": Cosine, "dot": Dot}
+DISTANCES: dict[str, type[Distance]] = {"l2": L2, "cosine": Cosine, "dot": Dot, "hamming": Hamming}

@@ -25,8 +25,10 @@ Marked = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 def positions_by_sorting(
     space: Space, marked: Marked, exclusions: Exclusions, ties: str
-) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+) -> Iterator[tuple[np.ndarray, ...]]:
     """Yields blocks of this part's queries and, per marked pair, its query's place in the block and its position.
+
+    Last comes, for each query, whether two rows may have equal keys.
 
     Args:
         marked: gives the pairs of interest for a block of queries, none excluded, as (place in the block, gallery row).
@@ -77,7 +79,7 @@ class _Sorter:
             values = values.index_select(1, on(space.device, self.stand_in))
         return values, np.max([tile.slack() for tile in tiles], axis=0)
 
-    def positions(self, queries: np.ndarray, marked: Marked, exclusions: Exclusions) -> tuple[np.ndarray, np.ndarray]:
+    def positions(self, queries: np.ndarray, marked: Marked, exclusions: Exclusions) -> tuple[np.ndarray, ...]:
         values, slack = self.values(queries)
         size, device = values.shape[1], values.device
         # Positive floats order as their bits do. Excluded rows go to infinity, and come last with any tag.
@@ -91,13 +93,14 @@ class _Sorter:
         # Adjacent values are in their true order unless they are closer than the slack plus the replaced bits.
         tolerance = (high - low) * 2.0 ** (self.bits - 50) + 2.0**-1000
         tolerance = native(tolerance if slack is None else tolerance + on(device, slack)[:, None])
-        ordered = sort_rows(packed)
+        ordered, tied = sort_rows(packed), native(torch.zeros(len(queries), dtype=torch.bool, device=device))
 
         def finish(part: slice) -> np.ndarray:
             rows, floats = native(ordered[part]), native(ordered[part].view(torch.float64))
             with np.errstate(invalid="ignore"):
                 close = _flat_places(floats[:, 1:] - floats[:, :-1] <= tolerance[part])
             if len(close):
+                tied[part][close // (size - 1)] = True
                 keys = None if slack is not None else native(values[part]).reshape(-1)
                 self._reorder(queries[part], rows.reshape(-1), close + close // (size - 1), keys)
             return flat_nonzero(tensor((rows & self.mark) != self.mark * self.inverted)) + part.start * size
@@ -107,7 +110,7 @@ class _Sorter:
         parts = [slice(start, start + step) for start in range(0, len(queries), step)]
         found = in_threads(finish, parts) if is_host(device) else [*map(finish, parts)]
         place, position = np.divmod(np.concatenate(found), size)
-        return place, position + 1
+        return place, position + 1, host(tensor(tied))
 
     def _row(self, packed: Array) -> Array:
         return (packed >> self.row_shift) & (2 ** (self.bits - 1) - 1)

@@ -17,6 +17,12 @@ class Exclusions(NamedTuple):
         test = self.test
         return self if test is None else Exclusions(lambda q, g: test(queries[q], gallery[g]), self.most)
 
+    def holds(self, queries: np.ndarray, gallery: np.ndarray) -> np.ndarray:
+        """Whether each pair is excluded."""
+        if self.test is None:
+            return np.zeros(np.broadcast_shapes(queries.shape, gallery.shape), bool)
+        return self.test(queries, gallery)
+
     def visible(self, queries: np.ndarray, gallery: np.ndarray) -> np.ndarray | slice:
         """An index that selects the pairs that are not excluded."""
         return slice(None) if self.test is None else ~self.test(queries, gallery)

@@ -29,14 +29,18 @@ class Probes(NamedTuple):
     """
 
     keys: np.ndarray
+    rows: np.ndarray  # the probe's own gallery row; -1 if that is in another shard
     cuts: np.ndarray
     enough: np.ndarray  # from this count on, a probe's exact count is of no interest; 0 for padding
 
 
-def count_ahead(space: Space, probes: Probes, exclusions: Exclusions) -> np.ndarray:
-    """How many rows of this part, not excluded, are ahead of each probe. Counting may stop at `enough`."""
+def count_ahead(space: Space, probes: Probes, exclusions: Exclusions) -> tuple[np.ndarray, np.ndarray]:
+    """How many rows of this part, not excluded, are ahead of each probe. Counting may stop at `enough`.
+
+    It also flags the queries for which another row may have the very key of a probe that is still counted.
+    """
     if not probes.keys.size or not len(space.gallery):
-        return np.zeros(probes.keys.shape, np.int64)
+        return np.zeros(probes.keys.shape, np.int64), np.zeros(len(probes.keys), bool)
     counter = _Counter(space, probes, exclusions)
     queries = np.flatnonzero(counter.live)
     sketch, easy = plan_sketch(counter.estimator, queries, counter.bounds(queries), probes.enough[queries].max(1))
@@ -45,7 +49,7 @@ def count_ahead(space: Space, probes: Probes, exclusions: Exclusions) -> np.ndar
             counter.admit(chosen)
             sweep(estimator, counter, len(chosen) / len(queries))
     counter.resolve()
-    return counter.steps.cumsum(1)[:, :-1]
+    return counter.steps.cumsum(1)[:, :-1], counter.tied
 
 
 class _Counter:
@@ -63,6 +67,7 @@ class _Counter:
         self.admitted = np.zeros(queries, bool)  # which queries the current sweep is for
         self.steps = np.zeros((queries, self.width + 1), np.int64)
         self.live = np.zeros(queries, np.int64)  # for each query, how many leading probes are still counted
+        self.tied = np.zeros(queries, bool)
         self.doubts: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         self.waiting = self.failures = 0
         self._update_live(np.arange(queries))
@@ -143,6 +148,7 @@ class _Counter:
 
     def _count_keys(self, tile: Tile, keys: Tensor) -> None:
         width = int(self._live(tile.queries).max())
+        self.tied[tile.queries] = True
         keys = masked(keys, tile.queries, tile.rows, self.exclusions)
         limits = on(keys.device, self.probes.keys[tile.queries, :width])
         cuts = np.searchsorted(tile.rows, self.probes.cuts[tile.queries, :width])
@@ -197,6 +203,8 @@ class _Counter:
         queries, rows, probes = (column[self.live[queries] > 0] for column in (queries, rows, probes))
         keys = self.space.keys(queries, rows)
         limits, cuts = self.probes.keys.reshape(-1), self.probes.cuts.reshape(-1)
+        level = queries, self._bisect(queries, lambda at: keys <= limits[at]).clip(max=self.width - 1)
+        self.tied[queries[(self.probes.keys[level] == keys) & (self.probes.rows[level] != rows)]] = True
         first = self._bisect(queries, lambda at: (keys < limits[at]) | ((keys == limits[at]) & (rows < cuts[at])))
         end = np.where(probes < 0, ~probes + 1, probes)
         first = np.clip(first, np.where(probes < 0, ~probes, 0), end)

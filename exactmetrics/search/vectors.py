@@ -24,11 +24,13 @@ def spans(count: int, size: int) -> Iterator[np.ndarray]:
 class Vectors:
     """The rows numbered `rows` (by default all) of the concatenation of 2-D `pieces`, in their own dtype."""
 
+    PER_ELEMENT = 1  # dimensions in each stored element
+
     def __init__(self, pieces: Sequence[Tensor], rows: np.ndarray | None = None) -> None:
         self.pieces = pieces
         self.starts = np.cumsum([0, *map(len, pieces)])
         self.rows = np.arange(self.starts[-1]) if rows is None else rows
-        self.dim, self.device = pieces[0].shape[1], pieces[0].device
+        self.dim, self.device = pieces[0].shape[1] * self.PER_ELEMENT, pieces[0].device
         dtypes = {piece.dtype for piece in pieces}
         self.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float64
         self._block_rows = max(1, tuned(self.device, host=CACHE, accelerator=2**21) // self.dim)
@@ -37,14 +39,14 @@ class Vectors:
         return len(self.rows)
 
     def subset(self, numbers: np.ndarray) -> "Vectors":
-        return Vectors(self.pieces, self.rows[numbers])
+        return type(self)(self.pieces, self.rows[numbers])
 
     def take(self, numbers: np.ndarray) -> Tensor:
         """A copy of the given rows."""
         rows = self.rows[numbers]
         if len(self.pieces) == 1:
             return self.pieces[0].index_select(0, on(self.device, rows))
-        taken = torch.empty(len(rows), self.dim, dtype=self.dtype, device=self.device)
+        taken = torch.empty(len(rows), self.pieces[0].shape[1], dtype=self.dtype, device=self.device)
         order = np.argsort(rows)
         rows = rows[order]
         cuts = np.searchsorted(rows, self.starts)
@@ -115,6 +117,29 @@ class Vectors:
         if self.first_equal is None:
             return numbers, np.arange(len(numbers))
         return np.unique(self.first_equal[numbers], return_inverse=True)
+
+    def equal_rows(self, wanted: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """For each wanted row, how many rows equal it, and the sum of their numbers."""
+        wanted, numbers = wanted.to(self.device), np.arange(len(self))
+        if self.PER_ELEMENT == 1 and len(numbers):  # one column rules out nearly all rows
+            column = torch.cat([piece[:, 0].to(self.dtype) for piece in self.pieces]).double().cpu().numpy()
+            numbers = np.flatnonzero(np.isin(column, wanted[:, 0].double().cpu().numpy())[self.rows])
+        hashes = [_hash(self.take(numbers[span])) for span in spans(len(numbers), self._block_rows)]
+        distinct, place = np.unique(np.concatenate([_hash(wanted), *hashes]), return_inverse=True)
+        own, found = place[: len(wanted)], place[len(wanted) :]
+        counts, sums = (np.bincount(found, weights, len(distinct))[own] for weights in (None, numbers))
+        return counts, sums.astype(np.int64)
+
+
+class PackedBits(Vectors):
+    """Rows of 0 and 1 that are stored eight to a byte, the highest bit first."""
+
+    PER_ELEMENT = 8
+    extent, signs_only, grid = (0.0, 1.0), True, 1.0
+
+    def take(self, numbers: np.ndarray) -> Tensor:
+        shifts = torch.arange(7, -1, -1, dtype=torch.uint8, device=self.device)
+        return (super().take(numbers)[:, :, None] >> shifts).bitwise_and_(1).flatten(1)
 
 
 def _hash(rows: Tensor) -> np.ndarray:

@@ -75,7 +75,7 @@ def test_large_labels_stay_distinct():
 
 def test_ties_go_by_id_in_any_order():
     for order in ([0, 1, 2], [2, 1, 0], [1, 2, 0]):
-        recall = em.RecallAtK()
+        recall = em.RecallAtK(ties="index")
         recall.update([[0.0]], ["a"], index=[0], is_query=True)
         recall.update(
             [[1.0]] * 3, ["aba"[row] for row in order], index=[[5, -2, 9][row] for row in order], is_query=False

@@ -18,7 +18,7 @@ from tests.retrieval import embeddings, naive
 BACKENDS = ["torch", "faiss", "kdtree", "auto"]
 
 
-@pytest.mark.parametrize("distance", DISTANCES)
+@pytest.mark.parametrize("distance", ["l2", "cosine", "dot"])
 @pytest.mark.parametrize("kind", embeddings.KINDS)
 def test_backends_agree_with_brute_force(kind, distance):
     x = embeddings.make(kind, 1030, 128)
@@ -33,7 +33,7 @@ def test_backends_agree_with_brute_force(kind, distance):
         assert results[0][1][query].tolist() == expected.tolist()
 
 
-@pytest.mark.parametrize("distance", DISTANCES)
+@pytest.mark.parametrize("distance", ["l2", "cosine", "dot"])
 @pytest.mark.parametrize("kind", embeddings.KINDS)
 def test_estimates_hold_their_bound(kind, distance):
     x, numbers = embeddings.make(kind, 120, 33), np.arange(60)
@@ -85,7 +85,7 @@ def test_pairs_far_from_the_origin_find_each_other(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("distance", DISTANCES)
+@pytest.mark.parametrize("distance", ["l2", "cosine", "dot"])
 def test_float64_of_any_magnitude(backend, distance):
     x = torch.randn(80, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     expected = em.nearest_neighbors(x, x, 5, distance)[1]

@@ -217,7 +217,7 @@ def binary_preference(hits: Hits, k: Any) -> np.ndarray:
 def judged(hits: Hits, k: Any) -> np.ndarray:
     """The share of the top k, or of a shorter ranking, that has a judgment of any grade, as in ir_measures."""
     assert hits.judged is not None
-    return hits.judged.sum(1.0, k) / np.clip(hits.gallery, 1, k)
+    return hits.judged.sum(1.0, k) / np.clip(hits.judged.gallery, 1, k)
 
 
 @formula("minp")
@@ -287,8 +287,8 @@ class Measure(NamedTuple):
 
     def empty(self, hits: Hits) -> np.ndarray:
         """Which queries have no positive, as this formula sees it. Their values are undefined."""
-        if self.formula.value is judged:
-            return np.zeros(len(hits.positives), bool)
+        if self.formula.value is judged and hits.judged:
+            return hits.judged.positives == 0
         return (hits.graded if self.formula.graded and hits.graded else hits).positives == 0
 
     def __call__(self, hits: Hits) -> np.ndarray:

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from ...core.identity.ids import listed_ids
 from ...core.inputs import as_integers, as_tensor, refuse, same_rows
 from ...core.state.columns import Column
 from ...errors import InputError
+from ...kernels.arrays import bits
 from ...kernels.dispatch import accelerator_of, can_read
 from .table import GALLERY, QUERY
 
@@ -18,21 +20,48 @@ from .table import GALLERY, QUERY
 def as_embeddings(values: Any, name: str, validate: ValidateArgs = True) -> Tensor:
     values = as_tensor(values, name)
     if values.layout != torch.strided:
-        raise InputError(f"`{name}` is sparse; pass {name}.to_dense().")
+        raise InputError(
+            f"`{name}` is sparse, and only dense vectors are searched. For a sparse retriever, such as SPLADE or BM25, "
+            f"give the scores of its best documents to em.RunMetrics. A few columns can go as {name}.to_dense()."
+        )
     if values.is_floating_point() and values.itemsize == 1:  # torch has few operations for float8
         values = values.bfloat16()
     if values.shape == (0,):
         return values.reshape(0, 1)
     if values.ndim != 2 or not values.shape[1]:
-        raise InputError(
-            f"`{name}` must have shape (N, D), a vector per sample, got {tuple(values.shape)}. "
-            f"Use {name}.flatten(1), or {name}[:, None] for single numbers."
-        )
+        fix = f"Use {name}[:, None] for single numbers."
+        if sum(size > 1 for size in values.shape[1:]) > 1:
+            fix = (
+                "For a vector per token, as in ColBERT, score the documents yourself and give the scores to "
+                "em.RunMetrics. Otherwise pool each sample to one vector, as your model does for retrieval."
+            )
+        elif values.ndim > 2:
+            fix = f"Use {name}.flatten(1)."
+        raise InputError(f"`{name}` must have shape (N, D), a vector per sample, got {tuple(values.shape)}. {fix}")
     could_fail = validate and values.is_floating_point() and len(values)
     if could_fail and not (can_read(values) and all(map(math.isfinite, values.aminmax()))):
         fix = "Look for a diverged model, an overflow in float16, or a zero vector that was normalised."
         check(validate, ~values.isfinite(), values, f"`{name}` must be finite, not NaN or infinite", fix)
     return values.to(torch.uint8) if values.dtype == torch.bool else values
+
+
+def as_packed_bits(values: Any, name: str) -> tuple[Tensor, str]:
+    """The bytes of integers of any width, or bools packed as `numpy.packbits` does, and the dtype that they came in."""
+    if isinstance(values, np.ndarray) and values.dtype.kind == "u" and values.ndim == 2:  # torch lacks most of these
+        return as_tensor(np.ascontiguousarray(values).view(np.uint8), name), str(values.dtype)
+    values = as_tensor(values, name)
+    if values.ndim != 2 or values.layout != torch.strided or not values.numel():
+        return values, ""  # for `as_embeddings` to refuse
+    if values.is_floating_point():
+        raise InputError(
+            f'distance="hamming" takes packed bits or bools, but `{name}` is {values.dtype}. For the signs of floats, '
+            f"pass {name} > 0."
+        )
+    dtype = str(values.dtype).removeprefix("torch.")
+    if values.dtype != torch.bool:
+        return values.contiguous().view(torch.uint8), dtype
+    padded = torch.nn.functional.pad(values, (0, -values.shape[1] % 8))
+    return bits(*padded.unflatten(1, (-1, 8)).unbind(2)), dtype
 
 
 def as_coordinates(values: Any, name: str, option: str, length: float, validate: ValidateArgs) -> Tensor:

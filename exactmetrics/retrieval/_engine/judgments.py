@@ -66,6 +66,15 @@ class Judgments(Mapping[Any, Mapping[Any, float]]):
             digest.update(column.data)
         return f"<{len(self.grade)} judgments of {len(self.queries)} queries, #{digest.hexdigest()[:16]}>"
 
+    def also_in(self, other: "Judgments") -> np.ndarray:
+        """For each judgment, whether `other` lists its pair."""
+        documents = {document: place for place, document in enumerate(other.documents)}
+        query = np.array([other._places.get(each, -1) for each in self.queries], np.int64)[self.query]
+        document = np.array([documents.get(each, -1) for each in self.documents], np.int64)[self.document]
+        listed = np.append(other.query * len(documents) + other.document, 2**62)
+        wanted = np.where((query < 0) | (document < 0), -1, query * len(documents) + document)
+        return listed[listed.searchsorted(wanted)] == wanted
+
     @functools.cached_property
     def _places(self) -> dict[Any, int]:
         return {query: place for place, query in enumerate(self.queries)}
@@ -148,7 +157,7 @@ def _warn_of_unclear_series(lists: Mapping[Any, Any], name: str) -> None:
 
 def _matrix_rows(name: str) -> str:
     return (
-        f"`{name}` must list ids for each query, but seems to hold the rows of a matrix of grades or flags. For each "
+        f"`{name}` must list integer or string ids, but seems to hold the rows of a matrix of grades. For each "
         "row, np.flatnonzero(row) gives the ids, and {id: grade for id, grade in enumerate(row) if grade} the grades."
     )
 
@@ -159,7 +168,7 @@ def _numbered(parts: list[Any], name: str) -> tuple[list[Any], np.ndarray]:
         return _numbered_array(np.concatenate(parts))
     ids = list(itertools.chain.from_iterable(parts))
     types = set(map(type, ids))
-    if types & {bool, np.bool_}:
+    if any(issubclass(kind, (bool, np.bool_, float, np.floating)) for kind in types):
         raise InputError(_matrix_rows(name))
     if all(kind is int or issubclass(kind, np.signedinteger) for kind in types):
         with contextlib.suppress(OverflowError):

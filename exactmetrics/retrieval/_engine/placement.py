@@ -18,7 +18,7 @@ from ...core import Job
 from ...core.memory import default_memory, usable
 from ...errors import InputError
 from ...kernels.dispatch import portable_name, where_float64_works
-from ...search import DISTANCES, Exclusions, Pairs, Space, Vectors, choose_backend, nearest
+from ...search import DISTANCES, Exclusions, PackedBits, Pairs, Space, Vectors, choose_backend, nearest
 from ...search.vectors import spans
 from .table import Table
 
@@ -32,20 +32,25 @@ _LONG = 5  # seconds, after which a search shows its progress
 class GalleryPlacement:
     """The gallery as this rank searches it. Building one is collective, and so is every method that searches.
 
+    It reads the first `width` columns of the stored embeddings.
+
     Attributes:
         rows: the gallery rows that this rank searches, ascending.
         whole: whether those are all of them.
     """
 
-    def __init__(self, job: Job, table: Table, distance: str, backend: str, memory: int | None, bar: bool) -> None:
+    def __init__(
+        self, job: Job, table: Table, width: int, distance: str, backend: str, memory: int | None, bar: bool
+    ) -> None:
         self.peers, self.table, self.metric = job.peers, table, distance
-        self.dim = job.facts["embedding size"]
-        pieces: list[Any] = [where_float64_works(chunk["embeddings"]) for chunk in job.chunks()]  # type: ignore[arg-type]
+        kind = PackedBits if distance == "hamming" else Vectors
+        self.dim = width * kind.PER_ELEMENT
+        pieces: list[Any] = [where_float64_works(chunk["embeddings"][:, :width]) for chunk in job.chunks()]  # type: ignore
         device = pieces[0].device if pieces else torch.device("cpu")
         pieces = [piece.to(device) for piece in pieces] or [
-            torch.empty(0, self.dim, dtype=torch.float32, device=device)
+            torch.empty(0, width, dtype=torch.uint8 if kind is PackedBits else torch.float32, device=device)
         ]
-        own = Vectors(pieces)
+        own = kind(pieces)
         size = sum(piece.nbytes for piece in pieces)
         # The ranks must take the same steps, so they agree on one memory budget, backend and type of device.
         reports = self.peers.gather(
@@ -78,7 +83,7 @@ class GalleryPlacement:
 
     def _set_embeddings(self, vectors: Vectors) -> None:
         worth_a_copy = len(vectors.pieces) > _MANY_PIECES and 4 * sum(p.nbytes for p in vectors.pieces) <= self.memory
-        self.embeddings = Vectors([_joined(vectors)]) if worth_a_copy else vectors
+        self.embeddings = type(vectors)([_joined(vectors)]) if worth_a_copy else vectors
         self.start = 0 if self.whole else int(self.table.starts[self.peers.rank])
         self.rows = np.flatnonzero(self._holds(self.table.gallery))
         self.gallery = self.embeddings.subset(self.table.gallery[self.rows] - self.start)
@@ -88,13 +93,18 @@ class GalleryPlacement:
         if not self.whole:
             received = self.peers.gather(_joined(self.embeddings) if len(self.embeddings) else None)
             self.whole = True
-            self._set_embeddings(Vectors([piece.to(self._device) for piece in received if piece is not None]))
+            pieces = [piece.to(self._device) for piece in received if piece is not None]
+            self._set_embeddings(type(self.embeddings)(pieces))
 
     def close(self) -> None:
         self._bar.close()
 
     def _holds(self, places: np.ndarray) -> np.ndarray:
         return (places >= self.start) & (places < self.start + len(self.embeddings))
+
+    def local_numbers(self, rows: np.ndarray) -> np.ndarray:
+        """The place of each gallery row among `rows`, or -1 if another rank holds it."""
+        return rows if self.whole else np.where(self._holds(self.table.gallery[rows]), self.rows.searchsorted(rows), -1)
 
     def most_queries(self) -> int:
         """How many queries may be searched at once, given the memory that their embeddings take."""

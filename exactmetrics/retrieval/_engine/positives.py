@@ -1,7 +1,6 @@
 """The three ways to say which gallery rows are a query's positives."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from ...kernels.row_sums import row_sums
 from ...search.libraries import query_in_threads
 from ...search.pairs import ranges
+from .judgments import Judgments
 from .table import Table, narrow
 
 
@@ -27,7 +27,7 @@ class Positives:
         raise NotImplementedError
 
     def gain(self, queries: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """The grade of each pair: above 0 for a positive, else 0."""
+        """For each pair, 0 unless it is a positive; a higher number for a higher grade."""
         raise NotImplementedError
 
 
@@ -89,56 +89,88 @@ class Nearby(Positives):
 
 
 class Listed(Positives):
-    """Rows that are listed for each query by id, with a grade.
+    """Rows that are listed for each query by id: the `chosen` ones of some judgments.
 
     Attributes:
+        grades: the grade that each gain stands for.
         absent: (query, grade) of the listed rows that are not in the gallery, by query.
-        matched: whether any listed query id, and whether any listed gallery id, occurs.
+        unmatched: the places in `lists.queries`, and in `lists.documents`, of the listed ids that no row has.
+        ids_listed: how many ids are listed on each side.
     """
 
     graded = True
 
-    def __init__(self, table: Table, grades: Mapping[Any, Mapping[Any, float]]) -> None:
+    def __init__(self, table: Table, lists: Judgments, chosen: np.ndarray | slice = slice(None)) -> None:
         assert table.ids is not None
         self.size = len(table.gallery)
-        entries = [(query, row, grade) for query, rows in grades.items() for row, grade in rows.items()]
-        spans = []
-        for side, ids in enumerate(table.ids):
-            codes, known = table.id_codes([entry[side] for entry in entries])
-            order = np.argsort(ids, kind="stable")
-            starts, counts = runs_of(codes, ids[order])
-            spans.append((order, starts, counts * known))
-        self.matched = tuple(bool(counts.any()) for _, _, counts in spans)
-        grade = np.array([entry[2] for entry in entries], np.float64)
-        (query_order, query_starts, query_counts), (row_order, row_starts, row_counts) = spans
-        entry, at = ranges(query_starts, query_counts * (grade > 0))
-        query, missing = query_order[at], np.flatnonzero(row_counts[entry] == 0)
-        missing = missing[np.argsort(query[missing])]
-        self.absent = query[missing], grade[entry[missing]]
-        which, at = ranges(row_starts[entry], row_counts[entry])
-        keys = query[which] * self.size + row_order[at]
-        order = np.argsort(keys)
+        query, document, grade = lists.query[chosen], lists.document[chosen], lists.grade[chosen]
+        asked, shown = _Rows(table, lists.queries, table.ids[0]), _Rows(table, lists.documents, table.ids[1])
+        self.matched = bool(asked.counts.any()), bool(shown.counts.any())
+        entry, numbers = asked.of(query)
+        listed = [
+            np.bincount(query, minlength=len(asked.counts)),
+            np.bincount(document[entry], None, len(shown.counts)),
+        ]
+        self.unmatched = [
+            np.flatnonzero(n * (side.counts == 0)) for n, side in zip(listed, (asked, shown), strict=True)
+        ]
+        self.ids_listed = [*map(np.count_nonzero, listed)]
+        missing = np.flatnonzero(shown.counts[document[entry]] == 0)
+        missing = missing[np.argsort(numbers[missing], kind="stable")]
+        self.absent = numbers[missing], grade[entry[missing]]
+        which, rows = shown.of(document[entry])
+        keys = numbers[which] * self.size + rows
+        order = np.argsort(keys, kind="stable")  # quick if they are in order, as they mostly are
+        self.grades = np.append(0.0, np.unique(grade))
+        gains = self.grades[1:].searchsorted(grade[entry[which[order]]]) + 1
         # A sentinel at the end keeps every lookup within the arrays.
-        self.keys, self.grades = np.append(keys[order], 2**62), np.append(grade[entry[which]][order], 0.0)
+        self.keys, self.gains = np.append(keys[order], 2**62), np.append(gains, 0)
+        self.rows = rows[order]
         self.starts = np.searchsorted(self.keys, np.arange(len(table.queries) + 1) * self.size)
-        self.listed = np.zeros(self.size, bool)
-        self.listed[row_order[at]] = True
 
     def sizes(self, queries: np.ndarray) -> np.ndarray:
         return self.starts[queries + 1] - self.starts[queries]
 
     def pairs(self, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         place, at = ranges(self.starts[queries], self.sizes(queries))
-        return place, self.keys[at] % self.size
+        return place, self.rows[at]
 
     def gain(self, queries: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        maybe = (self.sizes(queries) > 0) & self.listed[rows]
-        queries, rows = np.broadcast_arrays(queries, rows)
-        keys = queries[maybe] * self.size + rows[maybe]
+        keys = queries * np.int64(self.size) + rows
         at = np.searchsorted(self.keys, keys)
-        gains = np.zeros(maybe.shape)
-        gains[maybe] = self.grades[at] * (self.keys[at] == keys)
-        return gains
+        return self.gains[at] * (self.keys[at] == keys)
+
+    def holds(self, queries: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Whether each pair is listed. For a column of one side and a row of the other, it marks the listed pairs."""
+        if queries.ndim == rows.ndim == 1:
+            return self.gain(queries, rows) > 0
+        if queries.ndim == 1:
+            return self.holds(queries[:, None], rows.ravel()).T
+        place, listed = self.pairs(queries.ravel())
+        column = np.full(self.size, len(rows))
+        column[rows] = np.arange(len(rows))
+        if (column[rows] != np.arange(len(rows))).any():  # a row is asked for twice
+            return self.gain(queries, rows) > 0
+        mask, asked = np.zeros((len(queries), len(rows)), bool), np.flatnonzero(column[listed] < len(rows))
+        mask[place[asked], column[listed[asked]]] = True
+        return mask
+
+
+class _Rows:
+    """Finds the rows of one side that have each of some ids. An id may have none, or several."""
+
+    def __init__(self, table: Table, wanted: list[Any], ids: np.ndarray) -> None:
+        codes, known = table.id_codes(wanted)
+        self.order = np.argsort(ids, kind="stable")
+        self.starts, counts = runs_of(codes, ids[self.order])
+        self.counts = counts * known
+
+    def of(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """All rows of the ids at these places in `wanted`, as (which of `places`, row)."""
+        if (self.counts == 1).all():
+            return np.arange(len(places)), self.order[self.starts][places]
+        which, at = ranges(self.starts[places], self.counts[places])
+        return which, self.order[at]
 
 
 def runs_of(values: np.ndarray, ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,15 +1,17 @@
 """Applies a metric's options to a job's rows: each query's positives, and the rows left out of its ranking."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from ...errors import InputError
 from ...search import NO_EXCLUSIONS, Exclusions
-from ...search.pairs import places, ranges
+from ...search.pairs import ranges
+from ...search.vectors import spans
 from .formulas import Hits
+from .judgments import Judgments
 from .positives import Equal, Listed, Nearby, Positives, runs_of
 from .table import Table
 
@@ -20,10 +22,12 @@ class Rules(NamedTuple):
     """The options of an `EmbeddingMetric` that say which gallery rows are positives, and which are left out."""
 
     radius: float | None
-    qrels: Mapping[Any, Mapping[Any, float]] | None
     exclude: str | None
     min_time_gap: float | None
-    ignore: Mapping[Any, Collection[Any]] | None
+    qrels: Judgments | None
+    ignore: Judgments | None
+    level: float | None  # the least grade of a positive; None for any above 0
+    least_grade: float | None  # likewise of the rows whose positions some formula needs, which a search calls positives
 
 
 class Relevance:
@@ -32,7 +36,9 @@ class Relevance:
     def __init__(self, rules: Rules, table: Table, has_labels: bool, complete: bool) -> None:
         self.size = len(table.gallery)
         self.labels = table.column("labels") if has_labels else None
+        self.level, self.is_by_id = rules.level, not has_labels and rules.radius is None and rules.qrels is None
         self.positives = self._positives(rules, table)
+        self.ignored = Listed(table, rules.ignore) if rules.ignore else None
         tests: list[tuple[Test, int]] = []
         classes = None if table.selves is None else [table.selves]
         if table.selves is not None:
@@ -46,12 +52,10 @@ class Relevance:
         if (gap := rules.min_time_gap) is not None:
             now, then = (t.astype(np.float64 if t.dtype.kind == "f" else np.int64) for t in table.column("time"))
             tests.append((lambda q, g: now[q] - then[g] < gap, self.size))
-        if rules.ignore:
-            ignored = Listed(table, {query: dict.fromkeys(ids, 1.0) for query, ids in rules.ignore.items()})
+        if rules.ignore and self.ignored:
             if complete:
-                _check_match(ignored, rules.ignore, "ignore")
-            most = int(ignored.sizes(np.arange(len(table.queries))).max())
-            tests.append((lambda q, g: ignored.gain(q, g) > 0, most))
+                _check_match(self.ignored, rules.ignore, "ignore")
+            tests.append((self.ignored.holds, int(self.ignored.sizes(np.arange(len(table.queries))).max())))
         self.exclusions = _any_of(tests)
         # Where rows are excluded only for sharing an id or a group, positives can be counted without listing them.
         repeats = table.selves is not None and rules.exclude is not None and tests[0][1] > 1
@@ -62,12 +66,10 @@ class Relevance:
         if rules.radius is not None:
             return Nearby(*table.column("positions"), rules.radius)
         if rules.qrels is None:
-            sides = self.labels or table.ids
-            assert sides is not None
-            return Equal(*sides)
-        ignored = rules.ignore or {}
-        grades = {q: {g: v for g, v in rows.items() if g not in ignored.get(q, ())} for q, rows in rules.qrels.items()}
-        listed = Listed(table, grades)
+            return Equal(*(self.labels or table.ids or (table.queries, table.gallery)))
+        grade = rules.qrels.grade
+        chosen = grade > 0 if rules.least_grade is None else grade >= rules.least_grade
+        listed = Listed(table, rules.qrels, chosen & ~rules.qrels.also_in(rules.ignore) if rules.ignore else chosen)
         _check_match(listed, rules.qrels, "qrels")
         return listed
 
@@ -76,6 +78,12 @@ class Relevance:
         place, rows = self.positives.pairs(queries)
         visible = self.exclusions.visible(queries[place], rows)
         return place[visible], rows[visible]
+
+    def is_positive(self, queries: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        gain = self.positives.gain(queries, rows)
+        if not isinstance(self.positives, Listed):
+            return gain > 0
+        return self.positives.grades[gain] > 0 if self.level is None else self.positives.grades[gain] >= self.level
 
     def judged(self, queries: np.ndarray) -> np.ndarray:
         """An upper bound on each query's R, which includes rows in `qrels` that are not in the gallery."""
@@ -106,19 +114,26 @@ class Relevance:
             return Hits(place, position, counts, self.size)
         owner, rows = self.pairs(queries)
         lacking, at = ranges(*runs_of(queries, self.positives.absent[0]))
-        grades = np.concatenate([self.positives.gain(queries[owner], rows), self.positives.absent[1][at]])
-        owner = np.concatenate([owner, lacking])
-        best = np.lexsort((-grades, owner))
-        judged = np.bincount(owner, minlength=len(queries))
-        ideal = Hits(owner[best], places(owner[best]) + 1, judged, self.size, grades[best])
-        return Hits(place, position, judged, self.size, gain, ideal)
+        grades = self.positives.grades
+        judged = np.concatenate([grades[self.positives.gain(queries[owner], rows)], self.positives.absent[1][at]])
+        found = place, position, grades[np.asarray(gain, np.int64)]
+        return Hits.from_judgments(
+            found, (np.concatenate([owner, lacking]), judged), len(queries), self.size, self.level
+        )
+
+    def ranked(self, queries: np.ndarray, most_pairs: int) -> np.ndarray:
+        """How many gallery rows are not excluded, for each query."""
+        rows, counts = np.arange(self.size), np.full(len(queries), self.size)
+        for span in spans(len(queries), max(1, most_pairs // self.size)):
+            counts[span] -= self.exclusions.holds(queries[span, None], rows).sum(1)
+        return counts
 
 
 class NoPositives(InputError):
     """No query has a positive: an error in a whole evaluation, but normal in one batch or a sanity check."""
 
 
-def _check_match(listed: Listed, lists: Mapping[Any, Collection[Any]], name: str) -> None:
+def _check_match(listed: Listed, lists: Judgments, name: str) -> None:
     if all(listed.matched):
         return
     for query, rows in lists.items():

@@ -21,7 +21,11 @@ _LONGEST_PROPOSAL = 2048  # for a larger k, a library's index is not used
 
 
 class Ranking:
-    """Iterating is collective. Each query is yielded on one rank, with the positions that `measures` need."""
+    """Iterating is collective. Each query is yielded on one rank, with the positions that `measures` need.
+
+    Attributes:
+        tied: afterwards, for each query, whether this rank met equal keys whose order might change a value.
+    """
 
     def __init__(
         self,
@@ -30,11 +34,12 @@ class Ranking:
         measures: Sequence[Measure],
         ties: str,
         empty_misses: bool,
+        queries: np.ndarray,
     ) -> None:
         self.relevance, self.placement, self.measures, self.ties = relevance, placement, measures, ties
         self.empty_misses = empty_misses  # whether a query without positives scores as one that finds none
         self.first_only = all(measure.formula.first_only for measure in measures)
-        self.queries = np.arange(len(placement.table.queries))
+        self.queries, self.tied = queries, np.zeros(len(placement.table.queries), bool)
         self.most_pairs = max(1, placement.memory // 512)
 
     def depths(self, positives: np.ndarray) -> np.ndarray:
@@ -76,16 +81,19 @@ class Ranking:
 
     def by_shortlist(self, chosen: np.ndarray) -> Blocks:
         relevance, k = self.relevance, self._deepest(chosen)
-        unsettled = np.zeros(len(self.queries), np.int64)
-        for queries, found in self.placement.neighbours(chosen, k + (self.ties != "index"), relevance.exclusions):
+        unsettled = np.zeros(len(self.tied), np.int64)
+        for queries, found in self.placement.neighbours(chosen, k + 1, relevance.exclusions):
             gain = relevance.positives.gain(queries[found.query], found.row).astype(np.float64)
-            if self.ties != "index":
+            place = places(found.query)
+            equal = np.flatnonzero((place > 0) & (np.diff(found.key, prepend=0) == 0))  # to the row before
+            self.tied[queries[found.query[equal[(place[equal] == k) | (gain[equal] != gain[equal - 1])]]]] = True
+            if self.ties == "index":
+                found, gain = found.take(place < k), gain[place < k]
+            else:
                 # The search breaks ties by id. That selects the right k rows for any rule, unless a tie spans k.
-                beyond = np.flatnonzero(places(found.query) == k)
-                unsettled[queries[found.query[beyond[found.key[beyond] == found.key[beyond - 1]]]]] = 1
+                unsettled[queries[found.query[equal[place[equal] == k]]]] = 1
                 settled = unsettled[queries] == 0
-                order = found.order(self._tie_breaker(found.row, gain))
-                order = order[settled[found.query] & (places(found.query) < k)]
+                order = found.order(self._tie_breaker(found.row, gain))[settled[found.query] & (place < k)]
                 found, gain, queries = found.take(order), gain[order], queries[settled]
                 found = found._replace(query=(np.cumsum(settled) - 1)[found.query])
             correct = np.flatnonzero(gain)
@@ -108,10 +116,10 @@ class Ranking:
         relevance, placement = self.relevance, self.placement
         placement.gather()
         exclusions = relevance.exclusions.within(chosen, placement.rows)
-        for block, place, position in positions_by_sorting(
+        for block, place, position, tied in positions_by_sorting(
             placement.space(chosen), lambda b: relevance.pairs(chosen[b]), exclusions, self.ties
         ):
-            counts = np.bincount(place, minlength=len(block))
+            counts, self.tied[chosen[block]] = np.bincount(place, minlength=len(block)), tied
             yield chosen[block], relevance.hits(chosen[block], place, position, counts, 1.0)
 
     def by_counting(self, chosen: np.ndarray) -> Blocks:
@@ -121,11 +129,12 @@ class Ranking:
         for block in _by_width(widths, placement.most_queries(), placement.memory // 192):
             queries = chosen[block]
             # For most of a set, search all of it, since symmetry halves that work. The other queries get no probes.
-            most = placement.whole and placement.table.symmetric and 2 * len(queries) > len(self.queries)
-            searched, at = (self.queries, queries) if most else (queries, np.arange(len(queries)))
+            most = placement.whole and placement.table.symmetric and 2 * len(queries) > len(self.tied)
+            searched, at = (np.arange(len(self.tied)), queries) if most else (queries, np.arange(len(queries)))
             space, width = placement.space(searched), int(widths[block].max())
             probes, offsets, gains, counts = self._probes(space, queries, at, sizes[block], depths[block], width)
-            ahead = count_ahead(space, probes, relevance.exclusions.within(searched, placement.rows))
+            ahead, tied = count_ahead(space, probes, relevance.exclusions.within(searched, placement.rows))
+            self.tied[queries] = tied[at]
             positions = placement.peers.reduce(ahead[at]) + offsets
             place, probe = np.nonzero(np.isfinite(probes.keys[at]) & (positions <= depths[block, None]))
             if placement.peers.rank == 0:
@@ -139,7 +148,7 @@ class Ranking:
         `at` has each query's number in the space.
         """
         shape = len(space.queries), width
-        probes = Probes(np.full(shape, np.inf), np.zeros(shape, np.int64), np.zeros(shape, np.int64))
+        probes = Probes(np.full(shape, np.inf), *np.zeros((3, *shape), np.int64))
         offsets, gains = np.zeros((len(queries), width), np.int64), np.zeros((len(queries), width))
         counts = np.zeros(len(queries), np.int64)
         for span in batches(sizes, self.most_pairs):
@@ -156,7 +165,10 @@ class Ranking:
             kept = number < width
             query, number, offset = pairs.query[kept], number[kept], offset[kept]
             offsets[query, number], gains[query, number] = offset, gain[kept]
-            for column, values in zip(probes, (pairs.key[kept], cuts[kept], depths[query] + 1 - offset), strict=True):
+            own = self.placement.local_numbers(pairs.row[kept])
+            for column, values in zip(
+                probes, (pairs.key[kept], own, cuts[kept], depths[query] + 1 - offset), strict=True
+            ):
                 column[at[query], number] = values
         return probes, offsets, gains, counts
 

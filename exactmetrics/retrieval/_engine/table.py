@@ -10,6 +10,7 @@ from ...core.identity.ids import fits_int64, numbered
 from ...core.state import columns
 from ...core.state.columns import ID, POSITION, ROLE, STREAM, SUBROW, Column
 from ...errors import InputError
+from .ties import trec_order
 
 QUERY, GALLERY = 1, 2
 
@@ -17,14 +18,18 @@ QUERY, GALLERY = 1, 2
 class Table:
     """Queries and gallery rows are each numbered from 0 in id order, so a lower number wins a tie.
 
+    With `as_trec`, the gallery is in trec_eval's order of ids instead.
+
     Attributes:
         queries: for each query, its place among all ranks' rows laid end to end.
         gallery: the same for each gallery row.
         query_rows: for each query, its place among all rows in id order.
+        one_set: whether every row is both a query and in the gallery.
+        symmetric: whether the two sides are, moreover, numbered alike.
         starts: where each rank's rows begin.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, as_trec: bool = False) -> None:
         self._job = job
         self.starts = np.cumsum([0, *job.peers.gather(sum(map(columns.length, job.chunks())))])
         self._names: dict[str, list[Any]] = {}
@@ -40,6 +45,10 @@ class Table:
         self.symmetric = bool((role == QUERY | GALLERY).all())
         self.gallery = self.queries if self.symmetric else order[role[order] & GALLERY != 0]
         self.ids = self._sides(keys[ID]) if job.has_ids else None
+        self.one_set = self.symmetric
+        if as_trec:
+            self.gallery, self.symmetric = self.gallery[trec_order(self.gallery_ids())], False
+            self.ids = self.ids and self._sides(keys[ID])
         # A row is itself, and so are the repeats that a sampler made of it.
         self.selves = None
         if (role == QUERY | GALLERY).any():
@@ -65,6 +74,8 @@ class Table:
     def id_codes(self, ids: list[Any]) -> tuple[np.ndarray, np.ndarray]:
         """What `self.ids` holds for the given ids, and which of them can occur there at all."""
         if ID not in self._names:
+            if ids and not isinstance(ids[0], int):
+                return np.zeros(len(ids), np.int64), np.zeros(len(ids), bool)
             try:
                 return np.array(ids, np.int64), np.ones(len(ids), bool)
             except OverflowError:
@@ -74,12 +85,17 @@ class Table:
         codes = np.array([number.get(name, -1) for name in ids], np.int64)
         return codes, codes >= 0
 
-    def query_ids(self) -> Column:
-        if self.ids is None:
-            return torch.from_numpy(self.queries.astype(np.int64))
-        if ID in self._names:
-            return [self._names[ID][code] for code in self.ids[0].tolist()]
-        return torch.from_numpy(self.ids[0].astype(np.int64))
+    def query_ids(self, which: np.ndarray | slice = slice(None)) -> Column:
+        """The ids that the user knows these queries by. Rows without ids are numbered as they arrived."""
+        return self._spelt(self.queries[which] if self.ids is None else self.ids[0][which])
+
+    def gallery_ids(self, which: np.ndarray | slice = slice(None)) -> Column:
+        return self._spelt(self.gallery[which] if self.ids is None else self.ids[1][which])
+
+    def _spelt(self, codes: np.ndarray) -> Column:
+        if self.ids is not None and ID in self._names:
+            return [*map(self._names[ID].__getitem__, codes.tolist())]
+        return torch.from_numpy(codes.astype(np.int64))
 
     def _sides(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         queries = values[self.queries]

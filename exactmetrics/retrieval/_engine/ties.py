@@ -1,19 +1,73 @@
-"""Equal scores go to the lower id. This is about rows that have none."""
+"""The orders in which equal scores or distances can go, and how much that choice decides."""
 
 from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
 
-from ...core import Units
+from ...core import Job
 from ...core.evaluation import NO_SAMPLE_IDS
+from ...errors import warn
 
-TIES_DECIDE = f"some scores or distances are tied, so the value depends on the order of the rows. {NO_SAMPLE_IDS}"
+Ties = Literal["index", "trec", "pessimistic", "optimistic"]
+TIES = ("index", "trec", "pessimistic", "optimistic")
+
+ORDER_DECIDES = f"some scores or distances are tied, so the value depends on the order of the rows. {NO_SAMPLE_IDS}"
+
+_NOTICEABLE = 0.01  # the least change of a query's value that counts; a deep `map` moves a little with any tie
+_MANY = 0.05  # of the queries
+_SAMPLE = 256  # queries
 
 
-def checked_for_ties(search: Callable[[str], Units]) -> Units:
-    """Searches with ties against the positives and for them. Where those agree, no order of the rows can matter."""
-    worst, best = search("pessimistic"), search("optimistic")
-    if all(np.array_equal(values, best.terms[name], equal_nan=True) for name, values in worst.terms.items()):
-        return worst
-    units = search("index")
-    return units._replace(facts={**units.facts, "ties decide": True})
+def trec_order(ids: Any) -> np.ndarray:
+    """The places of the ids in the order that trec_eval gives to equal scores: descending, compared as text."""
+    texts = ids if isinstance(ids, list) else ids.tolist()
+    texts = texts if texts and isinstance(texts[0], (str, bytes)) else [*map(str, texts)]
+    return np.array(sorted(range(len(texts)), key=texts.__getitem__, reverse=True), np.int64)
+
+
+class TieCheck:
+    """Scores queries again, with ties against the positives and for them. That is collective if `rescore` is.
+
+    Args:
+        tied: for each query, whether it may have a tie that matters. No other query is scored again.
+        rescore: given some queries' numbers and a rule for ties, a row of values for each of them.
+    """
+
+    def __init__(self, tied: np.ndarray, rescore: Callable[[np.ndarray, str], np.ndarray]) -> None:
+        self.tied, self.rescore = tied, rescore
+
+    def _changes(self, queries: np.ndarray) -> np.ndarray:
+        """For those of the queries that may be tied, by how much each value can change; for a position, relatively."""
+        if not len(queries := np.sort(queries[self.tied[queries]])):
+            return np.zeros((0, 1))
+        worst, best = (self.rescore(queries, ties) for ties in ("pessimistic", "optimistic"))
+        return np.nan_to_num(np.abs(best - worst) / np.maximum(best, 1))
+
+    def order_decides(self, job: Job, ties: str) -> bool:
+        """Whether any value depends on an order of the rows that, for lack of ids, depends on the ranks."""
+        by_id = ties in ("index", "trec")
+        return job.arbitrary_order and by_id and bool(self._changes(np.arange(len(self.tied))).any())
+
+    def warn_if_decisive(self, job: Job, counted: np.ndarray, name: str) -> None:
+        """Warns if ties decide a value of many of the `counted` queries. For a user who has not chosen `ties=`."""
+        queries = np.flatnonzero(counted)
+        if job.is_batch or job.partial or self.tied[queries].sum() <= _MANY * len(queries):
+            return
+
+        def share_of(some: np.ndarray) -> float:
+            return (self._changes(some) > _NOTICEABLE).any(1).sum() / len(some)
+
+        # A sample settles a clear case: at a true 5%, it falls outside these limits less than once in 10,000 times.
+        share = _MANY
+        if len(queries) > 2 * _SAMPLE:
+            share = share_of(np.random.default_rng(0).choice(queries, _SAMPLE, replace=False))
+        if _MANY / 10 < share < _MANY * 2.5:
+            share = share_of(queries)
+        if share > _MANY:
+            warn(
+                f"{name}: ties decide the values of about {share:.0%} of the queries, and they went to the lower id. "
+                'If the model has collapsed, ties="pessimistic" shows it. If such ties are expected, as with binary '
+                'codes, choose their order: ties="index", "trec", "pessimistic" or "optimistic".',
+                UserWarning,
+            )
