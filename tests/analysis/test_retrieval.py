@@ -71,7 +71,7 @@ def test_a_weight_repeats_a_query_and_the_gallery_needs_none():
         == bits(repeated.compute())
         == bits({name: each[1] for name, each in em.by_slice(weighted).items()})
     )
-    curves = [each["map"]._last_queries.facts["recall_by_k"] for each in (weighted, repeated)]
+    curves = [each["map"]._last_units.facts["recall_by_k"] for each in (weighted, repeated)]
     assert_close(*curves)
 
 
