@@ -6,7 +6,19 @@ import numpy as np
 import torch
 
 import exactmetrics as em
-from benchmarks import clinical, curves, data, detection, generative, images, resampling, segmentation, sums, text
+from benchmarks import (
+    clinical,
+    curves,
+    data,
+    detection,
+    generative,
+    images,
+    recommender,
+    resampling,
+    segmentation,
+    sums,
+    text,
+)
 from benchmarks.loops import loop, versus
 from benchmarks.measure import Case
 
@@ -201,6 +213,7 @@ CASES = {
         1,
         torcheval=partial(loop, torcheval_accuracy, 64),
     ),
+    **recommender.CASES,
     **sums.CASES,
     **curves.CASES,
     **images.CASES,

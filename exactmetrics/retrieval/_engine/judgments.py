@@ -118,6 +118,8 @@ def spelt_differently(unmatched: Iterable[Any], present: Iterable[Any]) -> tuple
 
 def _ids_and_grades(query: Any, listed: Any, name: str) -> tuple[Any, Any]:
     """One query's ids, and their grades or None."""
+    if type(listed) in (list, set):
+        return listed, None
     if isinstance(listed, Mapping):
         return listed.keys(), listed.values()
     if isinstance(listed, (str, bytes)) or not isinstance(listed, Iterable) or getattr(listed, "ndim", 1) == 0:
@@ -129,7 +131,7 @@ def _ids_and_grades(query: Any, listed: Any, name: str) -> tuple[Any, Any]:
         raise InputError(_matrix_rows(name))
     if isinstance(listed, Tensor):
         listed = listed.tolist()
-    return listed if isinstance(listed, (list, tuple, set, np.ndarray)) else list(listed), None
+    return listed if isinstance(listed, np.ndarray) else list(listed), None
 
 
 def _is_series(listed: Any) -> bool:
