@@ -1,6 +1,6 @@
 """The usual loop over batches, and a case that runs it with our class and with TorchMetrics'."""
 
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torchmetrics
@@ -10,10 +10,13 @@ from benchmarks import data
 from benchmarks.measure import Case
 
 
+_ids = cache(torch.arange)  # making them is no part of the work
+
+
 def loop(make, batch_size, *columns, indexed=False):
     metric = make()
     if indexed:
-        for *batch, index in data.batches(batch_size, *columns, torch.arange(len(columns[0]))):
+        for *batch, index in data.batches(batch_size, *columns, _ids(len(columns[0]))):
             metric.update(*batch, index=index)
     else:
         for batch in data.batches(batch_size, *columns):

@@ -16,7 +16,7 @@ enum { COUNT, NANS, POSITIVE_INFS, NEGATIVE_INFS, COUNTERS };
 enum { ONE, X, Y, FACTORS };
 enum {
     BLOCK = 512,            /* so many digits add up within int64 */
-    CARRY_EVERY = 1 << 20,  /* elements, each of which adds less than 2**32 to a limb */
+    CARRY_EVERY = 1 << 20,  /* elements, each of which adds less than 2**33 to a limb */
     EXTREME = 450,          /* a size outside 2**-450 to 2**450 is extreme */
     REPEAT_BITS = 20,       /* of a weight's digit: see weights.py */
 };
@@ -169,7 +169,8 @@ INLINE void measure(Block *block, int n, bool from_float32) {
 
 INLINE void load_block(Block *block, const Argument *array, int64_t row, int64_t start, int n) {
     load(block->values, array, row, start, n);
-    measure(block, n, block->is_narrow = array->type == FLOAT32);
+    block->is_narrow = array->type == FLOAT32;
+    measure(block, n, block->is_narrow);
 }
 
 /* Returns their sum, or -1 if one is out of range. */
@@ -213,7 +214,8 @@ INLINE bool add_two_digits(Total total, const double *values, const double *fact
 /* Adds the values, or their products with `factors`, which must be exact. None is larger in size than 2**bound. */
 INLINE void add_exactly(Total total, const double *values, const double *factors, int n, int bound) {
     _Alignas(64) double rest[BLOCK];
-    bool more = factors ? add_two_digits(total, values, factors, rest, n, bound) : add_two_digits(total, values, NULL, rest, n, bound);
+    bool more = factors ? add_two_digits(total, values, factors, rest, n, bound)  /* a loop for each case */
+                        : add_two_digits(total, values, NULL, rest, n, bound);
     while (more) more = add_two_digits(total, rest, NULL, rest, n, bound_of(rest, n));
 }
 
@@ -223,15 +225,17 @@ INLINE double upper_part(double value) {
     return scaled - (scaled - value);
 }
 
-/* a * b is products + errors, exactly. */
+/* a * b is products + errors, exactly. Without a fused multiply-add, this is Dekker's product. */
 INLINE void multiply(const double *a, const double *b, double *restrict products, double *restrict errors, int n, Level level) {
-#ifdef FP_FAST_FMA
-    level = AVX2;
+#if defined(FP_FAST_FMA) || defined(__ARM_FEATURE_FMA)
+    bool has_fma = true;
+#else
+    bool has_fma = level >= AVX2;
 #endif
     for (int i = 0; i < n; i++) {
         double product = products[i] = a[i] * b[i];
         double a1 = upper_part(a[i]), a0 = a[i] - a1, b1 = upper_part(b[i]), b0 = b[i] - b1;
-        errors[i] = level >= AVX2 ? __builtin_fma(a[i], b[i], -product) : a1 * b1 - product + a1 * b0 + a0 * b1 + a0 * b0;
+        errors[i] = has_fma ? __builtin_fma(a[i], b[i], -product) : a1 * b1 - product + a1 * b0 + a0 * b1 + a0 * b0;
     }
 }
 
@@ -242,12 +246,16 @@ INLINE void add_block(Total total, const Block *a, const Block *b, const Block *
         return;
     }
     total.counters[COUNT] += count;
-    _Alignas(64) double parts[2][BLOCK], repeated[2][BLOCK];
-    int bound = a->bound + (b ? b->bound : 0), part_count = 1;
+    int bound = a->bound + (b ? b->bound : 0);
     bool is_exact = !b || (a->is_narrow && b->is_narrow);
-    if (is_exact && !repeats) return add_exactly(total, a->values, b ? b->values : NULL, n, bound);
-    if (b) multiply(a->values, b->values, parts[0], parts[1], n, level), part_count += !is_exact;
-    for (int part = 0; part < part_count; part++, bound -= 53) {
+    if (is_exact && !repeats) {
+        add_exactly(total, a->values, b ? b->values : NULL, n, bound);
+        return;
+    }
+    /* Each multiplication gives two parts: the products, and their errors, which are 53 bits smaller. */
+    _Alignas(64) double parts[2][BLOCK], repeated[2][BLOCK];
+    if (b) multiply(a->values, b->values, parts[0], parts[1], n, level);
+    for (int part = 0; part < (is_exact ? 1 : 2); part++, bound -= 53) {
         const double *values = b ? parts[part] : a->values;
         if (repeats) multiply(values, repeats->values, repeated[0], repeated[1], n, level);
         for (int i = 0; i < (repeats ? 2 : 1); i++)
@@ -299,8 +307,12 @@ INLINE int64_t add_products(Call *call, Level level) {
                 if (first >= FACTORS || second >= FACTORS) return fail(call, "`pairs` is out of range");
                 const Block *a = factors[first], *b = factors[second];
                 Total total = total_at(totals, row, cell);
-                if (a || b) add_block(total, a ? a : b, a ? b : NULL, repeats->type ? &times : NULL, count, n, level);
-                else deposit(total, 1, count, 0), total.counters[COUNT] += count;
+                if (a || b) {
+                    add_block(total, a ? a : b, a ? b : NULL, repeats->type ? &times : NULL, count, n, level);
+                } else {
+                    deposit(total, 1, count, 0);
+                    total.counters[COUNT] += count;
+                }
             }
             carry_if_due(totals, row, start + n, length);
         }
