@@ -9,7 +9,6 @@ import exactmetrics as em
 from benchmarks import data
 from benchmarks.measure import Case
 
-
 _ids = cache(torch.arange)  # making them is no part of the work
 
 

@@ -12,36 +12,34 @@ from torch.nn import Module
 from typing_extensions import Unpack
 
 from .._uncompiled import uncompiled
-from ..distributed import ALONE, Peers, Transport, connect
-from ..distributed.transport import alone, is_alone
+from ..distributed import ALONE, Peers
 from ..errors import ExactMetricsError, InputError, warn
 from ..kernels.dispatch import can_read
 from .checks import masked_where_invalid, postponed, refuse_invalid
 from .compat import twins
-from .compat.adapter import TorchMetricsAdapter, stored_in
 from .compat.eager import without_compile_or_autocast
 from .compat.gradients import IsDifferentiable, detached, gradient_of_forward
 from .compat.plotting import plot_values
 from .compat.results import delivered
 from .data import Data, DeviceData
-from .evaluation import Derived, Evaluation, derived_units, evaluate, is_derive_hook, overrides_unknown_to, request
+from .evaluation import Derived, Evaluation, derived_units, evaluate, is_derive_hook, overrides_unknown_to
 from .hints import AnalysisHints
 from .identity.cursor import Cursor
-from .identity.marks import Mark
-from .identity.reconcile import Coverage, as_given, reconcile
-from .inner_metrics import Computing, forget_merged_rows, holds_merged_rows, note_merged, own_compute
+from .identity.reconcile import Coverage, as_given
+from .inner_metrics import Computing, forget_merged_rows, note_merged, own_compute
 from .inputs import as_pair
 from .options import no_argument, one_of, positive_number, whole_number
 from .reference import outlasts_reset
 from .rows import RowKeywords, given_row_keywords, managed, with_row_keywords
-from .state import config, storage
+from .snapshots import Snapshots
+from .state import config
 from .state.annotations import ANNOTATIONS, as_weights, blanked
 from .state.append import appended, appended_in_forward
 from .state.batch import Batch, Given
 from .state.columns import Column
 from .state.fast_append import continued, continued_with_ids
 from .state.state import State
-from .subclasses.options import keep_options, names_taken_by, option
+from .subclasses.options import keep_options
 from .terms import Term
 from .units import Job, Units, kept_rows
 
@@ -59,7 +57,7 @@ _LARGE_BATCH = 2**16  # elements
 _ACCUMULATING = ("update", "contribute", "accumulate")
 
 
-class ExactMetric(TorchMetricsAdapter, AnalysisHints):
+class ExactMetric(Snapshots, AnalysisHints):
     """A `torchmetrics.Metric` whose result has the same bits however the evaluation was distributed.
 
     A subclass says what each sample contributes, in `contribute`, and turns the whole job's contributions into a value,
@@ -101,9 +99,7 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
     is_differentiable: Any = IsDifferentiable()
     _differentiable: bool | None = None  # as the constructor got it; private for the same reason as the next
     _keep_samples = False  # private, since it is no part of the configuration that states are compared by
-    _was_named = False  # by `name=`; an attribute of that name that a user sets may differ between ranks
     _warned_of_gradient = False
-    _has_reference = False  # whether some of its rows go to `State.reference`
     _empty_result = "NaN"  # `undefined_value`, as warnings name it
     _holds_rows = True  # False if its chunks are not a row for each row that came
     _survives_bad_values = True  # False with a user's `update` or `contribute`, which may index by a checked label
@@ -425,23 +421,6 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
         """Whether `State.reference` outlasts `reset`."""
         return False
 
-    def merge_state(self, incoming_state: Any) -> None:
-        """Takes in the rows of another metric of this configuration (or its `metric_state`), as of another rank."""
-        if isinstance(incoming_state, ExactMetric) and incoming_state._owner() == self._owner():
-            state = incoming_state._state
-        elif (stored := stored_in(incoming_state)) is not None:
-            state = self._load(stored, shared=False)
-        else:
-            exact = isinstance(incoming_state, ExactMetric)
-            found = config.call(*incoming_state._owner()) if exact else f"a {type(incoming_state).__name__}"
-            raise InputError(
-                f"{config.call(*self._owner())} can merge only a metric of the same class and arguments, or its "
-                f"metric_state, got {found}."
-            )
-        with self._exact_lock:
-            self._replace_state(self._state.merge(state))
-            self._set(_stock_left_out=self._stock_left_out or getattr(incoming_state, "_stock_left_out", ""))
-
     # Computing.
 
     @without_compile_or_autocast
@@ -487,27 +466,6 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
         if self.compute_with_cache and self._derives:
             self._set(_last_derived=derived)
 
-    def _transport(self) -> Transport:
-        wanted = self.distributed_available_fn
-        if getattr(wanted, "__module__", "") != "torchmetrics.metric" and not wanted():
-            return ALONE
-        if holds_merged_rows(self):
-            return ALONE
-        if is_alone() and any(Mark.DISTRIBUTED in stream.marks for stream in self._state.streams):
-            with alone(False):  # these rows came before, and are only this rank's share
-                return connect(self.process_group, option(self, "timeout"), self._working_device())
-        return connect(self.process_group, option(self, "timeout"), self._working_device())
-
-    def _peers(self, call: str, arguments: str = "") -> Peers:
-        transport = self._transport() if self.sync_on_compute or call == "snapshot" else ALONE
-        if transport.size == 1:
-            return Peers(transport)
-        named = self._was_named or _takes_own_name(type(self))
-        without = {"timeout", *names_taken_by(type(self)), *(() if named else ["name"])}
-        topic = config.call(type(self).__name__, config.arguments(self, without))
-        transport.roll_call()
-        return Peers(transport, f"{topic}.{call}({arguments})")
-
     def _deliver(self, value: Any) -> Any:
         return delivered(value, self.device)
 
@@ -530,44 +488,7 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
             raise ExactMetricsError("plot() draws the last result: call compute() on every rank first.")
         return self._last[0]
 
-    # Storing.
-
-    def snapshot(self) -> dict[str, Any]:
-        """The whole job's state, without copies, for `torch.save`. Collective, and the same on every rank."""
-        state = self._state
-        with self._peers("snapshot") as peers:
-            whole, doubts = self._whole_job(state, peers)
-            if self._has_reference:
-                reference, more = self._whole_job(state.reference or State(), peers)
-                whole, doubts = whole._replace(reference=reference), doubts + more
-            stored = storage.dump(whole, *self._owner())
-        self._warn(doubts)
-        self._warn_of_left_out()
-        return storage.wrap(stored)
-
-    def _whole_job(self, state: State, peers: Peers) -> tuple[State, list[str]]:
-        """Collective. With the warnings about copies, since those are gone from it and no later compute can tell."""
-        outcome = reconcile(state, peers, request(self, peers))
-        return storage.whole_job(state, outcome, peers), outcome.warnings if outcome.ledger.mode == "indexed" else []
-
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        """Replaces the state with a snapshot, taken at any world size. Every rank restores the same one."""
-        self._replace_state(self._load(storage.unwrap(snapshot)))
-        self._set(_stock_left_out="")
-
-    def _dump(self, state: State) -> Tensor:
-        return storage.dump(state, *self._owner(), holder=connect().rank)
-
-    def _load(self, stored: Any, shared: bool = True) -> State:
-        return storage.load(stored, self._check_owner, shared)
-
-    def _check_owner(self, name: str, arguments: dict[str, str]) -> None:
-        storage.check_metric(name, arguments, *self._owner())
-
-    def _owner(self) -> tuple[str, dict[str, str]]:
-        """The class and configuration that a state belongs to."""
-        without = {"num_samples", "duplicates", "timeout", *(() if _takes_own_name(type(self)) else ["name"])}
-        return type(self).__name__, config.arguments(self, without)
+    # Sharing a state in a collection.
 
     def _shared_as(self) -> str:
         key = self.update_key()
@@ -599,8 +520,3 @@ class ExactMetric(TorchMetricsAdapter, AnalysisHints):
 def _finished(metric: ExactMetric, data: Data) -> Any:
     with Computing(metric, has_merged=True):
         return metric.finish(data)
-
-
-def _takes_own_name(cls: type) -> bool:
-    """Whether a subclass has a `name` argument of its own, which may then affect its value."""
-    return any("name" in config.own_parameters(base) for base in cls.__mro__ if base is not ExactMetric)

@@ -12,15 +12,18 @@ from . import extension
 from .digits import Pairs
 
 
-
-def add_sums(totals: np.ndarray, values: np.ndarray, cells: np.ndarray | None = None, repeats: np.ndarray | None = None) -> None:
+def add_sums(
+    totals: np.ndarray, values: np.ndarray, cells: np.ndarray | None = None, repeats: np.ndarray | None = None
+) -> None:
     """As `floats.accumulate`, for floats."""
     if cells is not None and not (cells.dtype.char in "?Bl" and cells.flags.aligned):
         cells = cells.astype(np.int64)
     extension.functions.add_sums(totals, readable(values), cells, repeats)
 
 
-def add_products(totals: np.ndarray, x: np.ndarray, y: np.ndarray | None, pairs: Pairs, repeats: np.ndarray | None = None) -> None:
+def add_products(
+    totals: np.ndarray, x: np.ndarray, y: np.ndarray | None, pairs: Pairs, repeats: np.ndarray | None = None
+) -> None:
     """As `floats.products`. Without `y`, `x` must be floats."""
     extension.functions.add_products(totals, readable(x), None if y is None else readable(y), _table(pairs), repeats)
 
