@@ -15,9 +15,10 @@ from .._mirror import mirror
 from ..core import Job, RowKeywords
 from ..core.options import whole_number
 from ..kernels.dispatch import can_read
+from ..kernels.threads import each_on_one_thread
 from ._shared.feature_metrics import FeatureMetric, shuffles
 from ._shared.feature_table import FeatureTable
-from ._shared.fixed_threads import each_on_one_thread, spans
+from ._shared.fixed_threads import spans
 
 _BLOCK = 4096  # rows
 

@@ -14,8 +14,9 @@ from ..core.inputs import same_rows
 from ..core.repetition import check_whole
 from ..core.state.columns import WEIGHT, take_all, weights
 from ..errors import InputError
+from ..kernels.threads import one_thread
 from ._epoch_columns import comparable, for_function, stored
-from ._shared.isolation import one_thread, repeatable
+from ._shared.isolation import repeatable
 
 
 class EpochMetric(ExactMetric):

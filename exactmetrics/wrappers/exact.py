@@ -28,10 +28,11 @@ from ..core.state.columns import Chunk
 from ..core.state.state import State
 from ..core.units import kept_rows
 from ..errors import InexactWarning, InputError
+from ..kernels.threads import one_thread
 from ._shared import reduction, replay, stock_states, streaming, table
 from ._shared.arguments import Arguments, path_of, spelt
 from ._shared.forwarding import Forwarding
-from ._shared.isolation import fresh_copy, metrics_in, one_thread, repeatable
+from ._shared.isolation import fresh_copy, metrics_in, repeatable
 from ._shared.signatures import by_name, has_own_use, signature_of
 
 _NETWORK_ROWS, _ALL_ROWS = 64, 2**62

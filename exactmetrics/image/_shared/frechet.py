@@ -17,8 +17,9 @@ from scipy.linalg.lapack import dpstrf
 from torch import Tensor
 
 from ...kernels.dispatch import can_read
+from ...kernels.threads import each_on_one_thread
 from .feature_table import MOST_WORKERS, FeatureTable
-from .fixed_threads import each_on_one_thread, spans
+from .fixed_threads import spans
 
 _BLOCK, _SHORTEST_LANE = 512, 4096  # rows
 _EPSILON = torch.finfo(torch.float64).eps

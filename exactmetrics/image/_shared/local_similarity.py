@@ -22,7 +22,7 @@ from torch.nn.functional import pad
 from ...kernels.dispatch import can_read, tuned
 from ...kernels.powers import divided
 from ...kernels.row_sums import row_sums
-from .fixed_threads import each_on_one_thread
+from ...kernels.threads import each_on_one_thread
 from .pairs import DataRange, width
 
 # In pixels. A piece is whole channels, at least one. A tile is the part of a piece that is filtered at a time.

@@ -19,8 +19,8 @@ from ...core.inputs import brief
 from ...core.state.columns import Column
 from ...errors import InputError
 from ...kernels.dispatch import is_host, send
-from ...wrappers._shared.isolation import THREAD_SETTINGS, in_eval_mode, repeatable
-from .fixed_threads import each_on_one_thread
+from ...kernels.threads import THREAD_SETTINGS, each_on_one_thread
+from ...wrappers._shared.isolation import in_eval_mode, repeatable
 
 INCEPTION_WIDTHS = {"64": 64, "192": 192, "768": 768, "2048": 2048, "logits_unbiased": 1008}  # by layer
 

@@ -1,9 +1,6 @@
 """Runs a wrapped metric or function so that its result depends only on its input, and global settings stay put."""
 
 import copy
-import functools
-import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,9 +13,6 @@ from ...core.compat.compute_groups import without_compute_groups
 from ...core.custom.states import drop_recorder
 from ...core.random_state import seeded_random_state
 
-# The thread count is the whole process's. Do not hold this during a collective: simulated ranks are threads.
-THREAD_SETTINGS = threading.RLock()
-
 
 @contextmanager
 def repeatable(device: torch.device, seed: int = 0) -> Iterator[None]:
@@ -30,26 +24,6 @@ def repeatable(device: torch.device, seed: int = 0) -> Iterator[None]:
             yield
     finally:
         torch.set_default_dtype(default_dtype)
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """Runs code on one thread, since the last bits of float sums and matrix products vary with the thread count."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with _thread_pools(len(sys.modules)).limit(limits=1):
-            yield
-    finally:
-        torch.set_num_threads(threads)
-
-
-@functools.lru_cache(maxsize=1)
-def _thread_pools(modules: int) -> Any:
-    """Finding them takes milliseconds, so it is done again only after an import, which may have loaded another."""
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()
 
 
 @contextmanager

@@ -21,14 +21,13 @@ from ...core.state.columns import Chunk
 from ...core.terms import MOST_REDUCED_ELEMENTS
 from ...errors import InputError, warn
 from ...kernels.dispatch import send, where_float64_works, widest_float
+from ...kernels.threads import THREAD_SETTINGS, one_thread
 from . import packing, stock_states, table
 from .arguments import Arguments, update_with
 from .isolation import (
-    THREAD_SETTINGS,
     in_eval_mode,
     light_copy,
     metrics_in,
-    one_thread,
     repeatable,
     takes_half_precision,
 )
