@@ -39,7 +39,9 @@ class _AUROC(Area):
         if counts.tp.dtype.kind == "f":
             counts = counts.as_rates()  # tiny weights would underflow in the products
         if limit == 1 and counts.tied is not None:
-            beaten = (2 * (counts.negatives - counts.fp) + counts.tied).astype(np.float64)
+            beaten = np.subtract(counts.negatives, counts.fp, dtype=np.float64)
+            beaten *= 2
+            beaten += counts.tied
             beaten *= counts.gained()
             return beaten.sum() / (2 * counts.positives * counts.negatives)
         fp, tp = counts.corners()

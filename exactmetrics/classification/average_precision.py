@@ -31,8 +31,10 @@ def _area(counts: ThresholdCounts) -> float:
 
 
 def _precision(counts: ThresholdCounts) -> np.ndarray:
-    predicted = counts.tp + counts.fp
-    return divide(counts.tp, predicted) if counts.tied is None else counts.tp / predicted  # a positive is among them
+    predicted = np.add(counts.tp, counts.fp, dtype=np.float64)
+    if counts.tied is None:
+        return divide(counts.tp, predicted)
+    return np.divide(counts.tp, predicted, out=predicted)  # a positive is among them
 
 
 class BinaryAveragePrecision(_AveragePrecision, BinaryRanked):

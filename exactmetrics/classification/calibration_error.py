@@ -1,7 +1,6 @@
 """Calibration error.
 
-"as_probabilities" and "as_logits" sum confidence minus outcome in each bin of confidence. Two more bins follow: one
-for a confidence of exactly 1, and one for the entries that have a score outside [0, 1].
+"as_probabilities" and "as_logits" sum confidence minus outcome in each bin of confidence: see `_shared/confidences.py`.
 """
 
 import math
@@ -12,11 +11,10 @@ import numpy as np
 from torch import Tensor
 
 from ..core import Data, Job, Sum
-from ..core.checks import ValidateArgs, check
-from ..core.state.columns import moved
-from ..kernels.arrays import native, tensor, winners
-from ._shared import batches, logit_rules
+from ..core.checks import ValidateArgs
+from ._shared import batches
 from ._shared.base import ClassificationMetric, TaskWrapper, divide
+from ._shared.confidences import binned_gaps
 from ._shared.options import Norm, Task
 
 
@@ -32,37 +30,11 @@ class _CalibrationError(ClassificationMetric):
         return *super().update_key(), self.n_bins, self.from_logits
 
     def contribute(self, preds: Tensor, target: Tensor) -> dict[str, Sum]:
-        batch, multiclass = self._read(preds, target), self.task == "multiclass"
-        scores = (batches.class_scores if multiclass else batches.scores)(batch, self.validate_args)
-        outcome = tensor(winners(native(scores)) == batch.target if multiclass else batch.target == 1)
-        edges, terms = self.n_bins + 1, {}
-        if self.from_logits is not True:
-            confidence = scores.amax(1) if multiclass else scores
-            outside = self._outside([confidence, scores.amin(1)] if multiclass else [confidence], batch)
-            confidence = confidence.clamp(0, 1)
-            bins = logit_rules.levels(confidence, edges, logits=False).sub_(1)
-            bins = bins.masked_fill_(outside, edges) if self.from_logits is None else bins
-            terms["as_probabilities"] = self._gaps(logit_rules.widened(confidence), outcome, bins, batch.where)
-        if self.from_logits is not False:
-            confidence = logit_rules.top_probability(scores) if multiclass else logit_rules.sigmoid(scores)
-            bins = logit_rules.levels(confidence if multiclass else scores, edges, logits=not multiclass).sub_(1)
-            terms["as_logits"] = self._gaps(confidence, outcome, bins, batch.where)
-        return terms
-
-    def _outside(self, extremes: list[Tensor], batch: batches.Labelled) -> Tensor:
-        """A mask of the entries that have a score outside [0, 1]."""
-        masks = [logit_rules.outside(native(scores)) for scores in extremes]
-        if self.from_logits is False and self.validate_args:
-            expected = "With from_logits=False, `preds` must be probabilities"
-            for mask, scores in zip(masks, extremes, strict=True):
-                bad = mask if batch.counted is None else mask & batch.counted
-                check(self.validate_args, bad, scores, expected, "For logits, leave from_logits out.")
-        return tensor(masks[0] | masks[-1])
-
-    def _gaps(self, confidence: Tensor, outcome: Tensor, bins: Tensor, where: Tensor | None) -> Sum:
-        if outcome.device != confidence.device:  # a device without float64 has left the confidences on the host
-            outcome, bins, where = moved((outcome, bins, where), confidence.device)
-        return Sum(confidence.add_(outcome, alpha=-1), bins=bins, size=self.n_bins + 2, where=where)
+        batch = self._read(preds, target)
+        if self.task == "multiclass":
+            batches.require_class_scores(batch)
+        gaps = binned_gaps(*batch, self.n_bins, self.from_logits, self.validate_args)
+        return {name: Sum(values, bins=bins, size=self.n_bins + 2) for name, (values, bins) in gaps.items()}
 
     def _count_outside(self, job: Job, rows: Mapping[str, Any]) -> tuple[int, int]:
         counts = job.count("as_probabilities").tolist() if "as_probabilities" in job else [0]

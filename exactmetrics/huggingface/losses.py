@@ -15,9 +15,9 @@ from ..core import Data, ExactMetric, Sum
 from ..core.inputs import as_tensor
 from ..distributed import Peers
 from ..errors import InputError, warn
+from ..kernels.cross_entropy import token_losses
 from ..kernels.dispatch import where_float64_works
 from ..kernels.row_sums import row_sums
-from ..text.perplexity import token_losses
 from .step import IGNORED, Step
 
 _OWN = "a loss of its own"

@@ -6,11 +6,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .dispatch import kernel, send
+from . import extension
+from .dispatch import can_read, kernel, send
 
 _LANES, _LONGEST_RUN = 8, 128  # of NumPy's pairwise summation
+_WORTH_THREADS = 2**19  # entries; torch shares more than these among its threads
 
 
+def _row_sums_compiled(rows: Tensor) -> Tensor:
+    if not can_read(rows) or (rows.numel() > _WORTH_THREADS and torch.get_num_threads() > 2):
+        return NotImplemented
+    if rows.dtype is not torch.float64 or rows.ndim != 2 or not rows.is_contiguous() or rows.requires_grad:
+        return NotImplemented
+    extension.functions.fold_rows(rows.numpy())
+    return rows[:, 0]
+
+
+@kernel(compiled=_row_sums_compiled)
 def row_sums(rows: Tensor) -> Tensor:
     """The sum of each row of a matrix, which it overwrites. The result is a view of the first column.
 

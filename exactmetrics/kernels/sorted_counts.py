@@ -1,19 +1,137 @@
-"""Counts at thresholds, from sorted NumPy arrays of scores."""
+"""Counts at thresholds, from NumPy arrays of float32 or float64 scores. No score that counts is NaN."""
+
+import itertools
+import math
 
 import numpy as np
 
-from .threads import in_threads
+from . import extension
+from .dispatch import kernel
+from .sorting import sort_scores
+from .threads import available_threads, in_threads
+
+Labelled = list[tuple[np.ndarray, np.ndarray]]  # one class's scores and their int8 labels, in one or more pieces
 
 _RUN = 2**15  # thresholds that are searched for at a time, so that they stay in the cache
 _FEW = 2**9  # below this many thresholds, a plain binary search is the fastest
+_IN_CACHE = 2**15  # scores that are partitioned at a time, unless the thresholds are many
+_WORTH_A_THREAD = 2**18  # scores
+_MOST_THREADS = 8  # each reads all scores
 
 
+def _dtype_of(pieces: Labelled) -> np.dtype:
+    return np.result_type(*{scores.dtype for scores, _ in pieces})
+
+
+def _select(into: np.ndarray, piece: tuple[np.ndarray, np.ndarray], label: int, low: float, high: float) -> int:
+    scores, labels = np.ascontiguousarray(piece[0], into.dtype), np.ascontiguousarray(piece[1])
+    return extension.functions.select_scores(into, scores, labels, label, low, high)
+
+
+def _with_label_compiled(pieces: Labelled, label: int) -> np.ndarray:
+    chosen, count = np.empty(sum(len(scores) for scores, _ in pieces), _dtype_of(pieces)), 0
+    for piece in pieces:
+        count += _select(chosen[count:], piece, label, -math.inf, math.nan)
+    return chosen[:count]
+
+
+@kernel(compiled=_with_label_compiled)
+def with_label(pieces: Labelled, label: int) -> np.ndarray:
+    """A new array of the scores that have this label."""
+
+    def chosen(scores: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        # Indexing copies run by run, which is the faster way only if the runs are long.
+        return scores[mask] if np.count_nonzero(mask) > 0.95 * len(mask) else scores.compress(mask)
+
+    arrays = [chosen(scores, labels == label) for scores, labels in pieces]
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def _trimmed(count: int, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The first entries of each array. A short view would keep a long array alive, so that is copied."""
+    return tuple(each[:count] if 2 * count > len(each) else each[:count].copy() for each in arrays)
+
+
+def _distinct_compiled(ascending: np.ndarray) -> tuple[np.ndarray, ...]:
+    values, reaching = np.empty_like(ascending), np.empty(len(ascending), np.int64)
+    return _trimmed(extension.functions.list_distinct(values, ascending, reaching), values, reaching)
+
+
+@kernel(compiled=_distinct_compiled)
 def distinct(ascending: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct values, and how many values lie below each."""
+    """The distinct values, and how many values reach each."""
     first = np.ones(len(ascending), bool)
     np.not_equal(ascending[1:], ascending[:-1], out=first[1:])
     starts = np.flatnonzero(first)
-    return ascending.take(starts), starts
+    return ascending.take(starts), np.subtract(len(ascending), starts, out=starts)
+
+
+def _distinct_of_both_compiled(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, ...]:
+    size, dtype = len(first) + len(second), np.result_type(first, second)
+    results = np.empty(size, dtype), np.empty(size, np.int64), np.empty(size, np.int64)
+    first, second = first.astype(dtype, copy=False), second.astype(dtype, copy=False)
+    return _trimmed(extension.functions.merge_distinct(first, second, *results), *results)
+
+
+@kernel(compiled=_distinct_of_both_compiled)
+def distinct_of_both(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct values of two ascending arrays together, and how many values of each array reach them."""
+    both = np.concatenate([first, second])
+    order = np.argsort(both, kind="stable")  # it finds the two runs, and merges them in one pass
+    values, reaching = distinct(both.take(order))
+    of_first = np.cumsum((order < len(first))[::-1], out=order).take(reaching - 1)
+    return values, of_first, np.subtract(reaching, of_first, out=reaching)
+
+
+def _count_negatives_compiled(pieces: Labelled, thresholds: np.ndarray) -> np.ndarray:
+    """Partitions the scores around the thresholds, which is less work than sorting them."""
+    if extension.level == "portable" or not len(thresholds):
+        return NotImplemented
+    thresholds = thresholds.astype(np.result_type(_dtype_of(pieces), thresholds), copy=False)
+    size, rows = len(thresholds), sum(len(scores) for scores, _ in pieces)
+    counts = np.zeros(2 * size + 1, np.int64)
+    counts[-1] = rows - sum(np.count_nonzero(labels) for _, labels in pieces)
+
+    def count_between(span: tuple[int, int]) -> None:
+        """Counts the scores from the span's first threshold up to the next span's."""
+        start, stop = span
+        at, high = thresholds[start:stop], thresholds[stop] if stop < size else math.nan
+        sums, block = (counts[start:stop], counts[size + start : size + stop]), min(max(_IN_CACHE, 2 * len(at)), 2**30)
+        scores, spare = np.empty((2, min(2 * block, rows)), thresholds.dtype)
+        held = 0
+        for piece in _at_most(block, pieces):
+            held += _select(scores[held:], piece, 0, at[0], high)
+            if held >= block:
+                extension.functions.add_counts(scores[:held], at, spare, *sums)
+                held = 0
+        extension.functions.add_counts(scores[:held], at, spare, *sums)
+
+    spans = list(itertools.pairwise([0, *_even_cuts(pieces, rows, thresholds), size]))
+    in_threads(count_between, spans)
+    for start, stop in reversed(spans[:-1]):
+        counts[start:stop] += counts[stop]
+    return counts
+
+
+def _at_most(length: int, pieces: Labelled) -> Labelled:
+    return [(x[at : at + length], y[at : at + length]) for x, y in pieces for at in range(0, len(x), length)]
+
+
+def _even_cuts(pieces: Labelled, rows: int, thresholds: np.ndarray) -> list[int]:
+    """Places among the thresholds that give each thread about as many scores."""
+    threads = min(available_threads(), rows // _WORTH_A_THREAD, _MOST_THREADS)
+    if threads < 2:
+        return []
+    sample = np.concatenate([scores[:: rows // 1021 + 1] for scores, _ in pieces])
+    places = np.sort(thresholds.searchsorted(sample[sample >= thresholds[0]]))
+    cuts = {int(share[0]) for share in np.array_split(places, threads)[1:] if len(share)}
+    return sorted(cuts - {0, len(thresholds)})
+
+
+@kernel(compiled=_count_negatives_compiled)
+def count_negatives(pieces: Labelled, thresholds: np.ndarray) -> np.ndarray:
+    """`count_reaching`, with ties, of the scores whose label is 0. The thresholds are distinct."""
+    return count_reaching(sort_scores(with_label(pieces, 0)), thresholds, ties=True)
 
 
 def count_below(scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:

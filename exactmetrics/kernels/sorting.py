@@ -1,11 +1,49 @@
-"""Sorting and selecting in the rows of a matrix. On the host, NumPy does these up to ten times as fast as torch."""
+"""Sorting and selecting. On the host, NumPy does these up to ten times as fast as torch."""
+
+import functools
+import timeit
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from . import extension, threads
 from .dispatch import kernel
 from .threads import in_threads
+
+_LONG = 2**12  # scores; shorter arrays do not repay the comparison of the two sorts
+
+
+def sort_scores(scores: np.ndarray) -> np.ndarray:
+    """Sorts a contiguous vector of floats without NaN in place, and returns it. Zeros may change their sign."""
+    slow = len(scores) > _LONG and extension.level and _numpy_is_slow(scores.dtype, extension.level)
+    return quicksort(scores) if slow else threads.sort(scores)
+
+
+@functools.cache
+def _numpy_is_slow(dtype: np.dtype, level: str) -> bool:
+    """Times both sorts. NumPy's is the faster one on most processors, but several times slower on AMD's Zen 4."""
+    scores = np.random.default_rng(0).random(2**14).astype(dtype)
+
+    def seconds(sort: Callable[[np.ndarray], Any]) -> float:
+        return min(timeit.repeat(lambda: sort(scores.copy()), number=1, repeat=4))
+
+    return seconds(np.ndarray.sort) > 1.5 * seconds(quicksort)
+
+
+def _quicksort_compiled(scores: np.ndarray) -> np.ndarray:
+    if not extension.functions.sort_scores(scores, np.empty_like(scores)):
+        scores.sort()
+    return scores
+
+
+@kernel(compiled=_quicksort_compiled)
+def quicksort(scores: np.ndarray) -> np.ndarray:
+    """As `sort_scores`, on one thread, and with the extension's own sort where there is AVX-512."""
+    scores.sort()
+    return scores
 
 
 @kernel(device=lambda rows: rows.sort(dim=1).values)

@@ -5,14 +5,13 @@ import numbers
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..core import Data, ExactMetric, Sum
 from ..core.checks import ValidateArgs, check
 from ..core.inputs import as_integers, as_tensor
 from ..errors import InputError
-from ..kernels.dispatch import can_read, tuned, where_float64_works
-from ..kernels.row_sums import row_sums
+from ..kernels.cross_entropy import token_losses
+from ..kernels.dispatch import can_read, where_float64_works
 
 
 class Perplexity(ExactMetric):
@@ -74,19 +73,3 @@ class Perplexity(ExactMetric):
             return math.exp(data.mean("loss"))
         except OverflowError:
             return math.inf
-
-
-def token_losses(logits: Tensor, target: Tensor, counted: Tensor) -> Tensor:
-    """-log softmax at the target, for the counted tokens at least. A token's loss depends only on its own logits."""
-    length, vocabulary = logits.shape[1:]
-    loss = torch.zeros(target.numel(), dtype=torch.float64, device=logits.device)
-    labels = (target * counted).reshape(-1, 1)
-    tokens = counted.reshape(-1).nonzero()[:, 0] if can_read(counted) else torch.arange(len(loss), device=logits.device)
-    at_once = tuned(logits.device, host=2**18, accelerator=2**24)  # logits that are held in float64
-    for block in tokens.split(max(1, at_once // vocabulary)):
-        rows = logits[block // length, block % length]  # a reshape would copy all of logits[:, :-1]
-        top = rows.amax(1, keepdim=True)
-        shifted = rows.double().sub_(top.double())
-        chosen = shifted.gather(1, labels[block])[:, 0]
-        loss.index_copy_(0, block, row_sums(shifted.exp_()).contiguous().log() - chosen)
-    return loss.view(target.shape)

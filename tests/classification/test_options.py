@@ -9,8 +9,7 @@ import torch
 import torchmetrics.classification as stock
 
 import exactmetrics as em
-from exactmetrics.classification import calibration_error
-from exactmetrics.classification._shared import batches, counting
+from exactmetrics.classification._shared import batches, confidences, counting
 from tests.classification import reference
 from tests.classification.samples import draw
 from tests.helpers import alone, assert_close, bits
@@ -121,7 +120,7 @@ def test_the_code_for_other_devices_gives_the_same_bits(name, monkeypatch):
     runs = list(cases(name, 5, [20]))
     expected = [bits(alone(getattr(em, name)(**options), inputs)) for options, inputs in runs]
     monkeypatch.setattr(batches, "_are_plain", lambda *batch: False)
-    for module in (batches, calibration_error, counting):
+    for module in (batches, confidences, counting):
         monkeypatch.setattr(module, "native", lambda values: values)
     assert [bits(alone(getattr(em, name)(**options), inputs)) for options, inputs in runs] == expected
 

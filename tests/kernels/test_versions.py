@@ -22,9 +22,11 @@ from exactmetrics.core.terms import Max, Sum, moments, weighted
 from exactmetrics.kernels import floats
 from exactmetrics.kernels.dispatch import KERNELS
 from exactmetrics.kernels.floats import ONE, X, Y
+from tests.kernels import score_cases
 
 for module in pkgutil.iter_modules(exactmetrics.kernels.__path__):
     importlib.import_module(f"exactmetrics.kernels.{module.name}")
+importlib.import_module("exactmetrics.classification._shared.confidences")
 
 
 def raw(result: Any) -> Any:
@@ -219,6 +221,14 @@ CASES = {
     "flat_nonzero": Case(masks),
     "counted_nonzero": Case(lambda: ((mask, int(mask.sum())) for (mask,) in masks())),
     "square_roots": Case(squares),
+    "quicksort": Case(lambda: zip(score_cases.vectors()), lambda scores: raw(scores + 0)),  # zeros have either sign
+    "with_label": Case(score_cases.pieces_and_label),
+    "distinct": Case(lambda: zip(map(np.sort, score_cases.vectors()))),
+    "distinct_of_both": Case(score_cases.ascending_pairs, lambda found: raw((found[0] + 0, *found[1:]))),
+    "count_negatives": Case(score_cases.pieces_and_thresholds),
+    "row_sums": Case(score_cases.rows_to_sum),
+    "token_losses": Case(score_cases.token_batches, lambda loss: raw(loss.masked_fill(loss.isnan(), math.nan))),
+    "binned_gaps": Case(score_cases.calibration_batches, lambda gaps: [*gaps, raw(tuple(gaps.values()))]),
 }
 
 

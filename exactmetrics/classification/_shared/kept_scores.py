@@ -14,7 +14,7 @@ from torch import Tensor
 from ...core.state.columns import Chunk
 from ...errors import InputError
 from ...kernels.arrays import host, native, tensor, winners
-from ...kernels.threads import sort
+from ...kernels.sorted_counts import Labelled, with_label
 from . import logit_rules
 from .threshold_counts import HostScores
 
@@ -60,13 +60,21 @@ class _ScoreMatrices(HostScores):
         values = values.astype(np.float32) if values.dtype == np.float16 else values
         return (np.moveaxis(values, 1, -1) if self.columns > 1 else values).reshape(-1, self.columns)
 
-    def _note_range(self, counted: np.ndarray) -> None:
-        self.counted += counted.size
-        if counted.size:
-            low, high = map(float, torch.from_numpy(counted).aminmax())
+    def _note_range(self, scores: np.ndarray) -> bool:
+        """Widens `low` and `high` to hold these scores. Returns False, and does not, if one is NaN."""
+        if scores.size:
+            low, high = map(float, torch.from_numpy(scores).aminmax())
             if low != low:
-                raise nan_scores()
+                return False
             self.low, self.high = min(self.low, low), max(self.high, high)
+        return True
+
+    def ranked(self, columns: range) -> tuple[np.ndarray, np.ndarray]:
+        """The scores and the int8 labels of these columns, with a row for each."""
+        raise NotImplementedError
+
+    def labelled(self, columns: range) -> list[Labelled]:
+        return [[piece] for piece in zip(*self.ranked(columns), strict=True)]
 
     def _transposed(self, matrices: list[np.ndarray], columns: range, dtype: Any = None) -> np.ndarray:
         """The given columns of the stacked matrices, transposed so that each class is contiguous."""
@@ -88,7 +96,10 @@ class LabelScores(_ScoreMatrices):
         self.targets = [np.empty((0, columns), np.int8)]
         for chunk in chunks:
             scores, target = self._matrix(chunk["scores"]), self._matrix(chunk["target"])
-            self._note_range(scores if target.min(initial=0) == 0 else scores[target >= 0])
+            # Picking out the scores that count is slow. Ignored ones do no harm in the range, unless they are NaN.
+            if not (self._note_range(scores) or self._note_range(scores[target >= 0])):
+                raise nan_scores()
+            self.counted += target.size if target.min(initial=0) == 0 else int(np.count_nonzero(target >= 0))
             self.scores.append(scores)
             self.targets.append(target)
 
@@ -96,20 +107,18 @@ class LabelScores(_ScoreMatrices):
         return (mask & (target >= 0) for mask, target in zip(super()._outside_masks(), self.targets[1:], strict=True))
 
     def positives(self) -> list[np.ndarray]:
+        if self.columns == 1:
+            return [with_label(self.labelled(range(1))[0], 1)]
         places = [np.flatnonzero(target == 1) for target in self.targets]
         values = np.concatenate([scores.take(place) for scores, place in zip(self.scores, places, strict=True)])
-        if self.columns == 1:
-            return [values]
         return _by_column(values, np.concatenate(places) % self.columns, self.columns)
 
-    def negatives(self, columns: range) -> list[np.ndarray]:
-        scores, targets = self.ranked(columns)
-        others = targets != 0
-        np.putmask(scores, others, -np.inf)  # sorting moves these to the front, where they are cut off
-        return [sort(row)[np.count_nonzero(other) :] for row, other in zip(scores, others, strict=True)]
+    def labelled(self, columns: range) -> list[Labelled]:
+        if self.columns > 1:
+            return super().labelled(columns)
+        return [[(scores.ravel(), target.ravel()) for scores, target in zip(self.scores, self.targets, strict=True)]]
 
     def ranked(self, columns: range) -> tuple[np.ndarray, np.ndarray]:
-        """The scores and the targets of these columns, with a row for each."""
         return self._transposed(self.scores, columns), self._transposed(self.targets, columns)
 
     @staticmethod
@@ -133,7 +142,9 @@ class ClassScores(_ScoreMatrices):
                 scores, target = scores[target >= 0], target[target >= 0]
             if target.max(initial=0) >= columns:
                 raise outside_classes(target.max(), columns)
-            self._note_range(scores)
+            if not self._note_range(scores):
+                raise nan_scores()
+            self.counted += scores.size
             self.scores.append(scores)
             targets.append(target)
         self.targets, self.target = targets, np.concatenate(targets)
@@ -154,25 +165,16 @@ class ClassScores(_ScoreMatrices):
         return _by_column(values, self.target, self.columns)
 
     def ranked(self, columns: range) -> tuple[np.ndarray, np.ndarray]:
-        """As for `LabelScores`, but without the entries that are ignored."""
-        return self._ranking_keys(columns), (self.target == np.array(columns)[:, None]).view(np.int8)
-
-    def _ranking_keys(self, columns: range) -> np.ndarray:
+        """The entries that are ignored have been left out."""
         block = self._transposed(self.scores, columns, None if self.keys is None else np.float64)
         if (keys := self.keys) is not None:
             block -= keys.top
             block -= keys.norm
             winners = _within(keys.winner, columns)
             block[winners] = keys.peak[winners[1]]
-        return block
-
-    def negatives(self, columns: range) -> list[np.ndarray]:
-        block = self._ranking_keys(columns)
-        # Sorting moves the positives to the front, where they are cut off without a copy.
-        positives = _within(self.target, columns)
-        block[positives] = -np.inf
-        block.sort()
-        return [row[cut:] for row, cut in zip(block, np.bincount(positives[0], minlength=len(columns)), strict=True)]
+        labels = np.zeros(block.shape, np.int8)
+        labels[_within(self.target, columns)] = 1
+        return block, labels
 
     @staticmethod
     def probabilities(keys: np.ndarray) -> np.ndarray:
@@ -205,7 +207,7 @@ class Pooled(HostScores):
 
     columns = 1
 
-    def __init__(self, scores: HostScores) -> None:
+    def __init__(self, scores: ClassScores) -> None:
         self.scores = scores
 
     @property
@@ -215,8 +217,9 @@ class Pooled(HostScores):
     def positives(self) -> list[np.ndarray]:
         return [np.concatenate(self.scores.positives())]
 
-    def negatives(self, columns: range) -> list[np.ndarray]:
-        return [sort(np.concatenate(self.scores.negatives(range(self.scores.columns))))]
+    def labelled(self, columns: range) -> list[Labelled]:
+        scores, labels = self.scores.ranked(range(self.scores.columns))
+        return [[(scores.ravel(), labels.ravel())]]
 
 
 def _by_column(values: np.ndarray, column: np.ndarray, columns: int) -> list[np.ndarray]:

@@ -53,12 +53,12 @@ def grid(thresholds: Thresholds) -> np.ndarray:
 def levels(scores: Tensor, thresholds: Thresholds, logits: bool) -> Tensor:
     """How many of the thresholds each score reaches."""
     scores = scores.float() if scores.dtype in HALVES else scores
-    cuts = _grid_cuts(thresholds, logits, scores.dtype, scores.device)
+    cuts = grid_cuts(thresholds, logits, scores.dtype, scores.device)
     return torch.searchsorted(cuts, scores.contiguous(), right=True, out_int32=True)
 
 
 @functools.lru_cache(64)
-def _grid_cuts(thresholds: Thresholds, logits: bool, dtype: torch.dtype, device: torch.device) -> Tensor:
+def grid_cuts(thresholds: Thresholds, logits: bool, dtype: torch.dtype, device: torch.device) -> Tensor:
     """The ascending values that a score of this dtype must reach, one for each threshold."""
     probabilities = np.sort(grid(thresholds))
     if logits:

@@ -1,7 +1,7 @@
 """Exact counts at the thresholds of a curve, from scores that stay on their ranks.
 
-Each rank sorts its own negatives, a few classes at a time, and counts those that reach each threshold. The counts are
-then added up over the ranks. Only the scores that serve as thresholds are sent.
+Each rank counts its own negatives that reach each threshold, a few classes at a time. The counts are then added up over
+the ranks. Only the scores that serve as thresholds are sent.
 """
 
 from collections.abc import Iterable
@@ -10,8 +10,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ...core import Job
-from ...kernels.sorted_counts import count_reaching, distinct
-from ...kernels.threads import in_threads, sort
+from ...kernels.sorted_counts import Labelled, count_negatives, count_reaching, distinct, distinct_of_both, with_label
+from ...kernels.sorting import sort_scores
+from ...kernels.threads import in_threads
 
 _BLOCK = 2**21  # scores that one thread sorts at a time, unless one class has more
 
@@ -44,8 +45,9 @@ class ThresholdCounts(NamedTuple):
 
     def gained(self) -> np.ndarray:
         """How many positives reach each threshold but not the next."""
-        gained = self.tp.copy()
-        gained[:-1] -= self.tp[1:]
+        gained = np.empty_like(self.tp)
+        np.subtract(self.tp[:-1], self.tp[1:], out=gained[:-1])
+        gained[-1:] = self.tp[-1:]
         return gained
 
     def corners(self) -> tuple[np.ndarray, np.ndarray]:
@@ -77,14 +79,17 @@ class HostScores(Scores):
         """At most how many scores a class has."""
         raise NotImplementedError
 
+    def labelled(self, columns: range) -> list[Labelled]:
+        """The scores of each of these classes, with the label 0 for its negatives."""
+        raise NotImplementedError
+
     def negatives(self, columns: range) -> list[np.ndarray]:
         """The scores of the negatives of each of these classes, ascending."""
-        raise NotImplementedError
+        return [sort_scores(with_label(pieces, 0)) for pieces in self.labelled(columns)]
 
     def count_negatives(self, thresholds: list[np.ndarray]) -> list[np.ndarray]:
         def count_block(block: range) -> list[np.ndarray]:
-            pairs = zip(self.negatives(block), thresholds[block.start : block.stop], strict=True)
-            return [count_reaching(negatives, at, ties=True) for negatives, at in pairs]
+            return list(map(count_negatives, self.labelled(block), thresholds[block.start : block.stop]))
 
         return _flat(in_threads(count_block, blocks(self.rows, self.columns)))
 
@@ -92,11 +97,11 @@ class HostScores(Scores):
 def at_positives(scores: Scores, job: Job) -> list[ThresholdCounts]:
     """Collective. Each class's counts at the distinct scores of its positives, which is all that an area needs."""
     positives = _from_all_ranks(scores.positives(), job)
-    thresholds, missed = zip(*map(distinct, positives), strict=True)
+    thresholds, tps = zip(*map(distinct, positives), strict=True)
     counts = _summed(scores.count_negatives(list(thresholds)), job)
     return [
-        ThresholdCounts(at, len(own) - below, count[: len(at)], count[len(at) : -1], len(own), int(count[-1]))
-        for own, at, below, count in zip(positives, thresholds, missed, counts, strict=True)
+        ThresholdCounts(at, tp, count[: len(at)], count[len(at) : -1], len(own), int(count[-1]))
+        for own, at, tp, count in zip(positives, thresholds, tps, counts, strict=True)
     ]
 
 
@@ -105,14 +110,13 @@ def at_every_score(scores: HostScores, job: Job) -> list[ThresholdCounts]:
     positives = _from_all_ranks(scores.positives(), job)
     negatives = _flat(in_threads(scores.negatives, blocks(scores.rows, scores.columns)))
     others = negatives if job.peers.size == 1 else _from_all_ranks([distinct(own)[0] for own in negatives], job)
-    thresholds = [distinct(_merged(*both))[0] for both in zip(positives, others, strict=True)]
-    tps, fps = (
-        [count_reaching(own, at, ties=False) for own, at in zip(side, thresholds, strict=True)]
-        for side in (positives, negatives)
-    )
-    return [
-        ThresholdCounts(at, tp[:-1], fp[:-1], None, int(tp[-1]), int(fp[-1]))
-        for at, tp, fp in zip(thresholds, tps, _summed(fps, job), strict=True)
+    thresholds, tps, fps = zip(*map(distinct_of_both, positives, others), strict=True)
+    if job.peers.size > 1:  # `others` holds a score only once for each rank
+        own_counts = [count_reaching(own, at, ties=False)[:-1] for own, at in zip(negatives, thresholds, strict=True)]
+        fps = tuple(_summed(own_counts, job))
+    return [  # every score reaches the lowest threshold
+        ThresholdCounts(at, tp, fp, None, int(tp[:1].sum()), int(fp[:1].sum()))
+        for at, tp, fp in zip(thresholds, tps, fps, strict=True)
     ]
 
 
@@ -124,13 +128,6 @@ def narrowed_to_positives(counts: ThresholdCounts) -> ThresholdCounts:
     return counts._replace(
         thresholds=counts.thresholds.take(places), tp=counts.tp.take(places), fp=fp, tied=fp - higher
     )
-
-
-def _merged(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Two ascending arrays as one. A stable sort finds the two runs, and merges them in one pass."""
-    both = np.concatenate([first, second])
-    both.sort(kind="stable")
-    return both
 
 
 def blocks(rows: int, columns: int, scores: int | None = None) -> list[range]:
@@ -148,7 +145,7 @@ def _from_all_ranks(columns: list[np.ndarray], job: Job) -> list[np.ndarray]:
     if job.peers.size > 1:
         ranks = [np.split(flat, ends) for flat, ends in job.gather([np.concatenate(columns), _ends(columns)])]
         columns = [np.concatenate(pieces) for pieces in zip(*ranks, strict=True)]
-    return list(map(sort, columns))
+    return list(map(sort_scores, columns))
 
 
 def _summed(counts: list[np.ndarray], job: Job) -> list[np.ndarray]:

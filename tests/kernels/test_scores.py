@@ -1,0 +1,59 @@
+"""What the drawn cases of the kernels for scores do not reach: threads, blocks, layouts and the choice of a sort."""
+
+import numpy as np
+import pytest
+import torch
+
+import exactmetrics as em
+from exactmetrics.kernels import cross_entropy, extension, sorted_counts, sorting
+from tests.kernels import score_cases
+
+LEVELS = [None, *extension.LEVELS]
+
+
+@pytest.mark.extension
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_negatives_are_counted_alike_in_any_blocks_and_threads(threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(sorted_counts, "_WORTH_A_THREAD", 500)
+    monkeypatch.setattr(sorted_counts, "_IN_CACHE", 300)
+    for pieces, thresholds in score_cases.pieces_and_thresholds():
+        negatives = np.sort(np.concatenate([scores[labels == 0].astype(float) for scores, labels in pieces]))
+        below, up_to = (negatives.searchsorted(thresholds, side) for side in ("left", "right"))
+        expected = np.concatenate([len(negatives) - below, up_to - below, [len(negatives)]])
+        for level in LEVELS if 1000 <= len(pieces[0][0]) <= 5000 else LEVELS[-1:]:
+            with extension.using(level):
+                assert np.array_equal(sorted_counts.count_negatives(pieces, thresholds), expected), level
+
+
+@pytest.mark.parametrize("name", ["BinaryROC", "BinaryAveragePrecision"])
+def test_the_choice_of_a_sort_changes_no_bit(name, monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    preds, target = torch.randn(20_000, generator=generator).round(decimals=3), torch.arange(20_000) % 2
+    results = []
+    for slow in False, True:
+        monkeypatch.setattr(sorting, "_numpy_is_slow", lambda *_, slow=slow: slow)
+        value = getattr(em, name)()(preds, target)
+        results.append([each.numpy().tobytes() for each in (value if isinstance(value, tuple) else [value])])
+    assert results[0] == results[1]
+
+
+@pytest.mark.extension
+@pytest.mark.parametrize("dtype", score_cases.DTYPES)
+def test_token_losses_are_alike_in_any_layout_and_threads(dtype, monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    whole = torch.randn(3, 9, 700, generator=generator).to(dtype)
+    target, before = torch.randint(350, (3, 8), generator=generator), torch.get_num_threads()
+    monkeypatch.setattr(cross_entropy, "_WORTH_A_THREAD", 1000)
+    monkeypatch.setattr(cross_entropy, "_IN_CACHE", 1500)
+    for logits in whole[:, :-1], whole[:, 1:, 7:-9], whole[:, 1:, ::2], whole[:1, :1].expand(3, 8, -1):
+        with extension.using(None):
+            expected = cross_entropy.token_losses(logits, target, target > 50)
+        try:
+            for threads in 1, 3:
+                torch.set_num_threads(threads)
+                with torch.inference_mode():
+                    assert torch.equal(cross_entropy.token_losses(logits, target, target > 50), expected)
+                assert torch.get_num_threads() == threads
+        finally:
+            torch.set_num_threads(before)
