@@ -4,7 +4,7 @@ WORKERS ?= 2
 GPU_PYTHON ?= $(BIN)/python
 GPU_WORKERS ?= 4
 
-.PHONY: demo test test-sanitizers test-standin lint docs bench gpu
+.PHONY: demo test test-sanitizers test-standin lint docs bench gpu always
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -14,11 +14,14 @@ GPU_WORKERS ?= 4
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/vision torchvision==0.28.0
 	touch $@
 
-# The C extension. Older builds go first, so that none can stand in for one that fails.
-.venv/built: .venv/ready setup.py $(wildcard exactmetrics/kernels/csrc/*)
-	rm -f exactmetrics/kernels/_compiled*.so build/lib*/exactmetrics/kernels/_compiled*.so
+EXTENSION := exactmetrics/kernels/_compiled*.so
+
+# The C extension, when it is missing or out of date. Older builds go first, so that none can stand in for one that fails.
+.venv/built: .venv/ready setup.py $(wildcard exactmetrics/kernels/csrc/*) $(if $(wildcard $(EXTENSION)),,always)
+	rm -f $(EXTENSION) build/lib*/$(EXTENSION)
 	$(BIN)/python setup.py --quiet build_ext --inplace
-	if ls exactmetrics/kernels | grep -q '^_compiled'; then touch $@; else echo "Going on without the C extension."; fi
+	@ls $(EXTENSION) > /dev/null 2>&1 || echo "Going on without the C extension."
+	touch $@
 
 demo: .venv/built
 	$(BIN)/python -m exactmetrics.demo
