@@ -33,6 +33,7 @@ nav:
       - detection.md
       - retrieval.md
       - protocols.md
+      - verification.md
       - containers.md
       - wrappers.md
       - writing-a-metric.md

@@ -18,6 +18,7 @@ from benchmarks import (
     segmentation,
     sums,
     text,
+    verification,
 )
 from benchmarks.loops import loop, versus
 from benchmarks.measure import Case
@@ -223,6 +224,7 @@ CASES = {
     **detection.CASES,
     **segmentation.CASES,
     **clinical.CASES,
+    **verification.CASES,
 }
 
 

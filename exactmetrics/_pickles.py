@@ -17,7 +17,10 @@ _FORMER_MODULES = {
     "regression.variance": ["regression"],
     "retrieval.scores": ["retrieval", "retrieval.base"],
 }
-_UNEXPORTED = {"RankMetric": "retrieval.metrics"}  # classes that users hold without naming them
+_UNEXPORTED = {
+    "RankMetric": "retrieval.metrics",
+    "PairMetric": "retrieval.verification",
+}  # classes that users hold without naming them
 
 
 def new_metric(name: str) -> Any:

@@ -1,7 +1,5 @@
 """How a metric finds the other ranks, and says to them which metric it is."""
 
-
-
 from ..distributed import ALONE, Peers, Transport, connect
 from ..distributed.transport import alone, is_alone
 from .compat.adapter import TorchMetricsAdapter

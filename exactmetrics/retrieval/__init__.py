@@ -10,6 +10,7 @@ from .precision import RetrievalPrecision
 from .r_precision import RetrievalRPrecision
 from .recall import RetrievalRecall
 from .reciprocal_rank import RetrievalMRR
+from .verification import VerificationMetrics
 
 __all__ = [
     "KNNAccuracy",
@@ -22,6 +23,7 @@ __all__ = [
     "RetrievalPrecision",
     "RetrievalRPrecision",
     "RetrievalRecall",
+    "VerificationMetrics",
     "nearest_neighbors",
 ]
 

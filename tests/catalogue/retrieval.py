@@ -52,6 +52,17 @@ def recall(embeddings, labels):
     return naive.one_set(["recall@2"], embeddings, labels)["recall@2"]
 
 
+def with_both_kinds_of_pair(rng, n):
+    return {**labelled(rng, n), "labels": torch.arange(n) // 2 % 4}
+
+
+def over_pairs(embeddings, labels):
+    keys = np.stack([naive.distances(row, naive.wide(embeddings), "l2") for row in naive.wide(embeddings)])
+    i, j = np.triu_indices(len(labels), 1)
+    return naive.verification(PAIR_NAMES, keys[i, j], labels[i] == labels[j])
+
+
+PAIR_NAMES = ["auc", "eer", "tar@0.2"]
 NAMES = ["map", "ndcg@3", "recall@1"]
 ROWS = [
     Row(em.RecallAtK, {"k": 2}, labelled, recall, stock=False, spoil=with_nan),
@@ -62,6 +73,7 @@ ROWS = [
         partial(naive.one_set, NAMES, distance="cosine"),
         stock=False,
     ),
+    Row(em.VerificationMetrics, {"names": PAIR_NAMES}, with_both_kinds_of_pair, over_pairs, stock=False),
     Row(em.KNNAccuracy, {"k": 4, "temperature": 2.0}, labelled, partial(naive.knn, k=4, temperature=2.0), stock=False),
     Row(em.RetrievalMAP, {"top_k": 4}, scored, partial(over_queries, "map_found@4")),
     Row(em.RetrievalMRR, {}, scored, partial(over_queries, "mrr")),

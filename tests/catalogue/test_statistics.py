@@ -38,7 +38,8 @@ def is_samplewise(row):
 
 def has_no_interval(row):
     name = row.cls.__name__
-    return is_samplewise(row) or (name.endswith(("ROC", "Curve", "MaxMetric", "MinMetric")) and "AUROC" not in name)
+    endings = ("ROC", "Curve", "MaxMetric", "MinMetric", "VerificationMetrics")
+    return is_samplewise(row) or (name.endswith(endings) and "AUROC" not in name)
 
 
 def rows_where(condition):
@@ -52,7 +53,7 @@ rows_of_samples = rows_where(lambda row: not is_retrieval(row))
 
 def takes_real_weights(row):
     counts_samples = row.cls in (em.ConcordanceCorrCoef, em.CramersV) or row.kwargs.get("adjusted")
-    repeats_rows = row.cls in (em.Exact, em.EpochMetric) or is_generative(row)
+    repeats_rows = row.cls in (em.Exact, em.EpochMetric, em.VerificationMetrics) or is_generative(row)
     return not (is_samplewise(row) or repeats_rows or counts_samples)
 
 

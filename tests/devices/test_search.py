@@ -48,6 +48,20 @@ def test_a_deterministic_search_has_the_bits_of_the_cpu(cuda, deterministic, dis
     assert searched(cuda, distance, x, **options) == searched("cpu", distance, x, **options)
 
 
+@pytest.mark.parametrize(("distance", "kind"), [("cosine", "floats"), ("l2", "codes"), ("dot", "nearly equal")])
+def test_verification_has_the_bits_of_the_cpu(cuda, deterministic, distance, kind):
+    x = torch.randn(400, 20, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    x = {"floats": x.float(), "codes": x.mul(2).round(), "nearly equal": x[:50].repeat(8, 1) + 1e-15 * x}[kind]
+
+    def evaluate(device, names):
+        metrics = em.VerificationMetrics(names, distance=distance, max_memory="4MB").to(device)
+        metrics.update(x.to(device), torch.arange(400, device=device) % 40)
+        return bits(metrics.compute()), metrics.details()
+
+    for names in ["tar@1e-3"], ["eer", "auc"]:
+        assert evaluate(cuda, names) == evaluate("cpu", names)
+
+
 def test_roots_are_correctly_rounded(cuda):
     values = torch.rand(10_000, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     expected = list(map(math.sqrt, values.tolist()))

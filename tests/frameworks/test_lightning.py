@@ -276,6 +276,23 @@ def test_log_dict_of_retrieval_metrics(pool, package):
     assert agreed(pool, run) == [recalls(Subset(VAL, range(16))), recalls(VAL), recalls(VAL)]
 
 
+def test_log_dict_of_verification_metrics(pool):
+    names = ["tar@0.1", "eer"]
+
+    def validation_step(self, batch, batch_idx):
+        self.retrieval.update(*batch)
+        self.log_dict(self.retrieval)
+
+    def run(rank):
+        model = module(Embedder, validation_step=validation_step)
+        model.retrieval = em.VerificationMetrics(names)
+        trainer().fit(model, numbers(4), DataLoader(VAL, 4))
+        return model.counted[1:]
+
+    expected = {name: value.item() for name, value in em.VerificationMetrics(names)(*VAL[:]).items()}
+    assert agreed(pool, run) == [expected] * 2
+
+
 def test_a_query_loader_and_a_gallery_loader(pool):
     def validation_step(self, batch, batch_idx, dataloader_idx):
         self.retrieval.update(*batch, is_query=dataloader_idx == 0)

@@ -102,3 +102,20 @@ def knn(embeddings, labels, k, temperature=None, ties="index"):
         if own.any():
             right.append(min(votes, key=lambda label: (-math.fsum(votes[label]), label)) == labels[q])
     return statistics.fmean(right)
+
+
+def verification(names, keys, genuine):
+    """From every pair's key, lowest nearest. Of two points that are equally close, `eer` takes TorchMetrics' choice."""
+    keys, genuine = np.asarray(keys), np.asarray(genuine)
+    levels, sides = np.append(-np.inf, np.unique(keys)), (np.sort(keys[~genuine]), np.sort(keys[genuine]))
+    false, true = (side.searchsorted(levels, "right") for side in sides)
+    i, g = map(len, sides)
+    rounded = (false / i).astype(np.float32) - (1 - (true / g).astype(np.float32))
+    closest = np.lexsort((abs(rounded), abs(false * g - (g - true) * i)))[0]
+    values = {
+        "eer": (false[closest] * g + (g - true[closest]) * i) / (2 * i * g),
+        "auc": (np.diff(false) * (true[1:] + true[:-1])).sum() / (2 * i * g),
+    }
+    for name in set(names) - values.keys():
+        values[name] = true[false <= math.floor(Fraction(name[4:]) * i)].max() / g
+    return {name: float(values[name]) for name in names}
