@@ -9,6 +9,7 @@ validation:
   anchors: warn
 nav:
   - Home: index.md
+  - getting-started.md
   - Evaluating:
       - which-rows-count.md
       - inputs.md

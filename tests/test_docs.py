@@ -1,7 +1,11 @@
 """The manual's examples run, and what it lists and quotes is what the package has."""
 
 import ast
+import os
 import re
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -25,6 +29,20 @@ def run(rank, page, folder):
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
 def test_examples_run(page, pool, tmp_path):
     pool.run(1, run, page, tmp_path)
+
+
+def test_getting_started_prints_what_it_shows(tmp_path):
+    page = (ROOT / "docs/getting-started.md").read_text()
+    pattern = r".*```python\n(.*?)```\s+```console\n\$ torchrun (.*?)\n(.*?)```"
+    script, command, shown = re.match(pattern, page, re.DOTALL).groups()
+    (tmp_path / "evaluate.py").write_text(script)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = [sys.executable, "-m", "torch.distributed.run", f"--master-port={port}", *command.split()]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
+    job = subprocess.run(launch, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=180)
+    assert job.returncode == 0 and "InexactWarning" not in job.stderr, job.stderr
+    assert job.stdout.endswith(shown)
 
 
 def test_the_catalogue_names_every_metric_that_is_not_generated():
