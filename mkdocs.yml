@@ -34,6 +34,7 @@ nav:
       - detection.md
       - retrieval.md
       - protocols.md
+      - runs.md
       - verification.md
       - containers.md
       - wrappers.md

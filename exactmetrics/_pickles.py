@@ -19,6 +19,7 @@ _FORMER_MODULES = {
 }
 _UNEXPORTED = {
     "RankMetric": "retrieval.metrics",
+    "RunMetric": "retrieval.runs",
     "PairMetric": "retrieval.verification",
 }  # classes that users hold without naming them
 

@@ -22,6 +22,7 @@ from ..core.state import columns
 from ..core.state.columns import WEIGHT
 from ..core.state.streams import StreamState
 from ..core.state.totalling import EXTRA_WEIGHT, Term, by_place, stored_term
+from ..core.subjobs import job_of, selected
 from ..core.totals import total_weight
 from ..distributed import ALONE, Peers
 from ..errors import InputError
@@ -29,7 +30,6 @@ from . import draws
 from .matrix import Replicates, TotalsMatrix
 from .options import Run
 from .population import DerivedUnits, Population, trusts
-from .subjobs import job_of, selected
 from .values import UNDEFINED_ERRORS, Layout
 
 _MOST_BYTES = 2**30  # of the replicates' values, unless `max_memory` allows more

@@ -10,18 +10,21 @@ import numpy as np
 from ..core.identity.hashing import MODULUS, mix
 from ..core.state import columns
 from ..core.state.columns import DIGEST, Chunk
+from ..core.subjobs import in_id_order
 from ..errors import InexactWarning, InputError
 from ..kernels.arrays import host
 from . import labels
 from .options import Run
 from .population import DerivedUnits, Population
 from .subjects import Subject
-from .subjobs import in_id_order
 from .values import Layout
 
 _SAME_ORDER = "Without ids, rows are numbered as they arrive: feed both in one order, or pass index=."
 _ADVICE = {
-    "sample ids": "Evaluate both on the same samples, queries or problems, under the same ids.",
+    "sample ids": (
+        "Evaluate both on the same samples, queries or problems, under the same ids. For runs that lack different "
+        "queries, build both RunMetrics with complete=True."
+    ),
     "targets": "Evaluate both on the same data.",
     "weights": "Pass the same sample_weight= to both.",
     "clusters": "Pass the same cluster= to both.",

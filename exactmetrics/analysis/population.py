@@ -13,19 +13,19 @@ import torch
 
 from ..core import Data, ExactMetric, Job, Units
 from ..core.evaluation import NO_SAMPLE_IDS, Evaluation, derived_units, overrides_unknown_to, reusable_units
-from ..core.hints import NUMBERED
+from ..core.hints import FEW_ROWS, NUMBERED
 from ..core.identity.marks import Mark
 from ..core.members import of_units, unit_count
 from ..core.state import columns
 from ..core.state.columns import WEIGHT, Column
 from ..core.state.streams import StreamState
 from ..core.state.totalling import Term, has_term
+from ..core.subjobs import in_id_order, job_of, selected, with_ledger
 from ..distributed import ALONE, Peers
 from ..errors import InexactWarning, InputError
 from ..kernels.arrays import host
 from . import labels
 from .options import Run
-from .subjobs import in_id_order, job_of, selected, with_ledger
 
 T = TypeVar("T")
 
@@ -199,6 +199,9 @@ def population_of(metric: ExactMetric, evaluation: Evaluation, caller: str) -> P
     job, units = evaluation.data._job, evaluation.data._units
     if units.ids is None and units.members is None:
         return Samples(metric, evaluation, caller)
+    if FEW_ROWS in units.facts:
+        job = with_ledger(job, units.facts[FEW_ROWS], job.peers, metric)
+        evaluation = evaluation._replace(data=Data(job, units))
     if job._specs:
         raise InputError(
             f"{caller}() selects among the units that {type(metric).__name__}.derive makes, and the totals "

@@ -13,10 +13,10 @@ from ..core.hints import UnitValues
 from ..core.state import columns
 from ..core.state.columns import SUBROW, Chunk
 from ..core.state.totalling import Term, stored_term
+from ..core.subjobs import job_of
 from ..distributed import ALONE, Peers
 from ..kernels.arrays import host
 from .population import DerivedUnits, Population, trusts
-from .subjobs import job_of
 from .values import UNDEFINED_ERRORS, Layout
 
 

@@ -110,7 +110,8 @@ def own_job(metric: Any, state: State) -> Job | None:
 
 def request(metric: Any, peers: Peers, *claims: Any) -> Request:
     keep_first = option(metric, "duplicates") == "first"
-    return Request(id(metric), metric.sync_on_compute or peers.size > 1, keep_first, metric._tracked_path, claims)
+    whole_job = metric.sync_on_compute or peers.size > 1
+    return Request(id(metric), whole_job, keep_first, metric._tracked_path, claims, metric._without_copies)
 
 
 def derived_units(metric: Any, job: Job) -> Units:

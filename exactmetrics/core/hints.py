@@ -21,6 +21,9 @@ EXTREME = "it is a maximum or a minimum, and no resample can exceed the extreme 
 Bias = Literal["replicates", "value"] | None
 
 NUMBERED = "ids are row numbers"  # a fact of units whose rows had no ids to give them
+# A fact of units that have very many rows each: the `Ledger` of just enough rows to tell their weights, slices and
+# clusters. `Units.members` then refers to these rows, and so does all of `analysis`.
+FEW_ROWS = "rows that stand for the units"
 
 
 class UnitValues(NamedTuple):

@@ -103,6 +103,7 @@ class ExactMetric(Snapshots, AnalysisHints):
     _empty_result = "NaN"  # `undefined_value`, as warnings name it
     _holds_rows = True  # False if its chunks are not a row for each row that came
     _survives_bad_values = True  # False with a user's `update` or `contribute`, which may index by a checked label
+    _without_copies: Any = None  # replaces `duplicates.without_copies`, for rows that their id alone does not identify
     _cursor: Cursor | None
     _given_data: tuple[Data | None] | None = None
     _tracked_path: str | None = None  # in the module or collection that was tracked

@@ -109,15 +109,20 @@ class Peers:
 
     def on_first_rank(self, value: Any) -> list[Any]:
         """Every rank's `value` on rank 0. The others get an empty list, and so need no memory."""
-        if self.size == 1:
-            return [value]
-        packed = codec.encode(value) if self.rank else np.empty(0, np.uint8)
-        parcels = np.pad(packed, (0, -len(packed) % _PARCEL.itemsize)).view(_PARCEL)
-        received, senders = self.route(parcels, np.zeros(len(parcels), np.int64))
-        if self.rank:
-            return []
-        messages = np.split(received, np.searchsorted(senders, range(2, self.size)))
-        return [value, *(codec.decode(message.view(np.uint8)) for message in messages)]
+        return list(self.send({0: value}).values())
+
+    def send(self, values: dict[int, Any]) -> dict[int, Any]:
+        """Sends plain data to the ranks that are its keys. Returns what this rank was sent, by sender, in order."""
+        packed = {rank: codec.encode(value) for rank, value in values.items() if rank != self.rank}
+        parcels = [np.pad(each, (0, -len(each) % _PARCEL.itemsize)).view(_PARCEL) for each in packed.values()]
+        destinations = np.repeat(np.array(list(packed), np.int64), [len(each) for each in parcels])
+        received, senders = self.route(np.concatenate([np.empty(0, _PARCEL), *parcels]), destinations)
+        messages = np.split(received, np.searchsorted(senders, range(1, self.size)))
+        return {
+            rank: values[rank] if rank == self.rank else codec.decode(message.view(np.uint8))
+            for rank, message in enumerate(messages)
+            if len(message) or (rank == self.rank and rank in values)
+        }
 
     def from_first_rank(self, value: Any) -> Any:
         """Rank 0's `value`, so that even ranks with different processors agree in every bit."""

@@ -10,6 +10,8 @@ from .precision import RetrievalPrecision
 from .r_precision import RetrievalRPrecision
 from .recall import RetrievalRecall
 from .reciprocal_rank import RetrievalMRR
+from .run_files import read_qrels, read_run, write_run
+from .runs import RunMetrics
 from .verification import VerificationMetrics
 
 __all__ = [
@@ -23,8 +25,12 @@ __all__ = [
     "RetrievalPrecision",
     "RetrievalRPrecision",
     "RetrievalRecall",
+    "RunMetrics",
     "VerificationMetrics",
     "nearest_neighbors",
+    "read_qrels",
+    "read_run",
+    "write_run",
 ]
 
 mirror(globals())

@@ -10,6 +10,8 @@ from exactmetrics.retrieval.precision import RetrievalPrecision as RetrievalPrec
 from exactmetrics.retrieval.r_precision import RetrievalRPrecision as RetrievalRPrecision
 from exactmetrics.retrieval.recall import RetrievalRecall as RetrievalRecall
 from exactmetrics.retrieval.reciprocal_rank import RetrievalMRR as RetrievalMRR
+from exactmetrics.retrieval.run_files import read_qrels as read_qrels, read_run as read_run, write_run as write_run
+from exactmetrics.retrieval.runs import RunMetrics as RunMetrics
 from exactmetrics.retrieval.verification import VerificationMetrics as VerificationMetrics
 import torchmetrics.retrieval as stock
 from exactmetrics._stub_bases import ExactCalls, StockMetric

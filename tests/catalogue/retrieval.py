@@ -52,6 +52,25 @@ def recall(embeddings, labels):
     return naive.one_set(["recall@2"], embeddings, labels)["recall@2"]
 
 
+QRELS = {query: {doc: (query + doc) % 5 - 1 for doc in range(query % 3, 120, 2)} for query in range(0, 27, 3)}
+RUN_NAMES = ["map", "ndcg_cut_3", "bpref"]
+
+
+def run(rng, n):
+    """Distinct pairs with many ties. Two draws differ only in their scores, as two rerankers of one list do."""
+    return {
+        "scores": torch.tensor(rng.integers(1000, size=n) // 100).float(),
+        "query_ids": torch.arange(n) ** 2 // 7 % 9 * 3,
+        "doc_ids": torch.arange(n),
+    }
+
+
+def trec_eval(scores, query_ids, doc_ids):
+    from tests.retrieval.trec import means
+
+    return means(RUN_NAMES, QRELS, query_ids.tolist(), doc_ids.tolist(), scores.tolist())
+
+
 def with_both_kinds_of_pair(rng, n):
     return {**labelled(rng, n), "labels": torch.arange(n) // 2 % 4}
 
@@ -73,6 +92,7 @@ ROWS = [
         partial(naive.one_set, NAMES, distance="cosine"),
         stock=False,
     ),
+    Row(em.RunMetrics, {"names": RUN_NAMES, "qrels": QRELS, "complete": False}, run, trec_eval, stock=False),
     Row(em.VerificationMetrics, {"names": PAIR_NAMES}, with_both_kinds_of_pair, over_pairs, stock=False),
     Row(em.KNNAccuracy, {"k": 4, "temperature": 2.0}, labelled, partial(naive.knn, k=4, temperature=2.0), stock=False),
     Row(em.RetrievalMAP, {"top_k": 4}, scored, partial(over_queries, "map_found@4")),

@@ -57,9 +57,13 @@ def takes_real_weights(row):
     return not (is_samplewise(row) or repeats_rows or counts_samples)
 
 
+def queries_of(inputs):
+    return inputs.get("indexes", inputs.get("query_ids"))
+
+
 def by_unit(inputs, values):
     """One of `values` for each row; the same for all rows of a query."""
-    return values[inputs["indexes"]] if "indexes" in inputs else values[: count(inputs)]
+    return values[: count(inputs)] if queries_of(inputs) is None else values[queries_of(inputs)]
 
 
 def random_weights(inputs, whole=False):
@@ -114,7 +118,7 @@ def test_real_weights_are_refused_where_they_cannot_be_honoured(row):
 def test_weights_in_forward_in_stored_states_and_beside_plain_rows(row):
     inputs = row.inputs()
     weights = random_weights(inputs, whole=not takes_real_weights(row))
-    plain = (inputs["indexes"] < 9) if "indexes" in inputs else torch.arange(len(weights)) >= 30
+    plain = torch.arange(len(weights)) >= 30 if queries_of(inputs) is None else queries_of(inputs) < 9
     weights[plain] = 1
     first = take({**inputs, "sample_weight": weights}, (~plain).nonzero()[:, 0])
     metric = row.make()

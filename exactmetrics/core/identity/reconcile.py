@@ -77,12 +77,12 @@ def reconcile(state: State, peers: Peers, request: Request, earlier: Ledger | No
     if earlier is not None and summary.agreed[-1] is not None and earlier.counted == counted:
         ledger = earlier
     else:
-        ledger = _settle(streams, summary, peers, request.keep_first)._replace(counted=counted)
+        ledger = _settle(streams, summary, peers, request)._replace(counted=counted)
     marks, warnings = summary.marks, list(summary.warnings)
     copies = summary.arrived - sum(ledger.samples)
     if summary.mode == "tracked":
         marks |= spot_check(streams, summary, peers, request.keep_first)
-    elif summary.mode == "indexed" and not request.keep_first and copies:
+    elif summary.mode == "indexed" and copies and not (request.keep_first or request.without_copies):
         warnings += duplicates.too_many(streams, summary, copies, peers)
     if request.whole_job and Mark.DISTRIBUTED in marks and world_size() == peers.size == 1:
         warnings.append(
@@ -103,11 +103,11 @@ def as_given(streams: list[StreamState], specs: dict[str, Spec], facts: dict[str
     return Ledger("anonymous", specs, facts, bool(streams[0].fresh), {(): 0}, streams, totals, rows)
 
 
-def _settle(streams: list[StreamState], summary: JobSummary, peers: Peers, keep_first: bool) -> Ledger:
+def _settle(streams: list[StreamState], summary: JobSummary, peers: Peers, request: Request) -> Ledger:
     mine = [report for report in summary.counted if report.rank == peers.rank]
     owned = [streams[report.place]._replace(key=report.key, samples=report.samples) for report in mine]
     if summary.mode == "indexed":
-        owned = duplicates.without_copies(owned, summary.streams, peers, keep_first)
+        owned = (request.without_copies or duplicates.without_copies)(owned, summary.streams, peers, request.keep_first)
     totals, counts = _reduce(owned, summary, peers) if summary.streams else ({}, [0])
     form = summary.mode, summary.specs, dict(summary.facts), summary.keeps_rows, summary.streams
     return Ledger(*form, owned, totals, counts[-1], tuple(counts[:-1]), summary.token)

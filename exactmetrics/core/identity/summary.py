@@ -25,6 +25,7 @@ class Request(NamedTuple):
     keep_first: bool  # duplicates="first"
     path: str | None = None  # of the metric in its module or collection, if known
     claims: tuple[Any, ...] = ()  # each comes back in `JobSummary.agreed` if all ranks make it alike
+    without_copies: Any = None  # see `ExactMetric._without_copies`
 
 
 class JobSummary(NamedTuple):

@@ -30,7 +30,7 @@ class Judgments(Mapping[Any, Mapping[Any, float]]):
         grade: for each judgment, its grade.
     """
 
-    def __init__(self, lists: Any, name: str) -> None:
+    def __init__(self, lists: Any, name: str, one_kind: bool = True) -> None:
         if not isinstance(lists, Mapping):
             raise InputError(f"`{name}` must be a dict from query ids to document ids, got a {type(lists).__name__}.")
         _warn_of_unclear_series(lists, name)
@@ -38,7 +38,8 @@ class Judgments(Mapping[Any, Mapping[Any, float]]):
         sizes = [len(ids) for ids, _ in rows]
         self.queries, query = _numbered([list(lists)], name)
         self.documents, document = _numbered([ids for ids, _ in rows], name)
-        _refuse_mixed_kinds(self.queries[:1] + self.documents[:1], name)
+        if one_kind:  # where `index=` names both queries and documents
+            _refuse_mixed_kinds(self.queries[:1] + self.documents[:1], name)
         pairs = np.repeat(query, sizes) * len(self.documents) + document
         if any(grades is not None for _, grades in rows):
             pairs, first = np.unique(pairs, return_index=True)

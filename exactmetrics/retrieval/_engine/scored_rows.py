@@ -1,9 +1,12 @@
 """The positions of the relevant rows among rows with given scores."""
 
+import functools
+
 import numpy as np
 
 from ...search.pairs import places
 from .formulas import Hits
+from .packed_ids import rows_among
 
 
 class ScoredRows:
@@ -50,7 +53,7 @@ class ScoredRows:
         wanted, gain = self.keys[self.relevant], self.grades[self.relevant].astype(np.float64)
         position, span = self.first, None
         if isinstance(ties, np.ndarray) or ties == "index":
-            position = self.first + self._behind(wanted, ties)
+            position = self.first + self._behind(ties)
             order = np.argsort(self.query * len(self.keys) + position, kind="stable")
             position, gain = position[order], gain[order]
         else:  # within a tie, by grade, which the rows' own order cannot change
@@ -64,11 +67,15 @@ class ScoredRows:
                 )
         return Hits(self.query, position, self.positives, self.sizes, gain, tied=span)
 
-    def _behind(self, wanted: np.ndarray, ties: str | np.ndarray) -> np.ndarray | int:
+    @functools.cached_property
+    def tied_rows(self) -> np.ndarray:
+        """The rows in the ties that hold a relevant row. The order of no other row matters."""
+        return rows_among(self.keys, np.unique(self.keys[self.relevant][self.first < self.last]))
+
+    def _behind(self, ties: str | np.ndarray) -> np.ndarray | int:
         """For each relevant row, how many rows of its score come before it."""
-        if not len(tied := np.unique(wanted[self.first < self.last])):
+        if not len(peers := self.tied_rows):
             return 0
-        peers = np.flatnonzero(tied[np.searchsorted(tied, self.keys).clip(max=len(tied) - 1)] == self.keys)
         peers = peers[np.lexsort((*([] if isinstance(ties, str) else [ties[peers]]), self.keys[peers]))]
         behind = np.zeros(len(self.keys), np.int64)
         behind[peers] = places(self.keys[peers])

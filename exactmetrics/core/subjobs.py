@@ -1,16 +1,18 @@
 """Jobs made of some of another job's rows: a slice, a replicate, a single sample."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
-from ..core import ExactMetric, Job
-from ..core.identity.reconcile import Ledger
-from ..core.state import columns
-from ..core.state.columns import Chunk
-from ..core.state.reduction import reduced
-from ..core.state.streams import StreamState
 from ..distributed import Peers
 from ..kernels.arrays import host
+from .identity.reconcile import Ledger
+from .state import columns
+from .state.columns import Chunk
+from .state.reduction import reduced
+from .state.streams import StreamState
+from .units import Job
 
 
 def selected(streams: list[StreamState], rows: np.ndarray) -> list[StreamState]:
@@ -35,7 +37,7 @@ def job_of(model: Job, streams: list[StreamState], peers: Peers, weighted: bool 
     return with_ledger(model, model._ledger._replace(owned=streams, totals=totals, rows=rows), peers, model.metrics[0])
 
 
-def with_ledger(model: Job, ledger: Ledger, peers: Peers, metric: ExactMetric) -> Job:
+def with_ledger(model: Job, ledger: Ledger, peers: Peers, metric: Any) -> Job:
     return Job(ledger, peers, [metric], partial=model.partial, arbitrary_order=model.arbitrary_order)
 
 

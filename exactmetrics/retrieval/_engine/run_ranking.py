@@ -1,0 +1,104 @@
+"""Finds where the judged documents of a run lie in their rankings."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...search.pairs import places, ranges
+from .formulas import Hits
+from .judgments import Judgments, spelt_differently
+from .packed_ids import as_array, hashed, numbered, packed, rows_among, unpacked
+from .positives import runs_of
+from .scored_rows import ScoredRows
+
+_STRAY = [each.encode() for each in " \t\n\r\xa0\ufeff"]
+_NEARLY_ALL = 0.9
+
+
+class Matches(NamedTuple):
+    """Which of a run's ids are judged."""
+
+    rows: np.ndarray
+    places: np.ndarray  # of their ids among the judged ones
+    near_miss: tuple[Any, Any] | None  # a judged id, and one of the others that differs only in whitespace or a BOM
+
+    @staticmethod
+    def of(ids: np.ndarray, judged: list[Any]) -> "Matches":
+        """`ids` is an array of `packed_ids`, and `judged` is sorted."""
+        table = np.array(judged, np.int64) if ids.dtype == np.int64 else as_array(packed(judged))
+        if object in (ids.dtype, table.dtype):
+            ids, table = ids.astype(object, copy=False), table.astype(object, copy=False)
+        rows = rows_among(hashed(ids), np.sort(hashed(table)))
+        place = table.searchsorted(ids[rows]).clip(max=len(table) - 1)
+        is_equal, near_miss = table[place] == ids[rows], None
+        if ids.dtype != np.int64 and any(map(_has_stray_characters, (ids, table))):
+            near_miss = spelt_differently(judged, unpacked(np.delete(ids, rows[is_equal])))
+        return Matches(rows[is_equal], place[is_equal], near_miss)
+
+
+def _has_stray_characters(ids: np.ndarray) -> bool:
+    text = b"".join(ids) if ids.dtype == object else ids.tobytes()
+    return any(each in text for each in _STRAY)
+
+
+class RunRanking:
+    """Ranks distinct pairs.
+
+    Args:
+        qrels: the judgments.
+        asked: the places in `qrels.queries` of the queries to evaluate, ascending.
+        query: for each row, its query's place in `asked`.
+        documents: for each row, its document, as an array of `packed_ids`.
+        scores: for each row, its score.
+        level: the least grade of a positive.
+        ties: as `RunMetrics` takes it.
+
+    Attributes:
+        hits: those of the queries.
+        near_miss: among the documents; see `Matches`.
+        answered: how many queries retrieved a positive.
+        collapsed: in how many the best positive ties with nearly all documents, of which some are not positives.
+    """
+
+    def __init__(
+        self,
+        qrels: Judgments,
+        asked: np.ndarray,
+        query: np.ndarray,
+        documents: np.ndarray,
+        scores: np.ndarray,
+        level: float,
+        ties: str,
+    ) -> None:
+        owner, judgments = ranges(*runs_of(asked, qrels.query))
+        pairs, grades = owner * len(qrels.documents) + qrels.document[judgments], qrels.grade[judgments]
+        known, document, self.near_miss = Matches.of(documents, qrels.documents)
+        wanted = query[known] * len(qrels.documents) + document
+        found = rows_among(wanted, pairs)
+        # Grades of 0 and below matter too, so the rows get their grade's place among all grades, counted from 1.
+        scale, step = np.unique(grades, return_inverse=True)
+        steps = np.zeros(len(query), np.min_scalar_type(len(scale)))
+        steps[known[found]] = step[pairs.searchsorted(wanted[found])] + 1
+
+        with np.errstate(over="ignore"):
+            scores = scores.astype(np.float32) if ties == "trec" else scores
+        rows = ScoredRows(query, scores, steps, np.bincount(query, minlength=len(asked)))
+        judged = rows.hits(_by_id(documents, rows.tied_rows, ties) if ties in ("trec", "index") else ties)
+        positions = judged.query, judged.position, scale[np.asarray(judged.gain, np.int64) - 1]
+        self.hits = Hits.from_judgments(positions, (owner, grades), len(asked), rows.sizes, level)
+
+        positives = np.flatnonzero(scale[steps[rows.relevant] - 1] >= level)
+        best = positives[places(rows.query[positives]) == 0]
+        tied, answered = (rows.last - rows.first + 1)[best], rows.query[best]
+        is_collapsed = (tied >= _NEARLY_ALL * rows.sizes[answered]) & (tied > self.hits.sum(1.0)[answered])
+        self.answered, self.collapsed = len(answered), int(is_collapsed.sum())
+
+
+def _by_id(documents: np.ndarray, tied: np.ndarray, ties: str) -> np.ndarray:
+    """A number for each row, which puts the `tied` ones in order."""
+    order, ids = np.zeros(len(documents), np.int64), documents[tied]
+    if ties == "trec":
+        order[tied] = -numbered(ids.astype("S") if ids.dtype == np.int64 else ids)[1]
+    else:
+        order[tied] = numbered(ids)[1]
+    return order
