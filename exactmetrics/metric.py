@@ -15,6 +15,7 @@ from .core.custom.states import stock_parts, syncs_by_itself
 from .core.inner_metrics import Computing
 from .core.options import one_of, positive_number
 from .core.rows import update_listener
+from .core.syncing import is_sync_switched_off
 from .distributed.transport import is_alone, world_size
 
 __all__ = ["Metric"]
@@ -85,8 +86,7 @@ class Metric(torchmetrics.Metric):
         if recorder is None or (recorder._cursor is None and recorder._state.mode is None):
             if world_size() == 1 and update_listener.get() is None:
                 return None
-            available = self.distributed_available_fn
-            if getattr(available, "__module__", "") != "torchmetrics.metric" and not available():
+            if is_sync_switched_off(self):
                 return None
         return self._exact_part()
 
@@ -97,7 +97,7 @@ class Metric(torchmetrics.Metric):
 
         @functools.wraps(update)
         def call(*args: Any, **kwargs: Any) -> None:
-            rows = updating.pop_row_keywords(self, kwargs) if kwargs else {}
+            rows = updating.pop_honoured_keywords(self, kwargs) if kwargs else {}
             if (recorder := self._needed_recorder()) is None:
                 stock(*args, **kwargs)
             else:
@@ -108,7 +108,7 @@ class Metric(torchmetrics.Metric):
     @torch.jit.unused
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Accumulates like `update`, and returns the value of this batch's real rows, or else of its padding."""
-        rows = updating.pop_row_keywords(self, kwargs) if kwargs else {}
+        rows = updating.pop_honoured_keywords(self, kwargs) if kwargs else {}
         if (recorder := self._needed_recorder()) is None:
             return super().forward(*args, **kwargs)
         return updating.forward(self, recorder, super().forward, args, kwargs, rows)

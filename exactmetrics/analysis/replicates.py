@@ -1,5 +1,6 @@
 """The bootstrap replicates of a metric or of a container's value, for `BootStrapper`."""
 
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from ..core.compat.eager import without_compile_or_autocast
 from ..core.containers import exact_within
 from ..core.evaluation import NO_SAMPLE_IDS, evaluate
 from ..core.identity.marks import Mark
+from ..core.patching import replaced
 from ..distributed import ALONE, Peers
 from ..errors import InexactWarning, warn
 from ..kernels.dispatch import widest_float
@@ -70,13 +72,10 @@ def replicates_of(holder: Metric, count: int, is_batch: bool) -> Resampled:
 
     def combined(values: list[Any]) -> Any:
         """The container's value, if its metrics had these. Their replicates are paired, since the ids decide them."""
-        for metric, value in zip(metrics, values, strict=True):
-            vars(metric)["compute"] = lambda value=value: value
-        try:
+        with ExitStack() as stack:
+            for metric, value in zip(metrics, values, strict=True):
+                stack.enter_context(replaced(metric, compute=lambda value=value: value))
             return holder.compute()
-        finally:
-            for metric in metrics:
-                del vars(metric)["compute"]
 
     layout = Layout(combined([each.layout.value for each in found]))
     values = (combined([each._value(each.rows[number]) for each in found]) for number in range(count))

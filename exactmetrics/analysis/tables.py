@@ -36,18 +36,14 @@ def label(key: Any) -> str:
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(key))
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
-    """The first `text_columns` are aligned left, and the numbers right."""
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """The first column is aligned left, and the others, which hold numbers, right."""
     if len(rows) > _MOST_ROWS:
         gap = [f"({len(rows) - _MOST_ROWS:,} more)", *[""] * (len(header) - 1)]
         rows = [*rows[: _MOST_ROWS // 2], gap, *rows[-_MOST_ROWS // 2 :]]
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
 
     def line(cells: Sequence[str]) -> str:
-        padded = (
-            cell.ljust(w) if n < text_columns else cell.rjust(w)
-            for n, (cell, w) in enumerate(zip(cells, widths, strict=True))
-        )
-        return "  ".join(padded).rstrip()
+        return "  ".join([cells[0].ljust(widths[0]), *map(str.rjust, cells[1:], widths[1:])]).rstrip()
 
     return "\n".join(map(line, [header, *rows]))

@@ -1,7 +1,6 @@
 """What our containers share. A container holds no rows itself, and hands each batch to the metrics within it."""
 
 import difflib
-import inspect
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from ..errors import warn
 from .compat.stock_wrappers import HoldsExactMetrics
 from .custom.states import exact_part
 from .metric import ExactMetric
+from .options import takes_any_keyword
 from .rows import ROW_KEYWORDS
 
 FOR_STOCK = "Import the metric from exactmetrics instead of torchmetrics, or wrap it in em.Exact."
@@ -183,9 +183,7 @@ def is_tracked(metric: ExactMetric) -> bool:
 
 
 def _passes_keywords_on(metric: Metric) -> bool:
-    if not isinstance(metric, (WrapperMetric, CompositionalMetric)):
-        return False
-    return any(each.kind is inspect.Parameter.VAR_KEYWORD for each in metric._update_signature.parameters.values())
+    return isinstance(metric, (WrapperMetric, CompositionalMetric)) and takes_any_keyword(metric._update_signature)
 
 
 def _within(holder: Module) -> Iterator[Module]:

@@ -216,9 +216,9 @@ def same_rows(**inputs: Any) -> int:
     return count
 
 
-def refuse(bad: Tensor, values: Tensor, expected: str, fix: str = "", error: type[InputError] = InputError) -> None:
+def refuse(bad: Tensor, values: Tensor, expected: str, fix: str = "") -> None:
     """Raises if the mask `bad` marks any of `values`, naming the first such value and its row."""
-    Check(bad, values, expected, fix, error).refuse()
+    Check(bad, values, expected, fix).refuse()
 
 
 def check_nan(

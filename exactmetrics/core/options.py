@@ -1,6 +1,7 @@
 """Checks of a metric's options, such as `average` or `num_outputs`, and of the names of its keywords."""
 
 import difflib
+import inspect
 import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -45,6 +46,11 @@ def flag(value: Any, name: str) -> bool:
     if not isinstance(value, bool):
         raise _ArgumentError(f"`{name}` must be True or False, got {value!r}.")
     return value
+
+
+def takes_any_keyword(signature: inspect.Signature) -> bool:
+    """Whether the signature has **kwargs."""
+    return any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
 
 
 def no_argument(callee: str, name: str, known: Sequence[str]) -> InputError:

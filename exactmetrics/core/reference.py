@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from ..distributed import Peers
+from .identity.ids import ID_KIND
 from .identity.marks import Mark
 from .identity.reconcile import Coverage, Ledger, Reconciled
 from .inputs import as_part
@@ -22,7 +23,6 @@ from .state.state import State
 from .state.streams import StreamState
 from .units import Job
 
-_ID_KIND = "kind of id"
 _ONLY_REFERENCE = "This is about the real images. With reset_real_features=False they outlast reset(): feed them once."
 
 
@@ -65,7 +65,7 @@ def together(reference: Reconciled, rest: Reconciled, peers: Peers, holds_rows: 
     if not (reference.ledger.rows and rest.ledger.rows):
         return reference if reference.ledger.rows else rest
     first, second = reference.ledger, rest.ledger
-    if holds_rows and len({(each.mode, each.has_ids, each.facts.get(_ID_KIND)) for each in (first, second)}) > 1:
+    if holds_rows and len({(each.mode, each.has_ids, each.facts.get(ID_KIND)) for each in (first, second)}) > 1:
         first, second = _numbered(first, "reference", peers), _numbered(second, "rest", peers)
     owned, marks = first.owned + second.owned, reference.marks | rest.marks
     ledger = second._replace(

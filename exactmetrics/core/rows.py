@@ -6,6 +6,8 @@ from collections.abc import Callable, Container, Mapping
 from contextvars import ContextVar
 from typing import Any, TypedDict
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from ..distributed.meshes import any_dtensor, tracked_rows
@@ -15,7 +17,7 @@ from .checks import Postponed, postponed
 from .compat.eager import without_compile_or_autocast
 from .inner_metrics import computing, gets_merged_rows, taking_merged_rows
 from .inputs import RaggedInput
-from .options import no_argument
+from .options import no_argument, takes_any_keyword
 from .ragged import update_by_entry
 from .state.annotations import ANNOTATIONS
 
@@ -64,6 +66,11 @@ def given_row_keywords(waiting: Mapping[str, Any] | None, passed: Mapping[str, A
     return given
 
 
+def has_weight(metric: Any, rows: RowKeywords, size: int) -> np.ndarray:
+    """For each of an update's `size` rows, whether its weight is above 0. Without `sample_weight=`, all are."""
+    return metric._blanked(rows, torch.ones(size, dtype=torch.bool, device="cpu"))[0].numpy()
+
+
 def managed(update: Callable[..., None]) -> Callable[..., None]:
     """Wraps a class's `update`: one thread at a time, all of a batch or none of it, and with every row keyword.
 
@@ -72,9 +79,8 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
     """
     own = inspect.signature(update)
     signature = with_row_keywords(own)
-    variadic = any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.parameters.values())
-    withheld = () if variadic else tuple(name for name in ROW_KEYWORDS if name not in own.parameters)
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    withheld = () if takes_any_keyword(own) else tuple(name for name in ROW_KEYWORDS if name not in own.parameters)
+    takes_any = takes_any_keyword(signature)
     known = None if takes_any else frozenset(signature.parameters)
     # These may also be passed by position, so a waiting value must not be added to the call.
     positional = [name for name, each in own.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
@@ -155,11 +161,14 @@ _NONE: Mapping[str, Any] = {}
 
 def _own_uses(update: Callable[..., None], signature: inspect.Signature) -> set[str]:
     """Which of `ANNOTATIONS` an `update` names, as a parameter or as a key. `Collect` and `Exact` see to all three."""
-    function = inspect.unwrap(update)
-    if str(getattr(function, "__module__", "")).startswith("exactmetrics.wrappers"):
+    if str(getattr(inspect.unwrap(update), "__module__", "")).startswith("exactmetrics.wrappers"):
         return set(ANNOTATIONS)
-    constants = getattr(getattr(function, "__code__", None), "co_consts", ())
-    return {name for name in ANNOTATIONS if name in signature.parameters or name in constants}
+    return {name for name in ANNOTATIONS if name in signature.parameters or name in constants_in(update)}
+
+
+def constants_in(function: Callable[..., Any]) -> tuple[Any, ...]:
+    """The literals in a function's code, such as the "owner" of `kwargs["owner"]`."""
+    return getattr(getattr(inspect.unwrap(function), "__code__", None), "co_consts", ())
 
 
 def _warn_of_unclaimed(metric: Any) -> None:

@@ -1,5 +1,7 @@
 """How a metric finds the other ranks, and says to them which metric it is."""
 
+from torchmetrics import Metric
+
 from ..distributed import ALONE, Peers, Transport, connect
 from ..distributed.transport import alone, is_alone
 from .compat.adapter import TorchMetricsAdapter
@@ -15,10 +17,7 @@ class Syncing(TorchMetricsAdapter):
     _was_named = False  # by `name=`; an attribute of that name that a user sets may differ between ranks
 
     def _transport(self) -> Transport:
-        wanted = self.distributed_available_fn
-        if getattr(wanted, "__module__", "") != "torchmetrics.metric" and not wanted():
-            return ALONE
-        if holds_merged_rows(self):
+        if is_sync_switched_off(self) or holds_merged_rows(self):
             return ALONE
         if is_alone() and any(Mark.DISTRIBUTED in stream.marks for stream in self._state.streams):
             with alone(False):  # these rows came before, and are only this rank's share
@@ -39,6 +38,12 @@ class Syncing(TorchMetricsAdapter):
         """The class and configuration that a state belongs to."""
         without = {"num_samples", "duplicates", "timeout", *(() if _takes_own_name(type(self)) else ["name"])}
         return type(self).__name__, config.arguments(self, without)
+
+
+def is_sync_switched_off(metric: Metric) -> bool:
+    """Whether the metric has a `distributed_available_fn` of the user's, and that returns False."""
+    available = metric.distributed_available_fn
+    return getattr(available, "__module__", "") != "torchmetrics.metric" and not available()
 
 
 def _takes_own_name(cls: type) -> bool:

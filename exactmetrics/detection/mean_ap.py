@@ -17,6 +17,7 @@ from ..core.evaluation import own_job
 from ..core.identity.hashing import digest
 from ..core.inputs import brief
 from ..core.options import flag, one_of, whole_number
+from ..core.rows import has_weight
 from ..core.state import config
 from ..core.state.columns import DIGEST, Chunk
 from ..errors import InputError
@@ -116,8 +117,8 @@ class MeanAveragePrecision(FormerlyGenerated):
                 object's size. An area of 0 counts as not given.
         """
         preds, target = images.as_images(preds, target)
-        has_weight = self._blanked(rows, torch.ones(len(preds), dtype=torch.bool, device="cpu"))[0].tolist()
-        preds, target = images.only(preds, has_weight), images.only(target, has_weight)
+        counted = has_weight(self, rows, len(preds)).tolist()
+        preds, target = images.only(preds, counted), images.only(target, counted)
         kept = self._reader().read(preds, target)
         self.accumulate(kept, preds=images.fingerprints(kept["detections"]), target=kept["target"], **rows)
         if preds and self._input_device is None and accelerator_of([scores := preds[0]["scores"]]):

@@ -42,6 +42,10 @@ def own_timeout(group: dist.ProcessGroup) -> float:
     return limit.total_seconds()
 
 
+def dead_rank_error(rank: int) -> SyncError:
+    return SyncError(f"Rank {rank} died, or ended without making this call. {EVERY_RANK}")
+
+
 class LivenessCheck:
     """Times one wait for other ranks, and checks at growing intervals whether they are still alive."""
 
@@ -84,7 +88,7 @@ def roll_call(group: dist.ProcessGroup, timeout: float | None) -> None:
     try:
         while arrived < size:
             if (dead := liveness_check.dead_rank()) is not None:
-                raise SyncError(f"Rank {dead} died, or ended without making this call. {EVERY_RANK}")
+                raise dead_rank_error(dead)
             if liveness_check.waited > limit:
                 raise SyncError(
                     f"Only {arrived} of {size} ranks came within {limit:g} s: the others died, are slow "

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import SyncError
-from .liveness import EVERY_RANK, LivenessCheck, backends, own_timeout, roll_call
+from .liveness import EVERY_RANK, LivenessCheck, backends, dead_rank_error, own_timeout, roll_call
 from .meshes import as_group
 
 Reduction = Literal["sum", "max"]
@@ -86,7 +86,7 @@ def connect(group: Any = None, timeout: float | None = None, device: torch.devic
     """The transport for a process group or 1-D mesh, by default the world. `device` is this rank's accelerator."""
     if (transport := simulated.get()) is not None:
         return transport
-    if not (dist.is_available() and dist.is_initialized()):
+    if not _is_initialized():
         return ALONE
     group = dist.group.WORLD if group is None else as_group(group)
     if isinstance(group, str):
@@ -124,12 +124,16 @@ def _device_in_use(kind: str) -> torch.device:
 def world_size() -> int:
     if (transport := simulated.get()) is not None:
         return transport.size
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    return dist.get_world_size() if _is_initialized() else 1
 
 
 def has_process_group() -> bool:
     """Whether this process is one of several real ranks."""
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1 and not is_alone()
+    return _is_initialized() and dist.get_world_size() > 1 and not is_alone()
+
+
+def _is_initialized() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
 _pickled: "weakref.WeakValueDictionary[str, dist.ProcessGroup]" = weakref.WeakValueDictionary()
@@ -242,7 +246,7 @@ class ProcessGroupTransport(Transport):
         liveness_check, dead = LivenessCheck(self.group), None
         while not work.is_completed():
             if dead is not None:
-                raise SyncError(f"Rank {dead} died, or ended without making this call. {EVERY_RANK}")
+                raise dead_rank_error(dead)
             if liveness_check.waited > limit:
                 fix = "`timeout=`" if limit == self.timeout else "the timeout of the process group"
                 raise SyncError(

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import Seq2SeqTrainer
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
+from ..core.patching import replaced
 from ..distributed import Peers, connect
 from ..errors import InputError, warn
 from . import internals
@@ -128,7 +129,7 @@ class Evaluation:
                 captured["outputs"] = returned[1]
             return returned
 
-        with model.register_forward_hook(keep), internals.replaced(self._trainer, compute_loss=with_outputs):
+        with model.register_forward_hook(keep), replaced(self._trainer, compute_loss=with_outputs):
             yield captured
 
     def _gather(self, value: Any) -> Any:

@@ -11,23 +11,10 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from ..core.patching import replaced
 from ..loaders.internals import is_a, plain_loader
 
 _WORKER_OPTIONS = ("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context", "prefetch_factor")
-
-
-@contextmanager
-def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    """Sets attributes on one object for a while. They come before the methods of its class and of any subclass."""
-    own = vars(owner)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del own[name]
-        own.update(before)
 
 
 @contextmanager

@@ -66,6 +66,7 @@ class Loss(torch.nn.Module):
         self._formulas: set[str] = set()  # those that a batch has borne out
         self._shifts: set[bool] = set()  # whether labels were shifted, in the batches that had any
         self._most_rows = 0
+        self.shifts_vary = False  # whether the labels were shifted in some batches and not in others; see `settle`
 
     def read(self, step: Step) -> tuple[Terms | None, bool]:
         """The terms of the step's loss, if they are known, and whether position t predicts label t + 1."""

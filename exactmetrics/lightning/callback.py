@@ -5,6 +5,7 @@ import importlib.util
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from ..core.options import flag
 from ..errors import InputError
 from . import internals
 from .tracking import Tracking
@@ -47,10 +48,7 @@ class ExactEvaluation(_Callback):
     """
 
     def __init__(self, *, trim: bool = False, presharded: bool = False) -> None:
-        for name, value in {"trim": trim, "presharded": presharded}.items():
-            if not isinstance(value, bool):
-                raise InputError(f"`{name}` must be True or False, got {value!r}.")
-        self.trim, self.presharded = trim, presharded
+        self.trim, self.presharded = flag(trim, "trim"), flag(presharded, "presharded")
         self._attached: dict[int, ExitStack] = {}  # by the id of a running Trainer
 
     def __reduce__(self) -> tuple[Any, ...]:

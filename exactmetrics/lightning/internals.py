@@ -16,6 +16,8 @@ from torch import Tensor
 from torch.nn import Module
 from torchmetrics import Metric
 
+from ..core.patching import replaced
+
 
 class Entry(NamedTuple):
     """A name that `self.log` was called with in one hook, for one loader."""
@@ -133,17 +135,9 @@ class _Wrapper:
         return functools.partial, (self.method,)
 
 
-@contextmanager
-def _wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+def _wrapped(owner: Any, name: str, around: Callable[..., Any]) -> AbstractContextManager[None]:
     """Turns calls of one object's method into `around(owner, method, *args)`."""
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = _Wrapper(owner, getattr(owner, name), around)
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(before)
+    return replaced(owner, **{name: _Wrapper(owner, getattr(owner, name), around)})
 
 
 class _Hooks:

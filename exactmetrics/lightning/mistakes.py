@@ -56,9 +56,9 @@ class AveragedValues:
         self._matches: dict[str, _Match | None] = {}  # None once a step has logged something else
 
     def before_update(self, metric: ExactMetric) -> None:
-        for member in (
-            () if metric in self._before else metric._compute_group.members()
-        ):  # a collection updates only one
+        if metric in self._before:
+            return
+        for member in metric._compute_group.members():  # a collection updates only one member of each group
             self._before.setdefault(member, _Results(member._forward_cache, member._last))
 
     @contextmanager

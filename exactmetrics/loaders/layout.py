@@ -54,10 +54,6 @@ def untrackable(reason: str) -> InputError:
     )
 
 
-def is_batch(item: Any) -> bool:
-    return isinstance(item, (list, tuple, range)) or getattr(item, "ndim", 0) > 0
-
-
 def packed(indices: Any) -> bytes:
     """The indices as 64-bit integers. This is three times as fast as making an array of a list."""
     if type(indices) is not list and hasattr(indices, "tolist"):
@@ -73,10 +69,10 @@ def unpacked(indices: bytes) -> np.ndarray:
     return np.frombuffer(indices, np.int64)
 
 
-def as_ids(indices: Sequence[Any]) -> np.ndarray:
+def as_indices(indices: Sequence[Any]) -> np.ndarray:
     return unpacked(b"".join(packed(indices[start : start + CHUNK]) for start in range(0, len(indices), CHUNK)))
 
 
 def checksum_in_chunks(indices: Any) -> int:
     chunks = (indices[start : start + CHUNK] for start in range(0, len(indices), CHUNK))
-    return sum(checksum(chunk if isinstance(chunk, np.ndarray) else as_ids(chunk)) for chunk in chunks) % MODULUS
+    return sum(checksum(chunk if isinstance(chunk, np.ndarray) else as_indices(chunk)) for chunk in chunks) % MODULUS

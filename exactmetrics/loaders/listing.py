@@ -7,8 +7,9 @@ from typing import Any
 
 from torch.utils.data import RandomSampler
 
+from ..core.inputs import has_rows
 from .indexed import length
-from .layout import is_batch, untrackable
+from .layout import untrackable
 from .stand_in import StandIn, StatefulIterator, is_stateful
 
 MOST_ROWS = 10**8
@@ -85,7 +86,7 @@ class Listing:
                 yield _copy(item)
             self._states.clear()
         else:
-            yield from map(_copy, ahead) if ahead and is_batch(ahead[0]) else ahead
+            yield from map(_copy, ahead) if ahead and has_rows(ahead[0]) else ahead
         if not self._ended:
             for item in self.iterator:
                 yield _copy(item)
@@ -105,7 +106,7 @@ class Listing:
         # Asked beyond its last index, a RandomSampler would use its generator once more.
         most = len(self.sampler) if type(self.sampler) is RandomSampler else most_rows + 1
         rest = itertools.islice(self.iterator, most - len(self._items))
-        if self.stateful or (self._items and is_batch(self._items[0])):
+        if self.stateful or (self._items and has_rows(self._items[0])):
             self._note_state()
             for item in rest:
                 ahead.append(_copy(item))
@@ -134,7 +135,7 @@ class Listing:
 
 
 def _rows_in(item: Any) -> int:
-    return max(len(item), 1) if is_batch(item) else 1
+    return max(len(item), 1) if has_rows(item) else 1
 
 
 def _copy(item: Any) -> Any:

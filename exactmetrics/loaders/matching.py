@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
 
+from ..core.inputs import has_rows
 from . import internals
 from .indexed import length
-from .layout import PADDING, Layout, as_ids, checksum_in_chunks, is_batch, packed, unpacked, untrackable
+from .layout import PADDING, Layout, as_indices, checksum_in_chunks, packed, unpacked, untrackable
 from .listing import Listing, check_listable
 from .randomness import untouched_random_state
 
@@ -27,8 +28,8 @@ def listed_layout(listing: Listing, dataset_size: int, unseen: int) -> Layout:
     sampler, sharder = listing.sampler, sharder_of(listing.sampler)
     check_listable(sampler, length(getattr(sharder, "dataset", None)))
     items = listing.read()
-    batched = bool(items) and is_batch(items[0])
-    ids = unpacked(b"".join(map(packed, items))) if batched else as_ids(items)
+    batched = bool(items) and has_rows(items[0])
+    ids = unpacked(b"".join(map(packed, items))) if batched else as_indices(items)
     sizes = np.array([len(batch) for batch in items]) if batched else None
 
     for order in () if sharder is None else _orders(sharder):
@@ -71,11 +72,11 @@ def _orders(sharder: Any) -> Iterator[np.ndarray]:
             size = len(sharder.dataset)
             alone = _changed(sharder, rank=0, num_replicas=1, num_samples=size, total_size=size)
             with untouched_random_state(sharder):
-                order = as_ids(list(itertools.islice(draw(alone), size + 1)))
+                order = as_indices(list(itertools.islice(draw(alone), size + 1)))
         except Exception:  # a subclass that works in some other way
             continue
         if drawn is not None:  # Lightning's wrapper shards the positions in another sampler's pass
-            yield as_ids(drawn)[order]
+            yield as_indices(drawn)[order]
             return
         if len(order) == size:
             yield order

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from ..core.identity.cursor import Cursor
+from ..core.inputs import has_rows
 from ..errors import InputError
 from . import internals
 from .blocks import Block
 from .indexed import length
-from .layout import Layout, is_batch, packed, unpacked
+from .layout import Layout, packed, unpacked
 from .stack import SamplerStack
 from .stand_in import StandIn, StatefulIterator, is_stateful
 
@@ -109,7 +110,7 @@ class Recording:
         item = next(self.iterator)
         if self._drawn >= self.first_yielded and self._refusal is None:
             try:
-                indices = packed(item if type(item) is list or is_batch(item) else [item])
+                indices = packed(item if type(item) is list or has_rows(item) else [item])
                 self._noted.append(indices)
                 self._noted_bytes += len(indices) + _BYTES_PER_BATCH
             except InputError as error:

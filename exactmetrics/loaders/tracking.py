@@ -9,6 +9,7 @@ from torch.nn import Module
 from torchmetrics import Metric, MetricCollection
 
 from ..core.containers import FOR_STOCK
+from ..core.options import flag
 from ..distributed.transport import world_size
 from ..errors import InputError, warn
 from .layout import untrackable
@@ -48,9 +49,7 @@ def track(loader: Any, *metrics: Module, trim: bool = False, presharded: bool = 
     """
     if isinstance(loader, Tracked):
         raise InputError("This loader is already tracked. Pass all metrics to one call: track(loader, a, b).")
-    for option, value in (("trim", trim), ("presharded", presharded)):
-        if not isinstance(value, bool):
-            raise InputError(f"`{option}` must be True or False, got {value!r}.")
+    trim, presharded = flag(trim, "trim"), flag(presharded, "presharded")
     if isinstance(loader, Module) or not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
         raise InputError(f"track(loader, *metrics) takes the loader first, got a {type(loader).__name__}.")
     if not presharded and (fault := loader_fault(loader)) is not None:

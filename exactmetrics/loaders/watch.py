@@ -69,14 +69,10 @@ class Watch:
             self.close()
             raise
 
-    def cursor(self, origin: Pass | None = None) -> Cursor:
-        """The cursor of the pass whose first batch has just come. Call its `advance` with each batch.
-
-        Args:
-            origin: the pass, if the caller names the loader or cuts the pass short. Its `start` and `dataset` are set.
-        """
+    def cursor(self) -> Cursor:
+        """The cursor of the pass whose first batch has just come. Call its `advance` with each batch."""
         recording = None if self._recorder is None else self._recorder.latest
-        origin = origin or Pass(_weak(self._loader) or object())
+        origin = Pass(_weak(self._loader) or object())
         origin.dataset = _weak(getattr(self._plain, "dataset", None))
         origin.start = self._start if recording is None else recording.start
         cursor = Cursor(origin, None, functools.partial(collate_fault, self._plain))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._nested import map_leaves
 from ..core.identity.fingerprints import Fingerprints, fingerprints
-from ..core.inputs import as_column, as_strings, as_tensor
+from ..core.inputs import as_column, as_strings, as_tensor, has_rows
 from ..core.masked_arrays import warn_if_masked
 from ..core.state.columns import Column, join
 from ..errors import InputError
@@ -38,7 +38,7 @@ def stored(value: Any, name: str, as_lists: bool) -> Column:
 def _stored_row(row: Any, name: str) -> Any:
     if _is_number(row):
         return as_tensor(row, name).item()
-    if isinstance(row, (list, tuple, range)) or getattr(row, "ndim", 0) > 0:
+    if has_rows(row):
         with suppress(InputError):
             if not _holds_tuples(row):
                 return as_tensor(row, name)

@@ -68,10 +68,8 @@ class BootStrapper(Wrapper, wrappers.BootStrapper):
         if isinstance(quantile, Tensor):  # torch.quantile needs the dtype of the copies' values
             self.quantile = quantile.to(widest_float(quantile.device))
         del self.metrics
-        self.base_metric, self.num_bootstraps = (
-            copy.deepcopy(base_metric),
-            whole_number(num_bootstraps, "num_bootstraps"),
-        )
+        self.base_metric = copy.deepcopy(base_metric)
+        self.num_bootstraps = whole_number(num_bootstraps, "num_bootstraps")
         for metric in exact_within(self):
             metric._set(_keep_samples=True, _handle_name=None)
 

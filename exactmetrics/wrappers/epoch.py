@@ -11,6 +11,7 @@ from typing_extensions import Unpack
 
 from ..core import Data, ExactMetric, Job, RowKeywords, Units
 from ..core.inputs import same_rows
+from ..core.options import flag
 from ..core.repetition import check_whole
 from ..core.state.columns import WEIGHT, take_all, weights
 from ..errors import InputError
@@ -49,9 +50,7 @@ class EpochMetric(ExactMetric):
             raise InputError(f"EpochMetric takes a function fn(preds, target), got {fn!r}.")
         if hasattr(fn, "compute") and hasattr(fn, "update"):
             raise InputError(f"EpochMetric takes a function, got the metric {type(fn).__name__}. Wrap that in Exact.")
-        if not isinstance(as_lists, bool):
-            raise InputError(f"`as_lists` must be True or False, got {as_lists!r}.")
-        self.fn, self.as_lists = fn, as_lists
+        self.fn, self.as_lists = fn, flag(as_lists, "as_lists")
 
     def update(self, preds: Any, target: Any, **rows: Unpack[RowKeywords]) -> None:
         """Adds a batch: tensors, arrays, or lists whose items may differ in length."""

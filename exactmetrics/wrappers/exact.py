@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torchmetrics import MaxMetric, Metric, MetricCollection, MinMetric
 from torchmetrics.retrieval.base import RetrievalMetric
@@ -17,10 +16,10 @@ from ..core.compat.stock_wrappers import warn_if_follows_batches
 from ..core.evaluation import own_job
 from ..core.hints import EXTREME, SAMPLEWISE
 from ..core.identity.hashing import digest
-from ..core.options import one_of, whole_number
+from ..core.options import flag, one_of, takes_any_keyword, whole_number
 from ..core.reference import part_with_roles, updating_reference
 from ..core.repetition import check_whole
-from ..core.rows import ROW_KEYWORDS, pop_row_keywords
+from ..core.rows import ROW_KEYWORDS, has_weight, pop_row_keywords
 from ..core.state import columns
 from ..core.state.annotations import ANNOTATIONS
 from ..core.state.batch import Batch
@@ -85,8 +84,7 @@ class Exact(Forwarding):
             raise InputError(
                 f"Exact takes an instance of a torchmetrics.Metric, got {metric!r}. For a function, use EpochMetric."
             )
-        if not isinstance(replay, bool):
-            raise InputError(f"`replay` must be True or False, got {replay!r}.")
+        flag(replay, "replay")
         if one_of(reduce, (False, True), "reduce") and (not replay or chunk_size is not None):
             raise InputError("A metric that is reduced sees one sample at a time. Leave out `replay` and `chunk_size`.")
         if not replay and kwargs.get("keep_samples"):
@@ -148,7 +146,7 @@ class Exact(Forwarding):
 
     def _with_weight(self, call: Arguments, rows: RowKeywords) -> Arguments:
         """The metric must not see the rows of weight 0, which may hold anything."""
-        return call.only(self._blanked(rows, torch.ones(call.size, dtype=torch.bool, device="cpu"))[0].numpy())
+        return call.only(has_weight(self, rows, call.size))
 
     def _reduce(self, call: Arguments, rows: RowKeywords) -> None:
         if not call.size:
@@ -191,11 +189,11 @@ class Exact(Forwarding):
         return {**(template._filter_kwargs(**kwargs) if isinstance(template, Metric) else kwargs), **ours}
 
     def update_key(self) -> tuple[Any, ...] | None:
-        parameters = signature_of(self._template).parameters.values()
-        if self.reduce or not self.replay or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        signature = signature_of(self._template)
+        if self.reduce or not self.replay or takes_any_keyword(signature):
             return None
         reference = [self._keeps_reference()] if self._has_reference else []
-        return "inputs", [str(parameter) for parameter in parameters], self.ignore_index, *reference
+        return "inputs", list(map(str, signature.parameters.values())), self.ignore_index, *reference
 
     def depends_on_order(self) -> bool:
         return not self.reduce or reduction.has_lists(self._template)

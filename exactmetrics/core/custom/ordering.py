@@ -26,7 +26,11 @@ class Update(NamedTuple):
 def lengths(states: dict[str, Held]) -> dict[str, int]:
     """Of the states that are joined end to end: lists, and tensors with `dist_reduce_fx="cat"`."""
     values = ((path, held.value) for path, held in states.items() if is_joined(held.value, held.reduction))
-    return {path: len(value) if getattr(value, "ndim", 1) else 1 for path, value in values}
+    return {path: _length(value) for path, value in values}
+
+
+def _length(state: Any) -> int:
+    return len(state) if getattr(state, "ndim", 1) else 1
 
 
 def is_joined(value: Any, reduction: str | None) -> bool:
@@ -46,17 +50,17 @@ def layout(path: str, value: Any, updates: list[Update]) -> dict[str, Any] | Non
             if not fed.setdefault(update.batch, set()).isdisjoint(positions):  # a second view of the samples
                 return None
             fed[update.batch] |= positions
-            readings -= set() if stop - start == size else {"items"}
-            readings -= (
-                set() if stop - start == 1 and isinstance(value, list) and _rows(value[start]) == size else {"rows"}
-            )
+            if stop - start != size:
+                readings.discard("items")
+            if not (stop - start == 1 and isinstance(value, list) and _rows(value[start]) == size):
+                readings.discard("rows")
             own_order = update.samples[:, 0 if update.shuffled else 1]
             shared_order = own_order if update.sharded else update.samples[:, 0]
             keys.append(np.stack([np.full(size, update.batch[0]), own_order, shared_order, update.samples[:, 1]], 1))
         end = stop
     passes = {number for number, _ in fed}
     skipped = any(update.batch[0] in passes and update.batch not in fed for update in updates)
-    if skipped or not readings or end != (len(value) if getattr(value, "ndim", 1) else 1):
+    if skipped or not readings or end != _length(value):
         return None
     return {"keys": np.concatenate(keys), "readings": sorted(readings)}
 

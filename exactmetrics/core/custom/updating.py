@@ -1,6 +1,5 @@
 """`update` and `forward` of a user's `Metric`, where its rows are tracked or there are several ranks."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -8,7 +7,8 @@ from typing import Any
 from ..._uncompiled import uncompiled
 from ...errors import InputError
 from ..inner_metrics import gets_merged_rows, taking_merged_rows
-from ..rows import ROW_KEYWORDS, update_listener
+from ..options import takes_any_keyword
+from ..rows import ROW_KEYWORDS, constants_in, update_listener
 from .recorder import Admitted, Recorder
 from .states import holds_metrics, saved_states, set_aside
 
@@ -17,15 +17,14 @@ Keywords = dict[str, Any]
 HONOURED = ("owner", "part")  # the other row keywords need each sample's inputs
 
 
-def pop_row_keywords(metric: Any, kwargs: Keywords) -> Keywords:
+def pop_honoured_keywords(metric: Any, kwargs: Keywords) -> Keywords:
     """Takes out the row keywords that `update` has no argument for, and refuses those that cannot be honoured."""
     if kwargs.keys().isdisjoint(ROW_KEYWORDS):
         return {}
-    parameters = metric._update_signature.parameters
-    ours = [name for name in ROW_KEYWORDS if name in kwargs and name not in parameters]
-    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):  # it may read any key that it spells out
-        spelt_out = getattr(getattr(inspect.unwrap(type(metric).update), "__code__", None), "co_consts", ())
-        ours = [name for name in ours if name == "owner" and name not in spelt_out]
+    signature = metric._update_signature
+    ours = [name for name in ROW_KEYWORDS if name in kwargs and name not in signature.parameters]
+    if takes_any_keyword(signature):  # all go to its **kwargs, except an `owner` that its code never mentions
+        ours = [name for name in ours if name == "owner" and name not in constants_in(type(metric).update)]
     taken = {name: kwargs.pop(name) for name in ours}
     rows = {name: value for name, value in taken.items() if value is not None}
     if refused := [name for name in rows if name not in HONOURED]:

@@ -134,7 +134,7 @@ class Pass:
         same_dataset = same_dataset and earlier.dataset() is self.dataset() is not None
         return (
             same_dataset
-            and earlier.source[3:5] == self.source[3:5]
+            and (earlier.source.rows, earlier.source.checksum) == (self.source.rows, self.source.checksum)
             and (self.follows_result(earlier, metric) or earlier.status == "left")
         )
 

@@ -40,7 +40,7 @@ class Feed(NamedTuple):
 
     @property
     def is_telling(self) -> bool:
-        return any(stream.hints.variety == 2 for stream in self.streams)
+        return any(stream.hints.is_telling for stream in self.streams)
 
     @property
     def evidence(self) -> list[Any] | None:

@@ -20,6 +20,7 @@ from ..masked_arrays import warn_if_masked
 
 Id = int | str | bytes | tuple[Any, ...]
 
+ID_KIND = "kind of id"  # the fact that holds the `id_kind` of a state's ids. Stored states have this spelling.
 _KINDS = {int: "integers", str: "strings", bytes: "bytes", tuple: "tuples"}
 _TEXT = (str, bytes, bytearray, os.PathLike, UUID)
 

@@ -63,6 +63,11 @@ class Hints(NamedTuple):
     variety: int = 0  # of the first rows: 0 if all are alike, 2 if too varied to agree by chance, else 1
     unlike_copies: bool = False  # whether the mixed batch itself holds one id with different rows
 
+    @property
+    def is_telling(self) -> bool:
+        """Whether the first rows vary too much for another stream's to agree with them by chance."""
+        return self.variety == 2
+
     @classmethod
     def of(cls, probes: Sequence[Probe], has_ids: bool) -> "Hints":
         if not probes:

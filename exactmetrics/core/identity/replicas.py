@@ -27,8 +27,7 @@ def without_replicas(feeds: list[Feed], keep_first: bool, verdict: Verdict) -> l
                 f"Ranks {kept.rank} and {feed.rank} were given the same indices, but with different targets. If each "
                 "rank's loader holds other samples, or each updates with other rows of it, pass presharded=True to "
                 "track() or ExactEvaluation(), or ids that hold across ranks as index=. If they are the same samples "
-                "and differ by chance (random crops or "
-                'masks), build the metric with duplicates="first".'
+                'and differ by chance (random crops or masks), build the metric with duplicates="first".'
             )
         verdict.marks |= {Mark.UNLIKE_REPLICAS} if differing else set()
     return list(first.values())
@@ -71,10 +70,10 @@ def were_gathered(feeds: list[Feed]) -> bool:
             (feed.source.size, stream.hints.first)
             for feed in feeds
             for stream in feed.streams
-            if stream.hints.variety == 2
+            if stream.hints.is_telling
         ]
         firsts = [(size, *first) for size, first in hints if first and is_telling(first[2])]
-        telling = [[stream.samples for stream in same] for same in alike if same[0].hints.variety == 2]
+        telling = [[stream.samples for stream in same] for same in alike if same[0].hints.is_telling]
         return len(set(firsts)) < len(firsts) or any(len(set(sizes)) < len(sizes) for sizes in telling)
     if len(alike) != 1 or len(streams) < 2:
         return False
@@ -82,6 +81,6 @@ def were_gathered(feeds: list[Feed]) -> bool:
     sizes = [sum(each.samples for each in feed.streams) for feed in feeds if not feed.has_ids]
     padding = sum(each.padding for feed in feeds for each in feed.streams)
     whole_job = sum(feed.covered[0] for feed in feeds)
-    if streams[0].hints.variety == 2:  # the numbers differ only by what came with a batch of padding
+    if streams[0].hints.is_telling:  # the numbers differ only by what came with a batch of padding
         return padding > 0 or len(set(sizes)) == 1
     return len(streams) == len(feeds) and whole_job <= max(sizes) <= whole_job + padding

@@ -97,16 +97,16 @@ def read(described: list[list[Any]]) -> tuple[list[tuple[int, int, PassReport]],
     aligned = len({begun for begun, _, _ in described}) == 1
     passes = [[_read_pass(*fields) for fields in own] for _, own, _ in described]
     if not aligned:
-        passes = _renumbered(passes, [{fields[5] for fields in own if len(fields) > 5} for _, _, own in described])
+        origins = ({Report(0, 0, *fields).origin for fields in own} for _, _, own in described)
+        passes = _renumbered(passes, [places - {None} for places in origins])
     reports: dict[Any, Report] = {}
     for rank, (_, _, streams) in enumerate(described):
         for place, (key, *fields) in enumerate(streams):
             report = Report(rank, place, tuple(key), *fields)
             if report.origin is not None:
                 origin = passes[rank][report.origin]
-                report = report._replace(
-                    key=(origin.number, *key[1:]), origin=origin, covered=tuple(fields[5]), hints=Hints(*report.hints)
-                )
+                covered, hints = (report.covered[0], report.covered[1]), Hints(*report.hints)
+                report = report._replace(key=(origin.number, *key[1:]), origin=origin, covered=covered, hints=hints)
             reports.setdefault(report.restored or (rank, place), report)
     fed = {report.origin.number for report in reports.values() if report.origin}
     listed = [(rank, place, each) for rank, own in enumerate(passes) for place, each in enumerate(own)]

@@ -8,6 +8,7 @@ from torch.nn import ModuleDict, ModuleList
 from torchmetrics import Metric, MetricCollection
 
 from ..custom.states import exact_parts, set_aside
+from ..patching import replaced
 from ..rows import update_listener
 
 _IDS = ("index", "owner", "part")  # the value of a batch is that of its rows as given
@@ -20,14 +21,14 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
 
-def metrics_in(value: Any) -> list[Any]:
+def metrics_in_attribute(value: Any) -> list[Any]:
     """The metrics and collections that an attribute is, or holds in a list or dict."""
     if isinstance(value, (Metric, MetricCollection)):
         return [value]
     if isinstance(value, (Mapping, ModuleDict)):
         value = list(value.values()) if _is_module(next(iter(value.values()), None)) else []
     if isinstance(value, (list, tuple, ModuleList)) and len(value) and _is_module(value[0]):
-        return [metric for item in value for metric in metrics_in(item)]
+        return [metric for item in value for metric in metrics_in_attribute(item)]
     return []
 
 
@@ -58,16 +59,10 @@ def recording(metrics: Iterable[Any], calls: list[Call]) -> Iterator[None]:
 
     with ExitStack() as stack:
         for metric in metrics:
-            for method in ("update", "forward"):
-                stack.callback(_put_back, vars(metric), method, vars(metric).get(method))
-                vars(metric)[method] = recorded(metric, method)
+            stack.enter_context(
+                replaced(metric, update=recorded(metric, "update"), forward=recorded(metric, "forward"))
+            )
         yield
-
-
-def _put_back(attributes: dict[str, Any], name: str, value: Any) -> None:
-    del attributes[name]
-    if value is not None:
-        attributes[name] = value
 
 
 @contextmanager

@@ -61,7 +61,7 @@ class Watch:
         """The metrics within that must give the value of the batch, if this is a `forward`."""
         if metric._captured is None or not self.has_own_compute:
             return []
-        found = (each for name in self._emptied for each in inner_metrics.metrics_in(_value(metric, name)))
+        found = (each for name in self._emptied for each in inner_metrics.metrics_in_attribute(_value(metric, name)))
         return list({id(each): each for each in found}.values())
 
     def summaries(self, metric: Any) -> dict[str, Any]:
@@ -117,7 +117,7 @@ class Watch:
         return [
             name
             for name in self.names
-            for held in inner_metrics.metrics_in(_value(metric, name))
+            for held in inner_metrics.metrics_in_attribute(_value(metric, name))
             if any(each.update_called and exact_part(each) is None for each in innermost_metrics(held))
         ]
 

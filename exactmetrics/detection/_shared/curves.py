@@ -131,11 +131,8 @@ class Curves:
         seen = (sums[1](ones) + sums[2](ones))[0, : len(curves)]
         is_needed = (np.diff(seen, append=0) != 1) | (np.diff(curves, append=-1) != 0) | is_tied | in_full
         self._true, self._in_range, self._corrections = (each.take(is_needed[point]) for each in sums)
-        self._detection, self._tied, curves = (
-            detection[is_needed],
-            np.flatnonzero(is_tied[is_needed]),
-            curves[is_needed],
-        )
+        self._detection, self._tied = detection[is_needed], np.flatnonzero(is_tied[is_needed])
+        curves = curves[is_needed]
         self._last_points = np.flatnonzero(np.diff(curves, append=-1))
         self._curves = curves[self._last_points]  # those that have points
         self._curve = np.repeat(np.arange(len(self._curves)), np.diff(self._last_points, prepend=-1))

@@ -10,6 +10,7 @@ from typing_extensions import Unpack
 
 from ...core import ExactMetric, Job, RowKeywords
 from ...core.inputs import same_rows
+from ...core.rows import has_weight
 from ...errors import ShapeError, warn
 from ...wrappers._shared.formerly_generated import FormerlyGenerated
 from .inputs import as_references, as_rows, as_texts, looks_transposed
@@ -25,7 +26,7 @@ def blanked(metric: ExactMetric, rows: RowKeywords, blank: Any, *inputs: list[An
     """The inputs with `blank` in the rows of weight 0, which may hold anything."""
     if not (rows or metric._waiting_rows):
         return inputs
-    counts = metric._blanked(rows, torch.ones(len(inputs[0]), dtype=torch.bool, device="cpu"))[0].tolist()
+    counts = has_weight(metric, rows, len(inputs[0])).tolist()
     return tuple([row if counted else blank for row, counted in zip(each, counts, strict=True)] for each in inputs)
 
 

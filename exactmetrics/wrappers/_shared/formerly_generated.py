@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ...core import ExactMetric, Job
-from ...core.compat.twins import stock_class
+from ...core.compat.twins import built_in_class, stock_class
 from ...core.evaluation import own_job
+from ...core.identity.ids import ID_KIND
 from ...core.options import whole_number
 from ...core.state import columns, config
 from ...core.state.annotations import blanked
@@ -29,7 +30,6 @@ from .arguments import kinds_in, path_of
 Upgraded = tuple[Mapping[str, Term | Column], dict[str, Any]]  # contributions and facts, as `accumulate` takes them
 
 _WRAPPER_ARGUMENTS = ("metric", "replay", "reduce", "chunk_size")
-_ID_KIND = "kind of id"
 
 
 class FormerlyGenerated(ExactMetric):
@@ -122,8 +122,7 @@ class _AsStock:
 
 def _defaults(cls: type) -> dict[str, str]:
     """The default arguments of the built-in class."""
-    built_in = next(base for base in cls.__mro__ if base.__module__.startswith("exactmetrics."))
-    parameters = inspect.signature(built_in).parameters.values()
+    parameters = inspect.signature(built_in_class(cls)).parameters.values()
     return {each.name: config.describe(each.default) for each in parameters if each.default is not each.empty}
 
 
@@ -136,7 +135,7 @@ def _upgraded(state: State, metric: FormerlyGenerated) -> State:
     if upgrade.form is None:  # all rows were padding
         return State(passes=state.passes, begun=state.begun, reference=state.reference)
     specs, facts = upgrade.form
-    facts = {**facts, **{name: fact for name, fact in state.facts.items() if name == _ID_KIND}}
+    facts = {**facts, **{name: fact for name, fact in state.facts.items() if name == ID_KIND}}
     return state._replace(specs=specs, facts=facts, closed=closed, live=live)
 
 

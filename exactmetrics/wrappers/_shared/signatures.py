@@ -7,6 +7,7 @@ from torchmetrics import Metric
 
 from ...core import ExactMetric
 from ...core.inputs import as_tensor
+from ...core.options import takes_any_keyword
 from ...errors import InputError
 from .isolation import metrics_in
 
@@ -46,9 +47,8 @@ def has_own_use(metric: Any, keyword: str) -> bool:
 
 def _takes_keyword(metric: Metric, keyword: str) -> bool:
     """A wrapper takes any keyword, but only to pass it on."""
-    parameters = metric._update_signature.parameters
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return keyword in parameters or (takes_any and len(metrics_in(metric)) == 1)
+    signature = metric._update_signature
+    return keyword in signature.parameters or (takes_any_keyword(signature) and len(metrics_in(metric)) == 1)
 
 
 def _stands_for_tensor(value: Any, parameter: inspect.Parameter) -> bool:
