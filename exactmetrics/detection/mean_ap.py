@@ -23,7 +23,8 @@ from ..core.state.columns import DIGEST, Chunk
 from ..errors import InputError
 from ..kernels.arrays import host
 from ..kernels.dispatch import accelerator_of
-from ..wrappers._shared.formerly_generated import FormerlyGenerated, Upgraded
+from ..wrappers._shared.formerly_generated import FormerlyGenerated
+from ..wrappers._shared.generated_states import Upgraded
 from ._shared import coco_files, images, masks, stock_states
 from ._shared.curves import Curves, Result, Weights
 from ._shared.matching import AREA_RANGES, Dataset, Ranking

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import SyncError
+from .groups import backends, own_timeout, store_of
 
 EVERY_RANK = (
     "compute() and snapshot() are collective: call them on every rank, not under `if rank == 0`. "
@@ -19,27 +20,6 @@ EVERY_RANK = (
 _PATIENCE = 60.0  # seconds of waiting before the log says why; a group's own timeout is often half an hour
 _UNUSED_TAG = 0x6578_6163
 _roll_calls: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()  # how many so far
-
-
-def backends(group: dist.ProcessGroup) -> dict[str, str]:
-    """The group's backend for each type of device."""
-    pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
-    return {kind: backend for kind, _, backend in pairs}
-
-
-def store_of(group: dist.ProcessGroup) -> dist.Store:
-    if hasattr(group, "get_group_store"):
-        return group.get_group_store()
-    return dist.distributed_c10d._get_process_group_store(group)  # older torch has only this private way
-
-
-def own_timeout(group: dist.ProcessGroup) -> float:
-    """The seconds that the group was built to wait. That is private in torch; the fallback is the store's."""
-    try:
-        limit = group._get_backend(torch.device(next(iter(backends(group))))).options._timeout
-    except (AttributeError, RuntimeError):
-        limit = store_of(group).timeout  # type: ignore[attr-defined]
-    return limit.total_seconds()
 
 
 def dead_rank_error(rank: int) -> SyncError:

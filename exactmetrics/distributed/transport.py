@@ -1,7 +1,6 @@
 """The few collectives that the package needs, over a torch process group or within one process."""
 
 import math
-import os
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,7 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import SyncError
-from .liveness import EVERY_RANK, LivenessCheck, backends, dead_rank_error, own_timeout, roll_call
+from .groups import backends, own_timeout
+from .liveness import EVERY_RANK, LivenessCheck, dead_rank_error, roll_call
 from .meshes import as_group
 
 Reduction = Literal["sum", "max"]
@@ -134,25 +134,6 @@ def has_process_group() -> bool:
 
 def _is_initialized() -> bool:
     return dist.is_available() and dist.is_initialized()
-
-
-_pickled: "weakref.WeakValueDictionary[str, dist.ProcessGroup]" = weakref.WeakValueDictionary()
-
-
-def pickled_group(group: Any) -> Any:
-    """What a pickle holds in place of a process group: None for the world, else a name that this process knows."""
-    group = as_group(group)
-    if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
-        return group
-    if group is dist.group.WORLD:
-        return None
-    name = next((name for name, known in _pickled.items() if known is group), f"group {os.urandom(8).hex()}")
-    _pickled[name] = group
-    return name
-
-
-def unpickled_group(name: Any) -> Any:
-    return _pickled.get(name, name)
 
 
 # Keeps each group's last collective alive. Otherwise gloo's thread may be the one to free its tensors, which needs the

@@ -17,7 +17,7 @@ from ..core import ExactMetric
 from ..core.identity.cursor import Cursor, Placement, Samples, Source
 from ..core.identity.hashing import MODULUS, checksum
 from ..distributed import Peers, Transport
-from ..loaders.indexed import length
+from ..loaders.datasets import length
 from ..loaders.presharded import samples_in
 
 TOPIC = "the Trainer's evaluation loop"

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from ..core.identity.cursor import Cursor
 from ..errors import InputError
-from ..loaders.indexed import length
+from ..loaders.datasets import length
 from ..loaders.tracking import Tracked
 from ..loaders.watch import Watch
 from . import internals

@@ -1,9 +1,12 @@
+"""`Indexed`, which makes a dataset yield each sample's index along with the sample."""
+
 from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset
 
 from ..errors import InputError
+from .datasets import fetch
 
 
 class Indexed(Dataset[tuple[int, Any]]):
@@ -37,20 +40,3 @@ class Indexed(Dataset[tuple[int, Any]]):
 
     def _id(self, index: int) -> int:
         return index + len(self) if isinstance(index, int) and index < 0 else index
-
-
-def fetch(dataset: Any, indices: list[int]) -> list[Any]:
-    """One item per index, read in one go where the dataset offers that."""
-    batched = getattr(dataset, "__getitems__", None)
-    items = batched(indices) if batched else None
-    if isinstance(items, list) and len(items) == len(indices):  # else it has collated them already
-        return items
-    return [dataset[index] for index in indices]
-
-
-def length(data: Any) -> int:
-    """`len`, or -1 for a dataset or loader without one."""
-    try:
-        return len(data)
-    except (TypeError, NotImplementedError):
-        return -1

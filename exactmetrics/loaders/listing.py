@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import RandomSampler
 
 from ..core.inputs import has_rows
-from .indexed import length
+from .datasets import length
 from .layout import untrackable
 from .stand_in import StandIn, StatefulIterator, is_stateful
 

@@ -11,7 +11,7 @@ from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSa
 
 from ..core.inputs import has_rows
 from . import internals
-from .indexed import length
+from .datasets import length
 from .layout import PADDING, Layout, as_indices, checksum_in_chunks, packed, unpacked, untrackable
 from .listing import Listing, check_listable
 from .randomness import untouched_random_state

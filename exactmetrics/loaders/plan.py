@@ -8,7 +8,8 @@ from torch.utils.data import Subset
 from ..core.identity.cursor import Placement, Samples, Source
 from ..core.identity.hashing import checksum
 from ..errors import CoverageError
-from .indexed import Indexed, length
+from .datasets import length
+from .indexed import Indexed
 from .layout import CHUNK
 from .recording import Recording
 

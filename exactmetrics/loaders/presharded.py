@@ -11,7 +11,7 @@ from ..core.identity.cursor import Cursor, Placement, Samples, Source, landmarks
 from ..core.identity.hashing import MODULUS, checksum
 from ..errors import InputError
 from . import internals
-from .indexed import length
+from .datasets import length
 from .recording import Recording
 from .stack import SamplerStack
 

@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, default_collate
 
 from .._nested import Path, map_leaves
 from ..core.random_state import seeded_random_state
+from .datasets import fetch, length
 from .fields import fields, signature, size_in_bytes
-from .indexed import fetch, length
 from .randomness import untouched_random_state
 
 _MOST_SAMPLES = 23  # at a time. A prime, which no other axis of a batch is likely to have

@@ -13,7 +13,7 @@ from ..core.inputs import has_rows
 from ..errors import InputError
 from . import internals
 from .blocks import Block
-from .indexed import length
+from .datasets import length
 from .layout import Layout, packed, unpacked
 from .stack import SamplerStack
 from .stand_in import StandIn, StatefulIterator, is_stateful

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..core.identity.cursor import Cursor, Pass, Plan
 from . import internals
-from .indexed import length
+from .datasets import length
 from .layout import untrackable
 from .plan import SamplerPlan
 from .presharded import PreshardedPlan

@@ -9,7 +9,7 @@ import numpy as np
 from .._mirror import mirror
 from ..core.options import flag, one_of
 from ..errors import InputError
-from ..wrappers._shared.formerly_generated import Upgraded
+from ..wrappers._shared.generated_states import Upgraded
 from ._shared.base import OverlapMetric, Scores, class_sums, divide
 from ._shared.counting import Overlaps
 from ._shared.shapes import InputFormat

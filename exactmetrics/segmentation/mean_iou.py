@@ -12,7 +12,7 @@ from ..core import RowKeywords
 from ..core.inputs import has_rows
 from ..core.options import flag, one_of
 from ..core.rows import given_row_keywords
-from ..wrappers._shared.formerly_generated import Upgraded
+from ..wrappers._shared.generated_states import Upgraded
 from ._shared.base import AggregationLevel, OverlapMetric, Scores, divide
 from ._shared.counting import Overlaps
 from ._shared.shapes import InputFormat

@@ -14,7 +14,7 @@ from ..core.options import one_of, positive_number
 from ..core.terms import Term
 from ..errors import InputError
 from ..kernels.arrays import host
-from ..wrappers._shared.formerly_generated import Upgraded
+from ..wrappers._shared.generated_states import Upgraded
 from ._shared import ngrams
 from ._shared.base import OverlapMetric
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._mirror import mirror
 from ..core import Data, Job, Sum
 from ..core.options import one_of, positive_number
-from ..wrappers._shared.formerly_generated import Upgraded
+from ..wrappers._shared.generated_states import Upgraded
 from ._shared import ngrams
 from ._shared.base import OverlapMetric
 

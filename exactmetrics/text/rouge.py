@@ -16,7 +16,7 @@ from ..core import Data, Job, Sum
 from ..core.inputs import brief
 from ..core.options import one_of
 from ..errors import InputError, warn
-from ..wrappers._shared.formerly_generated import Upgraded
+from ..wrappers._shared.generated_states import Upgraded
 from ._shared import ngrams, subsequences
 from ._shared.base import OverlapMetric
 from ._shared.inputs import as_list

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import exactmetrics as em
-from exactmetrics.distributed.liveness import own_timeout, store_of
+from exactmetrics.distributed.groups import own_timeout, store_of
 from tests.core.toys import Listing, Total, given, outcome
 from tests.pool import DIED, tcp_store
 

@@ -14,8 +14,8 @@ from torch.nn import Module
 from torchmetrics import Metric
 
 from ..._pickles import by_public_name
+from ...distributed.groups import pickled_group, unpickled_group
 from ...distributed.meshes import as_group
-from ...distributed.transport import pickled_group, unpickled_group
 from ...errors import InputError
 from ...kernels.dispatch import has_values, is_host
 from ..evaluation import Derived

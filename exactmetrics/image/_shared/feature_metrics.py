@@ -21,7 +21,8 @@ from ...core.state import config
 from ...core.state.columns import Column
 from ...errors import InputError, ShapeError
 from ...kernels.dispatch import send
-from ...wrappers._shared.formerly_generated import FormerlyGenerated, Upgraded
+from ...wrappers._shared.formerly_generated import FormerlyGenerated
+from ...wrappers._shared.generated_states import Upgraded
 from ...wrappers._shared.isolation import takes_half_precision
 from ...wrappers.feature_share import shared_run, unshared
 from . import networks

@@ -19,8 +19,9 @@ from ...errors import InputError, ShapeError, warn
 from ...kernels import floats
 from ...kernels.arrays import host
 from ...kernels.dispatch import where_float64_works
-from ...wrappers._shared.formerly_generated import FormerlyGenerated, Upgraded
+from ...wrappers._shared.formerly_generated import FormerlyGenerated
 from ...wrappers._shared.generated import drop_training_inputs
+from ...wrappers._shared.generated_states import Upgraded
 from .local_similarity import Axis, Window, halved, unpadded
 from .pairs import DataRange, as_images, checked_range
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ...core import Data, Sum
-from ...wrappers._shared.formerly_generated import Upgraded
+from ...wrappers._shared.generated_states import Upgraded
 from .base import TextMetric
 
 

@@ -11,19 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torchmetrics import Metric
-from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
+from torchmetrics.utilities.data import dim_zero_max, dim_zero_min, dim_zero_sum
 
 from ..._nested import leaves
 from ...core import ExactMetric
 from ...core.custom.states import common_attributes
 from ...distributed.codec import dtype_name
 from ...errors import InputError
-from .arguments import plain_copy
 from .isolation import metrics_in
 
-StockStates = list[dict[str, dict[str, Any]]]  # for each metric within a module: its states, attributes and dtypes
-
-_PLAIN = (Tensor, str, int, float, bool)
 _KINDS: dict[Any, Any] = {dim_zero_sum: "sum", dim_zero_max: "max", dim_zero_min: "min"}
 
 
@@ -71,7 +67,7 @@ def attributes(holder: Module) -> dict[str, Any]:
     return {
         _key(number, name): _shallow(value)
         for number, metric in enumerate(metrics_in(holder))
-        for name, value in _own_attributes(metric).items()
+        for name, value in own_attributes(metric).items()
     }
 
 
@@ -127,66 +123,9 @@ def _as_json(value: Any) -> str | None:
     return json.dumps(value) if value is None or isinstance(value, (str, int, float)) else None
 
 
-def _own_attributes(metric: Metric) -> dict[str, Any]:
+def own_attributes(metric: Metric) -> dict[str, Any]:
     common = common_attributes()
     return {name: value for name, value in vars(metric).items() if name not in common and name not in metric._defaults}
-
-
-def read(worker: Module, template: Module) -> StockStates:
-    """The states of `worker`, and any other attributes that an update has set (FID records a dtype, for example)."""
-    saved: StockStates = []
-    for metric, pristine in zip(metrics_in(worker), metrics_in(template), strict=True):
-        changed = {name: v for name, v in _own_attributes(metric).items() if v is not vars(pristine).get(name)}
-        saved.append(
-            {
-                "states": metric.metric_state,
-                "attributes": {name: value for name, value in changed.items() if _is_plain(value)},
-                "dtypes": {name: dtype_name(v) for name, v in changed.items() if isinstance(v, torch.dtype)},
-            }
-        )
-    return saved
-
-
-def write(worker: Module, saved: StockStates) -> None:
-    """Loads copies of the states into `worker`, which changes them in place. Lists only grow, so items are shared."""
-    for metric, own in zip(metrics_in(worker), saved, strict=True):
-        for name, state in own["states"].items():
-            setattr(metric, name, list(state) if isinstance(state, list) else plain_copy(state, name, metric.device))
-        for name, value in own["attributes"].items():
-            setattr(metric, name, plain_copy(value, name, metric.device))
-        for name, dtype in own["dtypes"].items():
-            setattr(metric, name, getattr(torch, dtype))
-    mark_updated(worker)
-
-
-def merged(worker: Module, parts: list[StockStates]) -> StockStates:
-    """The states that TorchMetrics' own sync would make of these, if each had come from one rank."""
-    if len(parts) == 1:
-        return parts[0]
-    result = []
-    for metric, pieces in zip(metrics_in(worker), zip(*parts, strict=True), strict=True):
-        states = {
-            name: _reduced([own["states"][name] for own in pieces], metric._reductions[name])
-            for name in pieces[0]["states"]
-        }
-        result.append({**pieces[0], "states": states})
-    return result
-
-
-def _reduced(states: list[Any], reduction: Any) -> Any:
-    if isinstance(states[0], list):
-        joined = [item for state in states for item in state]
-        return joined if reduction in (None, dim_zero_cat) or not joined else reduction(joined)
-    if reduction is dim_zero_cat:
-        return dim_zero_cat(states)
-    stack = torch.stack(torch.broadcast_tensors(*states))
-    return stack if reduction is None else reduction(stack)
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether a value consists of tensors, numbers, strings and None, in built-in containers only."""
-    found = leaves(value, is_leaf=lambda container: type(container) not in (list, dict, tuple))
-    return all(leaf is None or type(leaf) in _PLAIN for _, leaf in found)
 
 
 def check_readable(metric: ExactMetric) -> None:
