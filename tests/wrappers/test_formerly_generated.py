@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 import torch
-import torchmetrics
+import torchmetrics.segmentation
 from torch.utils.data import DataLoader
 
 import exactmetrics as em
