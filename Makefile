@@ -4,12 +4,17 @@ WORKERS ?= 2
 GPU_PYTHON ?= $(BIN)/python
 GPU_WORKERS ?= 4
 
-.PHONY: demo test test-sanitizers test-standin lint docs bench gpu always
+.PHONY: demo test test-sanitizers test-standin test-oldest test-newest lint docs bench gpu always
 
-.venv/ready: pyproject.toml requirements-dev.txt
+# The package and what it depends on. The C extension is built along with it, where there is a compiler.
+.venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $$(grep '^torch==' requirements-dev.txt)
-	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable .
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/ready: .venv/installed requirements-dev.txt
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
 	@# Beside the environment, not in it: with a CPU build of torch it would break the import of TorchMetrics.
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/vision torchvision==0.28.0
 	touch $@
@@ -23,7 +28,7 @@ EXTENSION := exactmetrics/kernels/_compiled*.so
 	@ls $(EXTENSION) > /dev/null 2>&1 || echo "Going on without the C extension."
 	touch $@
 
-demo: .venv/built
+demo: .venv/installed
 	$(BIN)/python -m exactmetrics.demo
 
 # One thread for each worker, so that they do not compete for cores. Tests of threaded code set their own count.
@@ -44,6 +49,15 @@ test-standin: .venv/built
 	$(PYTEST) --standin=cuda tests/devices
 	$(PYTEST) --standin=mps tests/devices
 
+# The tests in an environment of their own, with the oldest versions that pyproject.toml allows (pass PYTHON=python3.10),
+# or with the newest releases of torch, TorchMetrics and Lightning. uv resolves these far faster than pip.
+test-oldest test-newest: BIN = .venv-$*/bin
+test-oldest test-newest: test-%:
+	$(PYTHON) -m venv .venv-$*
+	$(BIN)/pip install --quiet uv
+	$(BIN)/python tests/versions.py $* | $(BIN)/uv pip install --quiet --python $(BIN)/python --upgrade --requirement - --editable .
+	$(PYTEST) $(ARGS)
+
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -51,7 +65,7 @@ lint: .venv/ready
 	$(BIN)/lint-imports
 
 docs: .venv/ready
-	$(BIN)/mkdocs build --strict
+	$(BIN)/zensical build --strict --clean
 
 bench: .venv/built
 	$(BIN)/python -m benchmarks $(ARGS)

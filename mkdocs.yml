@@ -1,48 +1,46 @@
 site_name: exactmetrics
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.sections]
 extra_css: [wide.css]
-validation:
-  omitted_files: warn
-  anchors: warn
 nav:
   - Home: index.md
-  - getting-started.md
-  - Evaluating:
+  - Get started:
+      - getting-started.md
+      - from-torchmetrics.md
+  - My loop or framework:
       - which-rows-count.md
-      - inputs.md
-      - statistics.md
       - lightning.md
       - huggingface.md
       - frameworks.md
       - gpus.md
-      - from-torchmetrics.md
       - functional.md
-      - resuming.md
       - gathering.md
-      - errors.md
-  - Metrics:
+  - My task:
       - classification.md
       - clinical.md
       - sums.md
+      - segmentation.md
+      - detection.md
       - images.md
       - generative.md
-      - segmentation.md
       - text.md
-      - detection.md
       - retrieval.md
       - protocols.md
       - runs.md
       - verification.md
-      - containers.md
       - wrappers.md
       - writing-a-metric.md
+  - Is it better?: statistics.md
+  - Saving: resuming.md
   - Reference:
+      - inputs.md
+      - containers.md
+      - errors.md
+      - api.md
+  - Internals:
       - how-it-works.md
       - benchmarks.md
-      - api.md
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences

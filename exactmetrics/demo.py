@@ -1,4 +1,4 @@
-"""`python -m exactmetrics.demo`: one model, evaluated in 1, 2 and 4 processes, with and without exactmetrics."""
+"""`python -m exactmetrics.demo`: evaluates a model in 1, 2 and 4 processes, and compares two of its checkpoints."""
 
 import sys
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import torchmetrics
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from . import classification, retrieval
+from . import analysis, classification, retrieval
 from .distributed import all_gather
 from .distributed.launch import launch
 from .kernels import extension
@@ -17,6 +17,7 @@ from .loaders import track
 
 WORLD_SIZES = (1, 2, 4)
 _TRAINING_ROWS = 1200  # of 1,797; neither 2 nor 4 divides the rest, so the sampler pads
+_EPOCHS = (5, 60)  # of the two checkpoints
 _TASK: dict[str, Any] = {"task": "multiclass", "num_classes": 10}
 
 
@@ -24,6 +25,15 @@ class Scores(NamedTuple):
     accuracy: float
     average_precision: float
     recall_at_1: float
+
+
+class Report(NamedTuple):
+    """What one rank found."""
+
+    exact: Scores
+    padded: Scores  # of the same batches, without exactmetrics
+    comparison: analysis.Comparison
+    by_digit: analysis.Slices
 
 
 class Network(NamedTuple):
@@ -41,22 +51,39 @@ class Network(NamedTuple):
         return torch.from_numpy(hidden), torch.from_numpy(hidden @ self.weights[1] + self.biases[1])
 
 
-def train() -> tuple[Network, np.ndarray, np.ndarray]:
-    """A network fitted to some of the digits, and the pixels and labels of the others."""
+def train() -> tuple[list[Network], np.ndarray, np.ndarray]:
+    """Two checkpoints of a network fitted to some of the digits, and the pixels and labels of the others."""
     from sklearn.datasets import load_digits
     from sklearn.neural_network import MLPClassifier
 
     pixels, labels = load_digits(return_X_y=True)
-    fitted = MLPClassifier([32], learning_rate_init=0.01, random_state=0)
-    fitted.fit(pixels[:_TRAINING_ROWS] / 16, labels[:_TRAINING_ROWS])
-    rounded = ([np.round(each * 2**12) / 2**12 for each in arrays] for arrays in (fitted.coefs_, fitted.intercepts_))
-    return Network(*rounded), pixels[_TRAINING_ROWS:], labels[_TRAINING_ROWS:].astype(np.int64)
+    model, checkpoints = MLPClassifier([32], learning_rate_init=0.01, random_state=0), []
+    for epoch in range(1, _EPOCHS[-1] + 1):
+        model.partial_fit(pixels[:_TRAINING_ROWS] / 16, labels[:_TRAINING_ROWS], classes=range(10))
+        if epoch in _EPOCHS:
+            rounded = ([np.round(each * 2**12) / 2**12 for each in part] for part in (model.coefs_, model.intercepts_))
+            checkpoints.append(Network(*rounded))
+    return checkpoints, pixels[_TRAINING_ROWS:], labels[_TRAINING_ROWS:].astype(np.int64)
 
 
-def evaluate(rank: int, network: Network, pixels: np.ndarray, labels: np.ndarray) -> tuple[Scores, Scores]:
-    """One rank's loop. Returns our scores, and those of the same batches with their padding."""
+def evaluate(rank: int, checkpoints: list[Network], pixels: np.ndarray, labels: np.ndarray) -> Report:
+    """One rank's work."""
     dataset = TensorDataset(torch.from_numpy(pixels), torch.from_numpy(labels))
     loader = DataLoader(dataset, batch_size=64, sampler=DistributedSampler(dataset, rank=rank))
+    early, late = (_accuracy_by_digit(network, loader) for network in checkpoints)
+    by_digit = analysis.by_slice(late, "digit", interval=True)
+    return Report(*_scores(checkpoints[-1], loader), analysis.compare(early, late), by_digit)
+
+
+def _accuracy_by_digit(network: Network, loader: DataLoader) -> Any:
+    accuracy = classification.Accuracy(**_TASK)
+    for x, y in track(loader, accuracy):
+        accuracy.update(network(x)[1], y, slices={"digit": y})
+    return accuracy
+
+
+def _scores(network: Network, loader: DataLoader) -> tuple[Scores, Scores]:
+    """Our scores, and those of the same batches with their padding."""
     ours = [classification.Accuracy(**_TASK), classification.AveragePrecision(**_TASK)]
     stock = [torchmetrics.Accuracy(**_TASK), torchmetrics.AveragePrecision(**_TASK)]
     recall, kept = retrieval.RecallAtK(k=1), []
@@ -92,25 +119,33 @@ def _recall_at_1(embeddings: Tensor, labels: Tensor) -> float:
 
 
 def main() -> int:
-    """Prints the table. The exit status says whether the promise held."""
-    job = train()
-    expected = reference(*job)
-    runs = {size: launch(size, evaluate, *job) for size in WORLD_SIZES}
+    """Prints the results. The exit status says whether the promise held."""
+    checkpoints, pixels, labels = train()
+    expected = reference(checkpoints[-1], pixels, labels)
+    runs = {size: launch(size, evaluate, checkpoints, pixels, labels) for size in WORLD_SIZES}
+    reports = [report for ranks in runs.values() for report in ranks]
 
-    print(f"A small network on {len(job[2])} held-out digits, in real processes joined by gloo.")
-    print(f"The inner loops run in {extension.describe()}.\n")
+    print(f"A small network on {len(labels)} held-out digits, in real processes joined by gloo.")
+    print(f"The inner loops run in {extension.describe()}.")
+    print("\n1. Does the number of processes change the result?\n")
     print(f"{'':14}{'processes':>9}" + "".join(f"{name:>20}" for name in ("accuracy", "AP", "recall@1")))
     rows = [("scikit-learn", 1, expected)]
-    for column, name in enumerate(["exactmetrics", "without"]):
-        rows += [(name, size, ranks[0][column]) for size, ranks in runs.items()]
+    rows += [("exactmetrics", size, ranks[0].exact) for size, ranks in runs.items()]
+    rows += [("without", size, ranks[0].padded) for size, ranks in runs.items()]
     for name, size, scores in rows:
         print(f"{name:14}{size:9}" + "".join(f"{score:20.16f}" for score in scores))
+    print("\n'without' is TorchMetrics and a gathered search on the same batches, which count the sampler's padding.")
 
-    distinct = {exact for ranks in runs.values() for exact, _ in ranks}
-    error = np.abs(np.array(list(distinct)) - expected).max()
+    print(f"\n2. Is the accuracy after {_EPOCHS[1]} epochs really higher than after {_EPOCHS[0]}?\n")
+    print(reports[0].comparison)
+    by_digit = reports[0].by_digit
+    print("\n3. Where is the later checkpoint worst?\n")
+    print(f"On the digit {by_digit.worst_key}: {by_digit[by_digit.worst_key]}")
+
+    distinct = {str([each.exact, each.comparison.to_dict(), each.by_digit.to_dict()]) for each in reports}
+    error = np.abs(np.array([each.exact for each in reports]) - expected).max()
     verdict = "the same bits on every rank of every run" if len(distinct) == 1 else "DIFFERENT values between runs"
-    print(f"\nexactmetrics: {verdict}, at most {error:.0e} from scikit-learn.")
-    print("without:      TorchMetrics and a gathered search on the same batches, which count the sampler's padding.")
+    print(f"\nAll three answers have {verdict}. The scores are at most {error:.0e} from scikit-learn's.")
     return 0 if len(distinct) == 1 and error <= 1e-12 else 1
 
 

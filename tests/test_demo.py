@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -24,7 +25,7 @@ def test_the_table_without_extras(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     assert extension.describe() in done.stdout
     rows = [line.split() for line in done.stdout.splitlines()]
-    table = {(row[0], int(row[1])): [float(x) for x in row[2:]] for row in rows if row and row[1].isdigit()}
+    table = {(row[0], int(row[1])): [float(x) for x in row[2:]] for row in rows if len(row) == 5 and row[1].isdigit()}
     reference = table["scikit-learn", 1]
     assert min(reference) > 0.9
     assert table["exactmetrics", 1] == table["exactmetrics", 2] == table["exactmetrics", 4]
@@ -32,9 +33,18 @@ def test_the_table_without_extras(tmp_path):
     assert table["without", 1] == pytest.approx(reference, abs=1e-6)
     assert all(abs(padded - right) > 1e-6 for padded, right in zip(table["without", 4], reference, strict=True))
 
+    checkpoints, pixels, labels = demo.train()
+    early, late = (network(torch.from_numpy(pixels))[1].argmax(1).numpy() == labels for network in checkpoints)
+    difference, low, high, p = re.search(
+        r"^(\S+) \(95% interval (\S+) to (\S+); p . ([\d.e-]+)", done.stdout, re.M
+    ).groups()
+    assert float(difference) == pytest.approx(late.mean() - early.mean(), abs=1e-4)
+    assert 0 < float(low) < float(difference) < float(high) and float(p) < 0.05
+    assert f"On the digit {min(range(10), key=lambda digit: late[labels == digit].mean())}:" in done.stdout
+
 
 def test_the_networks_outputs_do_not_depend_on_the_batch():
-    network, pixels, _ = demo.train()
+    (_, network), pixels, _ = demo.train()
     pixels = torch.from_numpy(pixels)
     for size in (1, 7):
         pieces = zip(*map(network, pixels.split(size)), strict=True)

@@ -45,6 +45,10 @@ def test_getting_started_prints_what_it_shows(tmp_path):
     assert job.stdout.endswith(shown)
 
 
+def test_every_page_is_in_the_navigation():
+    assert [page.name for page in PAGES[1:] if page.name not in (ROOT / "mkdocs.yml").read_text()] == []
+
+
 def test_the_catalogue_names_every_metric_that_is_not_generated():
     page = (ROOT / "docs/from-torchmetrics.md").read_text()
     metrics = [name for name in em.__all__ if hasattr(getattr(em, name), "compute") and name != "ExactMetric"]

@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from sklearn.datasets import load_digits
 
 import exactmetrics as em
 from benchmarks import data
@@ -144,9 +145,14 @@ def test_a_sketch_is_taken_only_where_it_pays(bfloat16, monkeypatch):
     assert (coarse.dtype == torch.bfloat16 and chosen.mean() > 0.9) if bfloat16 else not chosen.any()
 
 
+def digits():
+    pixels, labels = load_digits(return_X_y=True)
+    return torch.tensor(pixels[:700]).float().repeat(1, 12) / 17, torch.tensor(labels[:700])
+
+
 @mock.patch("exactmetrics.core.memory.LEAST_MEMORY", 0)  # fixtures do not reach other processes
-def sharded_fashion(rank, ranks):
-    x, labels = data.fashion_mnist(700)
+def sharded_digits(rank, ranks):
+    x, labels = digits()
     return [
         bits(feed(make(max_memory="2MB"), {"embeddings": x, "labels": labels}, rank, ranks, batch_size=64).compute())
         for make in (functools.partial(em.RetrievalMetrics, ["map", "recall@1"]), em.KNNAccuracy)
@@ -154,10 +160,10 @@ def sharded_fashion(rank, ranks):
 
 
 def test_a_sharded_gallery_of_real_images_in_real_processes(pool):
-    inputs = dict(zip(["embeddings", "labels"], data.fashion_mnist(700), strict=True))
+    inputs = dict(zip(["embeddings", "labels"], digits(), strict=True))
     expected = [alone(em.RetrievalMetrics(["map", "recall@1"]), inputs), alone(em.KNNAccuracy(), inputs)]
     assert_close(expected[0], naive.one_set(["map", "recall@1"], *inputs.values()))
-    assert pool.run(3, sharded_fashion, 3) == [bits(expected)] * 3
+    assert pool.run(3, sharded_digits, 3) == [bits(expected)] * 3
 
 
 @pytest.mark.parametrize("names", [["map"], ["map@r"], ["recall@2"]])
