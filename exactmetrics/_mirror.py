@@ -125,7 +125,7 @@ class _Mirror(ModuleType):
 
 
 class _Importer(MetaPathFinder, Loader):
-    """It comes before Python's own finder, which would take a folder of type stubs for an empty package."""
+    """Must come before Python's own finder, which would take a folder of type stubs for an empty package."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         package, _, rest = name.partition(".")

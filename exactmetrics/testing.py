@@ -1,4 +1,4 @@
-"""Checks of the promise, for your own metrics as for ours. They need no launcher and no second process."""
+"""Checks that a metric, yours or ours, has the same bits on any split. It needs no launcher and no second process."""
 
 import itertools
 import warnings

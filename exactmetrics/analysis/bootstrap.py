@@ -149,7 +149,7 @@ def _ones(rows: int, weights: Any) -> Term:
 
 
 def _replayed(population: Population, keys: np.ndarray, layout: Layout, run: Run) -> Iterator[Result]:
-    """Collective at once, not when it is iterated. All results, on rank 0."""
+    """Collective when it is called, not when it is iterated. Rank 0 gets all results."""
     job = population.job
     own = [(stream.key, columns.moved(stream.chunks, "cpu")) for stream in job._ledger.owned]
     ranks = job.peers.on_first_rank([own, keys])
@@ -161,7 +161,7 @@ def _replayed(population: Population, keys: np.ndarray, layout: Layout, run: Run
 
 
 def _replays(job: Job, streams: list[StreamState], keys: np.ndarray, layout: Layout, run: Run) -> Iterator[Result]:
-    """A wrapped metric or function says that it is undefined with an error, or with a warning beside a 0."""
+    """Derives and finishes each replicate anew. An error, or a warning that the whole data lacks, means undefined."""
     metric = job.metrics[0]
 
     def replay(counts: np.ndarray) -> tuple[Any, set[str]]:

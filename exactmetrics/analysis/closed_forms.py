@@ -1,6 +1,6 @@
 """Intervals and tests from formulas: Wilson's for a proportion, and DeLong's for a binary AUROC.
 
-Both need independent samples of one element each, without weights or clusters. Sums are exact, so their order is free.
+Both need independent samples of one element each, without weights or clusters. Sums are exact in any order.
 """
 
 import math
@@ -120,7 +120,7 @@ def mean_of(method: str, mean: float, parts: list[Bounds], level: float) -> Boun
 
 
 def have_same_units(first: Outcomes, second: Outcomes) -> bool:
-    """Collective. Two precisions, say, are shares of different samples."""
+    """Collective. False for two precisions, for example: each is a share of its own model's predicted positives."""
     sums = [sum(each.peers.gather(int(each.records["key"].view(np.uint64).sum()))) % 2**64 for each in (first, second)]
     return sums[0] == sums[1]
 

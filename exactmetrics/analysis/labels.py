@@ -1,4 +1,4 @@
-"""What the rows that a rank owns say about themselves: their ids, clusters and slices. Arrays follow `job.chunks`."""
+"""The ids, clusters and slices of the rows that this rank owns. Arrays are in the order of `job.chunks`."""
 
 import itertools
 from collections.abc import Callable
@@ -25,7 +25,7 @@ def per_row(job: Job, read: Callable[[Chunk], np.ndarray], dtype: Any = np.int64
 
 
 def hashed(ids: Column) -> np.ndarray:
-    """An int64 key for each id, which depends on that id alone. Stored intervals depend on it: see `draws`."""
+    """An int64 key for each id, which depends on that id alone. It must never change: see `draws`."""
     if isinstance(ids, list) and ids and not isinstance(ids[0], (int, Tensor)):
         place = {each: number for number, each in enumerate(dict.fromkeys(ids))}
         return hashed(digest(list(place)))[np.fromiter(map(place.__getitem__, ids), np.int64, len(ids))]

@@ -55,7 +55,7 @@ class Rows(NamedTuple):
 
 
 class Population:
-    """What both kinds have in common. All methods and properties but `rows` are collective.
+    """The base of `Samples` and `DerivedUnits`. All methods and properties but `rows` are collective.
 
     Attributes:
         job: the rows, each once.
@@ -145,7 +145,7 @@ class Population:
 
     @property
     def lost_ids(self) -> bool:
-        """Whether the samples have ids in a tracked dataset, which their rows do not tell."""
+        """Whether the rows were tracked, but could not be matched with the samples of their batches."""
         return self.is_numbered and self._whole._ledger.mode == "tracked"
 
     def check_independent(self, run: Run) -> None:
@@ -185,7 +185,7 @@ class Population:
         return None if self.clusters is None else labels.count_distinct(self.clusters, self.peers)
 
     def _with_rows(self, rows: np.ndarray) -> Any:
-        """A copy that has forgotten all that it worked out."""
+        """A copy with only these rows, and without the cached properties."""
         part = copy.copy(self)
         for name in ("clusters", "size", "cluster_count", "data", "units"):
             vars(part).pop(name, None)

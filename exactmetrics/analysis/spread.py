@@ -17,12 +17,12 @@ from .values import Field, Layout
 
 FEW_CLUSTERS = 20  # with this many, a 95% interval covers about 90%
 MANY_UNDEFINED = 0.01  # of the replicates
-_ENOUGH_REPLICATES = 100  # to tell a shift
+_ENOUGH_REPLICATES = 100  # to tell a shift of the replicates from chance
 _LARGE_SHIFT = 0.5  # in standard errors. The value has that bias itself, so a 95% interval would cover 83%.
 
 
 class Basis(NamedTuple):
-    """What an interval rests on."""
+    """The numbers of samples and clusters behind an interval, and what decides its warnings."""
 
     samples: int
     clusters: int | None
@@ -49,7 +49,7 @@ class Summary(NamedTuple):
     stderr: np.ndarray
     method: str
     basis: Basis
-    undefined: np.ndarray  # how many replicates were
+    undefined: np.ndarray  # in how many replicates each number was undefined
     shift: float = 0.0  # how far the replicates' median lies from the value, at most, in standard errors
     bounds: Bounds | None = None  # if from a formula
     offset: np.ndarray | float = 0.0  # what was taken off the replicates to center them

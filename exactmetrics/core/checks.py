@@ -1,4 +1,4 @@
-"""Checks of an update's values that cost one wait for the device in all, or none with `validate_args="deferred"`.
+"""Checks an update's values with one device synchronisation in all, or none with `validate_args="deferred"`.
 
 A check on an accelerator is postponed until the update accumulates, and all are then read together. A deferred check is
 not read even then: the state counts the rows that fail it, and `compute` raises.
@@ -20,7 +20,7 @@ from ..kernels.arrays import Array, largest, tensor
 from ..kernels.dispatch import can_read, send
 
 ValidateArgs = bool | Literal["deferred"]
-Invalid = Mapping[str, Any]  # by what was expected, how many rows were not so: a number, or a tensor that holds one
+Invalid = Mapping[str, Any]  # for each check's message, how many rows failed it: a number or a 0-d tensor
 
 
 class Check(NamedTuple):
@@ -109,7 +109,7 @@ def _refuse_any(checks: list[Check]) -> None:
 
 
 def failed(invalid: Invalid | None) -> dict[str, int]:
-    """The counts above 0. It waits for a device."""
+    """The checks that some rows failed, with the number of those rows. It waits for a device."""
     counts = {expected: int(rows) for expected, rows in (invalid or {}).items()}
     return {expected: rows for expected, rows in counts.items() if rows}
 

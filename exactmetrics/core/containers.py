@@ -1,4 +1,4 @@
-"""What our containers share. A container holds no rows itself, and hands each batch to the metrics within it."""
+"""The bases of our collection and wrappers. Such a container holds no rows, and hands each batch to its metrics."""
 
 import difflib
 import threading
@@ -37,7 +37,7 @@ class Container(HoldsExactMetrics, Module):
 
     @contextmanager
     def _one_batch(self) -> Iterator[None]:
-        """Admits one thread at a time. If a metric refuses the batch, the exact ones that took it give it back."""
+        """Encloses one update, under a lock. If any metric refuses the batch, the exact metrics are rolled back."""
         with self._lock():
             before = [
                 (attributes, {name: attributes[name] for name in _CHANGED_BY_UPDATE if name in attributes})
@@ -52,7 +52,7 @@ class Container(HoldsExactMetrics, Module):
                 raise
 
     def _checked_keywords(self, keywords: dict[str, Any]) -> dict[str, Any]:
-        """For a container that gives each metric only the keywords that it takes. Warns of what is lost by that."""
+        """The keywords to pass on. Warns of those that are misspelt, and of row keywords that a metric would miss."""
         names = [name for name, value in keywords.items() if value is not None]
         metrics = innermost_metrics(self)
         request = (*names, *map(id, metrics))
@@ -129,7 +129,7 @@ def held_metrics(holder: Module) -> Iterator[Metric]:
 
 
 def innermost_metrics(holder: Module) -> list[Metric]:
-    """The metrics that keep the states of `holder`, which may be one itself. A stock metric within `Exact` is none."""
+    """The metrics that keep the states of `holder`, which may be one itself. It does not look into an `Exact`."""
     if isinstance(holder, Metric) and not isinstance(holder, (WrapperMetric, CompositionalMetric)):
         return [holder]
     return [inner for metric in held_metrics(holder) for inner in innermost_metrics(metric)]

@@ -108,13 +108,13 @@ class Data(Totals):
         return dict(zip(groups.tolist(), self._counts()[firsts].tolist(), strict=True))
 
     def _strictly(self) -> "Data":
-        """The same data, on which an undefined value is NaN and warnings go nowhere."""
+        """A view of the same data, on which an undefined value is NaN and warnings are discarded."""
         data = object.__new__(Data)
         vars(data).update(vars(self), _strict=True, _warnings={})
         return data
 
     def _replicate(self, totals: Mapping[str, Any], samples: float, counts: Callable[[], np.ndarray] | None) -> "Data":
-        """With other totals, and each unit as often as `counts` says; None if there are only totals."""
+        """The data of one bootstrap replicate. `counts` gives each unit's draws, or is None if only totals exist."""
         data = self._strictly()
         data._totals, data.samples, data._counts, data._has_all_rows = totals, samples, counts, False
         return data

@@ -57,7 +57,7 @@ class Evaluation(NamedTuple):
 
 
 def evaluate(metric: Any, state: State, peers: Peers) -> Evaluation:
-    """Collective. `metric` is an `ExactMetric`."""
+    """Collective. Reconciles the ranks' states of an `ExactMetric`, checks what arrived, and derives the units."""
     setting, earlier = (peers.size, metric.sync_on_compute, option(metric, "duplicates")), metric._last_derived
     if earlier is not None and (earlier.state is not state or earlier.setting != setting):
         earlier = None
@@ -121,7 +121,7 @@ def derived_units(metric: Any, job: Job) -> Units:
     cls: Any = type(metric)
     if not is_derive_hook(cls):
         return kept_rows(job)
-    # Ours, as in `EpochMetric`, give a user's code the whole job's rows. A user's own may work on `job.local`.
+    # A built-in `derive`, such as `EpochMetric`'s, gives user code the whole job's rows. A user's may use `job.local`.
     with Computing(metric, has_merged=cls.derive.__module__.startswith("exactmetrics.")):
         return _checked(cls.derive(metric, job), cls)
 
@@ -149,7 +149,7 @@ def _checked(units: Any, cls: type) -> Units:
 def is_derive_hook(cls: Any) -> bool:
     """False for a subclass that has a helper of its own by this name, as one written for 0.1.0 may.
 
-    The hook takes a `job`, or else shows itself by making `Units` or calling the `derive` of its base.
+    The hook is recognised by a `job` parameter, or else by making `Units` or calling the `derive` of its base.
     """
     found = inspect.getattr_static(cls, "derive")
     if not inspect.isfunction(found):
@@ -169,7 +169,7 @@ def overrides_unknown_to(cls: type, key: str, methods: tuple[str, ...]) -> bool:
 
 
 def _sharers(metric: Any, state: State) -> list[Any]:
-    """The metric and the others that its `derive` can serve."""
+    """The metric, and the other members of its compute group that can use the result of its `derive`."""
     if len(group := metric._compute_group.members()) == 1 or (key := _derive_key(metric)) is None:
         return [metric]
     return [each for each in group if each is metric or (each._state is state and _derive_key(each) == key)]
@@ -189,9 +189,8 @@ def _counted_against(outcome: Reconciled, num_samples: int, cls: type) -> Covera
     if samples == num_samples or (one_pass and set(ledger.samples) == {num_samples}):
         return outcome.coverage._replace(expected=samples)
     if ledger.mode == "tracked" and not ledger.has_ids and outcome.summary.covered == num_samples:
-        return outcome.coverage._replace(
-            expected=num_samples
-        )  # the rows are not the samples, but their batches held them
+        # The rows are not the samples, but the tracked batches held that many samples.
+        return outcome.coverage._replace(expected=num_samples)
     if samples < num_samples:
         fix = "Look for drop_last=True, a loop that ended early, or ids that repeat across ranks."
     elif len(ledger.samples) > 1:

@@ -1,4 +1,4 @@
-"""What built-in metrics tell `analysis` of themselves. The defaults are right for any metric, if not the fastest."""
+"""Optional hooks that let `analysis` work faster on a built-in metric. The defaults are right for any metric."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
@@ -17,7 +17,7 @@ CURVE = "it is a curve. Ask for an area or an operating point, such as AUROC or 
 SAMPLEWISE = "it has a value for each sample, not one for the dataset"
 EXTREME = "it is a maximum or a minimum, and no resample can exceed the extreme of the samples at hand"
 
-# What is biased in a metric that a sample's copies shift: only its replicates, or also its value on a finite dataset.
+# For a metric that repeated samples shift: whether only its replicates are biased, or also its value on a finite set.
 Bias = Literal["replicates", "value"] | None
 
 NUMBERED = "ids are row numbers"  # a fact of units whose rows had no ids to give them
@@ -51,7 +51,7 @@ class AnalysisHints:
         return None
 
     def _finishes_stacks(self) -> bool:
-        """Whether `finish` takes many replicates at once: totals with a last axis of them, for values with a first."""
+        """Whether `finish` takes many replicates at once: along the totals' last axis, and the value's first."""
         return False
 
     def _why_no_interval(self) -> str | None:

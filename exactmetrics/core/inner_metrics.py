@@ -1,6 +1,7 @@
-"""Keeps a metric that is fed within another's `compute` from syncing rows that are already the whole job's.
+"""Keeps a metric that is updated inside another's `compute` from syncing rows that every rank already has.
 
-Only the rows decide. A metric that each rank has updated with its own samples syncs as ever, wherever it is computed.
+What matters is where the rows came from. A metric that each rank has updated with its own samples syncs as usual, even
+if it is computed inside another's `compute`.
 """
 
 import functools
@@ -14,7 +15,7 @@ from .identity.cursor import Pass
 
 
 class Computing:
-    """Encloses code of a user's that runs as part of `metric.compute`.
+    """Encloses user code that runs as part of `metric.compute`.
 
     Args:
         metric: the outer metric.
@@ -66,7 +67,7 @@ def note_merged(metric: Any) -> None:
 
 
 def gets_merged_rows(metric: Any) -> bool:
-    """Whether an update that came now would be made of an outer metric's merged rows, and join no others."""
+    """Whether an update now would bring rows that an outer metric has merged, to a metric that holds no other rows."""
     if (outer := computing.get()) is None or not outer.has_merged or outer.metric is metric:
         return False
     cursor = metric._cursor
@@ -77,7 +78,7 @@ def gets_merged_rows(metric: Any) -> bool:
 
 @contextmanager
 def taking_merged_rows(metric: Any) -> Iterator[None]:
-    """Encloses such an update. Its rows are no batch of the loop that the metric may be following."""
+    """Encloses an update for which `gets_merged_rows` holds. Tracking is off, since its rows are not from a loader."""
     cursor, outer = metric._cursor, computing.get()
     metric._set(_cursor=None)
     try:
@@ -95,5 +96,5 @@ def forget_merged_rows(metric: Any) -> None:
 
 
 def holds_merged_rows(metric: Any) -> bool:
-    """Any later change replaces the state, which is immutable, and so makes this False."""
+    """Whether all its rows came in `taking_merged_rows`. Any other update replaces the state, and makes this False."""
     return metric._compute_group.merged_state is metric._state

@@ -13,11 +13,13 @@ from .state.annotations import ANNOTATIONS
 def update_by_entry(
     metric: Any, update: Any, args: tuple[Any, ...], keywords: dict[str, Any], rows: dict[str, Any], entries: int
 ) -> None:
-    """Feeds one entry at a time, each as a batch of one that says whose it is. `rows` are the row keywords."""
+    """Feeds one entry at a time, each as a batch of one with its `owner=`. `rows` are the row keywords."""
     index, owner = rows.get("index"), rows.get("owner")
     if index is not None:
         index = as_ids(index, entries if owner is None else None)
-        rows["index"] = np.fromiter(index, object) if isinstance(index, list) else index  # reads the same in each entry
+        rows["index"] = (
+            np.fromiter(index, object) if isinstance(index, list) else index
+        )  # a list could be misread later
     samples = metric._tracked_samples() if index is None else len(index)
     if owner is None and (samples == entries or index is not None):
         owner = range(samples)

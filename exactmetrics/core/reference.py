@@ -61,7 +61,7 @@ def part_with_roles(part: Any, roles: dict[str, bool | str]) -> str:
 
 
 def together(reference: Reconciled, rest: Reconciled, peers: Peers, holds_rows: bool) -> Reconciled:
-    """Collective. As if all rows had been in one state."""
+    """Collective. Joins the two reconciled sets, as if all rows had been in one state."""
     if not (reference.ledger.rows and rest.ledger.rows):
         return reference if reference.ledger.rows else rest
     first, second = reference.ledger, rest.ledger

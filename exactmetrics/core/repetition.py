@@ -1,4 +1,4 @@
-"""Weights for code that knows none: a row is physically repeated as often as its weight says."""
+"""Applies `sample_weight` for code that takes no weights, by repeating each row as often as its weight says."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def repeats(weights: np.ndarray) -> np.ndarray:
 
 
 def check_whole(sample_weight: Any, metric: Any) -> None:
-    """For an `update` that knows that real weights could never be honoured."""
+    """Refuses fractional weights already in `update`, for a metric that can only repeat its rows."""
     if as_weights(sample_weight).frac().any():
         raise _real_weights_refused(metric)
 

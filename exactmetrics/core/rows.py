@@ -72,7 +72,7 @@ def has_weight(metric: Any, rows: RowKeywords, size: int) -> np.ndarray:
 
 
 def managed(update: Callable[..., None]) -> Callable[..., None]:
-    """Wraps a class's `update`: one thread at a time, all of a batch or none of it, and with every row keyword.
+    """Wraps a class's `update`, so that it runs under a lock, is undone if it fails, and takes every row keyword.
 
     A row keyword that `update` cannot take waits in the metric until `accumulate` picks it up. One that goes into
     an `update`'s **kwargs is *unclaimed* until it reaches `accumulate`, or an `update` that has its own use for it.
@@ -145,13 +145,13 @@ def managed(update: Callable[..., None]) -> Callable[..., None]:
                 if not on_host and type(first) is Tensor and metric._input_device is None:
                     metric._note_input_device(first, had_rows=before.mode is not None)
 
-    def anywhere(metric: Any, /, *args: Any, **keywords: Any) -> None:
+    def call_with_any_rows(metric: Any, /, *args: Any, **keywords: Any) -> None:
         if computing.get() is None or not gets_merged_rows(metric):
             return call(metric, *args, **keywords)
         with metric._exact_lock, taking_merged_rows(metric):
             return call(metric, *args, **keywords)
 
-    wrapper: Any = functools.wraps(update)(without_compile_or_autocast(anywhere))
+    wrapper: Any = functools.wraps(update)(without_compile_or_autocast(call_with_any_rows))
     wrapper.__signature__ = signature
     return wrapper
 
@@ -160,7 +160,7 @@ _NONE: Mapping[str, Any] = {}
 
 
 def _own_uses(update: Callable[..., None], signature: inspect.Signature) -> set[str]:
-    """Which of `ANNOTATIONS` an `update` names, as a parameter or as a key. `Collect` and `Exact` see to all three."""
+    """Which of `ANNOTATIONS` an `update` names, as a parameter or as a key. `Collect` and `Exact` handle all three."""
     if str(getattr(inspect.unwrap(update), "__module__", "")).startswith("exactmetrics.wrappers"):
         return set(ANNOTATIONS)
     return {name for name in ANNOTATIONS if name in signature.parameters or name in constants_in(update)}

@@ -1,4 +1,4 @@
-"""How a metric finds the other ranks, and says to them which metric it is."""
+"""How a metric finds the other ranks, and how it identifies itself to them."""
 
 from torchmetrics import Metric
 

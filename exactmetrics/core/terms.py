@@ -15,7 +15,7 @@ __all__ = ["Count", "Max", "Sum", "Term", "moments", "weighted"]
 
 _WEIGHTED = Spec("weighted", None, 2)
 
-# Of all sums and extremes of a metric under `Exact(reduce=True)`. An exact total takes a kilobyte for each.
+# The limit on the elements in the sum, max and min states under `Exact(reduce=True)`. Each takes a kilobyte as a total.
 MOST_REDUCED_ELEMENTS = 2**16
 
 

@@ -64,7 +64,7 @@ class Totals:
         return _exact_sum({place: count.astype(object) for place, count in counts.items()})
 
     def _visible(self, name: str) -> dict[int, np.ndarray]:
-        """By the places of the weights' digits. Without weights there is only place 0."""
+        """The total for each place of the weights' digits (see `kernels/weights.py`). Without weights, only place 0."""
         spec, total = self._specs[name], self._totals[name]
         if type(total) is not dict:
             return {0: spec.visible(total)}
@@ -81,7 +81,7 @@ class Totals:
 
 
 def _exact_sum(totals: dict[int, np.ndarray]) -> np.ndarray:
-    """Joins object arrays by place."""
+    """Adds up object arrays, each scaled by the value of its place."""
     if list(totals) == [0]:
         return totals[0]
 

@@ -317,7 +317,7 @@ def _rows_of(job: Job | None) -> Chunk:
 
 
 def _mean(values: np.ndarray, absent: float) -> float:
-    """Of those that are not NaN."""
+    """The mean of the values that are not NaN; `absent` if there are none."""
     defined = values[~np.isnan(values)].tolist()
     return math.fsum(defined) / len(defined) if defined else absent
 

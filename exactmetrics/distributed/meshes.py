@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..errors import InputError
 
-_DTENSOR_MODULE = "torch.distributed.tensor"  # never imported here: that is slow, and whoever has a DTensor has done it
+_DTENSOR_MODULE = "torch.distributed.tensor"  # never imported here: that is slow, and a DTensor's owner has imported it
 
 
 def as_group(group: Any) -> Any:

@@ -130,7 +130,7 @@ class Peers:
 
     @contextmanager
     def uneven_work(self) -> Iterator[None]:
-        """For work that takes one rank long. The others wait outside any collective, so past the group's timeout."""
+        """Encloses long work of some ranks. The rest wait in a roll call, where `timeout=` may exceed the group's."""
         try:
             yield
         except Exception:

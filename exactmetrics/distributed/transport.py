@@ -38,7 +38,7 @@ class Transport:
         return self
 
     def alike(self, work: Callable[[], Any]) -> Any:
-        """Runs work that has the same result on every rank; simulated ranks share one run. Once per collective."""
+        """Runs work with the same result on all ranks, at most once per collective. Simulated ranks share one run."""
         return work()
 
     def roll_call(self) -> None:

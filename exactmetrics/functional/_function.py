@@ -117,7 +117,7 @@ def _tensor_or_masked(value: Any, name: str) -> Any:
 
 
 def _without_rows(stock: Callable[..., Any], inputs: dict[str, Any], options: dict[str, Any]) -> Any:
-    """There is nothing to be exact about, so TorchMetrics' conventions hold."""
+    """TorchMetrics' own result for empty inputs."""
     empty = {name: each if isinstance(each, Tensor) else as_tensor(each, name) for name, each in inputs.items()}
     try:
         return stock(**empty, **options)
@@ -137,7 +137,7 @@ _shared_metric = functools.lru_cache(maxsize=256, typed=True)(_new_metric)
 
 
 def _with_advice(message: str, cls: type[ExactMetric], options: dict[str, Any]) -> str:
-    """A class's warning or error may advise an argument that the function lacks."""
+    """The class's warning or error, with a note if it advises an argument that the function lacks."""
     of_class = {*config.parameters(cls), *inspect.signature(cls.update).parameters}
     lacking = [name for name in re.findall(r"(\w+)=", message) if name in of_class and name not in options]
     if not lacking:

@@ -1,6 +1,6 @@
 """Finds out whether a function is being transformed or traced. Exact arithmetic reads values, which neither allows.
 
-It relies on private parts of torch; tests/functional/test_transforms.py holds it to them.
+It relies on private parts of torch; tests/functional/test_transforms.py checks how they behave.
 """
 
 from collections.abc import Iterable

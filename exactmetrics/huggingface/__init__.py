@@ -1,7 +1,7 @@
 """Exact evaluation under Hugging Face's `Trainer`.
 
-`trainer.py` has the public classes. For each `evaluate` or `predict` they make an `Evaluation`, which takes its batches
-from `batches.py` and `streams.py`, and hands each step's outputs to `metrics.py` and `losses.py`.
+`trainer.py` has the public classes. For each `evaluate` or `predict` they make an `EvaluationLoop`, which takes its
+batches from `batches.py` and `dealing.py`, and hands each step's outputs to `metrics.py` and `losses.py`.
 """
 
 import importlib.util

@@ -68,7 +68,7 @@ class Batches:
         if (whole := internals.unsharded(self._loader)) is not None:
             yield from dealt(*whole, metrics_with_paths(self._holder), self._transport)
             return
-        # What has no sampler is a stream of this rank's own: Accelerate gave it some of the files, or the user did.
+        # A loader without a sampler is this rank's own stream: Accelerate or the user has given it some of the files.
         has_sampler = loader_fault(self._loader) is None or not getattr(plain_loader(self._loader), "in_order", True)
         yield from track(self._loader, self._holder, trim=has_sampler, presharded=not has_sampler)
 

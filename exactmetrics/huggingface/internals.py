@@ -65,7 +65,7 @@ def keeping_columns(trainer: Any, columns: Sequence[str]) -> Iterator[None]:
 
 
 class _WithColumns:
-    """Takes columns past a collator, which may drop or refuse them. Those that do not stack become lists."""
+    """Collates these columns itself, since the collator may drop or refuse them. Non-scalars become lists."""
 
     def __init__(self, collator: Callable[[Any], Any], columns: list[str]) -> None:
         self.collator, self.columns = collator, columns

@@ -63,7 +63,7 @@ class Loss(torch.nn.Module):
         super().__init__()
         self.of_terms, self.of_batches = MeanLoss(name="loss"), MeanLoss(name="mean of the batches' losses")
         self._exact, self._smoothing, self._causal = exact, smoothing, causal
-        self._formulas: set[str] = set()  # those that a batch has borne out
+        self._formulas: set[str] = set()  # those that have reproduced the model's loss on a batch
         self._shifts: set[bool] = set()  # whether labels were shifted, in the batches that had any
         self._most_rows = 0
         self.shifts_vary = False  # whether the labels were shifted in some batches and not in others; see `settle`

@@ -24,12 +24,12 @@ from . import internals
 from .internals import Entry
 
 _TOPIC = "the end of a loader or an epoch in Lightning"
-_LONGEST_HOOK = 7 * 86_400.0  # seconds; one rank may work on alone in a hook for longer than a collective may take
+_LONGEST_HOOK = 7 * 86_400.0  # seconds; one rank may work alone in a hook for longer than a collective may take
 _USUAL_TIMEOUT = 1800.0  # of a process group
 
 
 class _Logged(NamedTuple):
-    """An entry as the other ranks hear of it."""
+    """The description of a logged entry that is sent to the other ranks."""
 
     key: str
     members: tuple[int, ...]  # the ranks that must compute it together

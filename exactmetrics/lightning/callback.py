@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 else:
 
     class _Callback(*_callback_classes()):
-        """A callback of whichever packages are installed: each Trainer checks for its own class."""
+        """Inherits the `Callback` of each installed package, since each Trainer checks for its own class."""
 
 
 class ExactEvaluation(_Callback):

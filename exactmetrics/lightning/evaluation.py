@@ -31,7 +31,7 @@ class Evaluation:
         trainer: runs the loop.
         loaders: as Lightning has prepared them.
         sharded: the numbers of those to which Lightning has added a distributed sampler.
-        call: stands for this call of the Trainer.
+        call: an object that identifies this call of `fit`, `validate`, `test` or `predict`.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class Evaluation:
             self._open = stack.pop_all()
 
     def opened(self) -> None:
-        """Workers have begun the first loader's pass by now. A hook that peeks at the loader would begin another."""
+        """Takes the first cursor now if workers have begun the pass, since a hook may iterate over the loader too."""
         if getattr(self.loaders[0], "num_workers", 0):
             self._first = self._cursor(0)
 

@@ -64,7 +64,7 @@ class Followers:
 
     @contextmanager
     def listening(self, *listeners: Callable[..., None]) -> Iterator[None]:
-        """Looks for a metric that is updated but not known, and passes on the updates of those that follow."""
+        """Calls the `listeners` before each update of a tracked metric. An unknown metric starts a new `search`."""
 
         def before_update(metric: ExactMetric, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
             if metric not in self._paths and id(metric) not in self._unheld:

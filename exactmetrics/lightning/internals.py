@@ -64,7 +64,7 @@ class Entry(NamedTuple):
 
 
 class Listener(Protocol):
-    """What `attach` reports to. Every rank gets the same calls in the same order, but for batches, logs and reads."""
+    """What `attach` reports to. Every rank gets the same calls in one order, except for batches, logs and reads."""
 
     def open_loaders(self, loaders: list[Any], sharded: set[int]) -> AbstractContextManager[None]:
         """Encloses the making of an evaluation loop's first iterator. Lightning gave the `sharded` ones a sampler."""
@@ -240,7 +240,7 @@ def is_in_training_step(trainer: Any) -> bool:
 
 
 def forget_metric_attributes(trainer: Any) -> None:
-    """`self.log` lists the module's metrics once, and refuses one that was made later."""
+    """Lets `self.log` take metrics that were made late. Lightning lists a module's metrics only once."""
     trainer.lightning_module._metric_attributes = _MetricAttributes(trainer.lightning_module)
 
 

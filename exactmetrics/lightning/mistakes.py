@@ -41,7 +41,7 @@ class _Match(NamedTuple):
     def is_mistake(self) -> bool:
         if self.computed:
             return self.steps > 1  # computing in the last step alone is right
-        return not self.converted or self.metric._last is self.last_result  # the metric served for nothing else
+        return not self.converted or self.metric._last is self.last_result  # the metric was never computed
 
 
 class AveragedValues:
@@ -91,7 +91,7 @@ class AveragedValues:
         return None
 
     def warn(self) -> None:
-        """Call it when the loop's hooks are through."""
+        """Call it after the loop's last hook."""
         mistakes = {match.name: match for match in self._matches.values() if match and match.is_mistake}
         for name, match in mistakes.items():
             what = "the result of compute() in every step" if match.computed else "each batch's own value"

@@ -1,7 +1,7 @@
-"""Notices an evaluation loop of the user's own within one of Lightning's batches, where it would pass for that batch.
+"""Detects a user's own evaluation loop within one of Lightning's batches. Its rows would be mistaken for that batch's.
 
-No one sign proves such a loop, since ordinary metrics show each of them. It takes rows that cannot be those of the
-batch, and two of these three:
+Ordinary metrics show each sign of such a loop too. So the warning needs rows that cannot be those of the batch, and
+two of these three signs:
 
 - the metric is updated several times;
 - the model has been switched to eval mode for the update;
@@ -58,7 +58,7 @@ class OwnLoops:
             self._batch = internals.training_batch(self._trainer)
 
     def warn(self) -> None:
-        """Call it when the batch's hooks are through."""
+        """Call it after the batch's last hook."""
         for metric, updates in self._updates.items():
             if self._is_own_loop(metric, updates):
                 warn(

@@ -36,7 +36,7 @@ class Tracking:
         self._averaged, self._shared = AveragedValues(), SharedMetrics()
 
     def close(self) -> None:
-        """Lets go of the metrics and of the loaders."""
+        """Stops tracking the metrics, and restores the loaders."""
         self._followers.follow(None)
         if self._evaluation is not None:
             self._evaluation.close()
@@ -75,7 +75,7 @@ class Tracking:
         self._averaged.before_update(metric)
 
     def _reach(self, evaluation: Evaluation, number: int) -> None:
-        """Moves on to a loader through all before it, so that ranks number their passes alike."""
+        """Moves on to loader `number`. Skipped loaders get a pass too, so that all ranks number their passes alike."""
         while len(evaluation.cursors) <= min(number, len(evaluation.loaders) - 1):
             self._close_cursor(evaluation)
             self._followers.search()

@@ -60,9 +60,9 @@ def resume_point(loader: Any) -> tuple[int, int]:
 
 
 def remake_waiting_iterator(loader: Any) -> None:
-    """Makes again, from its own state, the iterator that a `StatefulDataLoader` has made ahead of its next pass.
+    """Rebuilds, from its own state, the iterator that a `StatefulDataLoader` has made ahead of its next pass.
 
-    It makes one if asked for its state before the pass, as Accelerate does. That one has gone past our recorder.
+    It makes one if asked for its state before the pass, as Accelerate does. That one bypasses our recorder.
     """
     plain = plain_loader(loader)
     if not (is_a(plain, "StatefulDataLoader") and plain._initial_iter_for_state_dict):

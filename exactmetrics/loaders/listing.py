@@ -1,4 +1,4 @@
-"""Lists a pass of a sampler whose rule we do not know, without drawing it a second time."""
+"""Lists the indices of a sampler whose rule we do not know, without iterating over it a second time."""
 
 import itertools
 from collections import deque

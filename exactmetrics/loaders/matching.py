@@ -65,7 +65,7 @@ def _layout(positions: np.ndarray, sizes: np.ndarray | None, unseen: int, order:
 
 
 def _orders(sharder: Any) -> Iterator[np.ndarray]:
-    """What a DistributedSampler, or a subclass, might give one process. `_matched` puts each to the test."""
+    """What a DistributedSampler, or a subclass, might give one process. `_matched` checks each."""
     _, drawn = internals.inside_wrapper(sharder)
     for draw in dict.fromkeys([DistributedSampler.__iter__, type(sharder).__iter__]):
         try:

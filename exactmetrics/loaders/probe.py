@@ -45,7 +45,7 @@ def _probe(loader: DataLoader[Any]) -> str | None:
     size = length(loader.dataset)
     indices = np.random.default_rng(0).choice(size, min(size, _MOST_SAMPLES), replace=False).tolist()
     batch_size = getattr(loader.batch_sampler, "batch_size", None) or 2
-    # What cannot be probed is let through: the row count of each update is still checked.
+    # A function that cannot be probed is accepted. The row count of each update is still checked.
     with suppress(Exception), warnings.catch_warnings(), untouched_random_state(loader.dataset, loader.collate_fn):
         warnings.simplefilter("ignore")
         # A dataset that is read in workers is probed in one, so that it opens no file here for them to share.
@@ -164,7 +164,7 @@ class _Probe:
         return _rows(self._collate([self._copy(sample) for sample in samples]), axes)
 
     def _copy(self, sample: Any) -> Any:
-        """A copy that the collate function may write to. That of a view leaves the rest of its storage behind."""
+        """A copy that the collate function may write to. For a view, only its own elements are copied."""
 
         def copied(leaf: Any) -> Any:
             if isinstance(leaf, (int, float, str)):

@@ -62,7 +62,7 @@ class Recording:
     Attributes:
         start: how many batches of the whole pass came before the loop's first, if it resumes.
         first_yielded: the number of the loop's first batch among the sampler's items.
-        cursor: gives the loop's cursor, once there is one and while it lives.
+        cursor: a weak reference to the loop's cursor. It gives None until there is one.
     """
 
     def __init__(self, recorder: Recorder, loader: Any, trim: bool, presharded: bool) -> None:
@@ -130,7 +130,7 @@ class Recording:
         return item[rows] if hasattr(item, "ndim") else [item[row] for row in rows]
 
     def _let_go(self) -> None:
-        """Drops what the loop is done with. A sampler that must be listed is not read ahead just for this."""
+        """Frees the indices of batches that the loop has passed. A sampler is not listed just for this."""
         listener = self.stack.listener
         if self._presharded:
             self._forget_items_before(self._step())

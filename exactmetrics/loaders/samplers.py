@@ -1,7 +1,7 @@
 """The rule of each sampler that we know: which of its rows are padding, worked out without listing them.
 
 To add a sampler, write a function that gives its `Layout`, and enter the class that defines its `__iter__` in
-`SAMPLERS`, or in `WRAPPERS` if it only regroups the items of another. Any other sampler is listed, in `listing.py`.
+`SAMPLERS`, or in `WRAPPERS` if it only regroups the items of another. Any other sampler is listed: see `listing.py`.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Objects that pass for a user's sampler, or for its iterator, while we watch what it gives."""
+"""Proxies for a user's sampler and for its iterator, through which we see the indices that it gives."""
 
 from collections.abc import Iterator
 from typing import Any

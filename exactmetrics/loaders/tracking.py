@@ -117,6 +117,6 @@ class Tracked:
 
 
 def _handed_over(batches: list[Any]) -> Iterator[Any]:
-    """Lets go of each batch, so that the first does not hold its memory for the whole loop."""
+    """Empties the list as it yields, so that the first batch is not kept in memory for the whole loop."""
     while batches:
         yield batches.pop()

@@ -43,7 +43,7 @@ class Watch:
 
     Args:
         trim: take the padding out of each batch that also has real rows, before it is loaded.
-        presharded: the user's word that no other rank has this loader's samples, and that it has no padding.
+        presharded: the user's promise that no other rank has this loader's samples, and that it has no padding.
     """
 
     def __init__(self, loader: Any, *, trim: bool = False, presharded: bool = False) -> None:

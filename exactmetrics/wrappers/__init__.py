@@ -1,4 +1,4 @@
-"""Exactness for any metric, any function or the outputs themselves, and TorchMetrics' wrappers for exact metrics."""
+"""`Exact`, `EpochMetric` and `Collect`, and versions of TorchMetrics' wrappers that can hold exact metrics."""
 
 from .._mirror import mirror
 from .bootstrapping import BootStrapper

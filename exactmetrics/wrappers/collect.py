@@ -1,4 +1,4 @@
-"""A job's outputs themselves, in dataset order."""
+"""`Collect`, which gathers a model's outputs from all ranks, in dataset order."""
 
 from typing import Any
 
@@ -68,7 +68,7 @@ class Collect(ExactMetric):
         return nested({path_of(name): _handed_over(column, name, device) for name, column in whole.items()})
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
-        """Refuses: outputs are no value to draw."""
+        """Always raises, since the outputs are not a value to draw."""
         raise InputError("Collect returns outputs, not a value to draw. Plot the columns that compute() gives.")
 
     def _deliver(self, value: Any) -> Any:

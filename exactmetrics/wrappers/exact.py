@@ -1,4 +1,4 @@
-"""Exactness for any TorchMetrics metric. `_shared/` has a file for each of the three ways to it."""
+"""`Exact`, which makes any TorchMetrics metric exact. `_shared/` has a file for each of its three modes."""
 
 import copy
 from collections.abc import Container
@@ -145,7 +145,7 @@ class Exact(Forwarding):
         return Arguments.of(table.with_a_row_per_sample(self._template, named) if self.reduce else named)
 
     def _with_weight(self, call: Arguments, rows: RowKeywords) -> Arguments:
-        """The metric must not see the rows of weight 0, which may hold anything."""
+        """The call with its rows of weight 0 overwritten. They may hold anything, so the metric must not see them."""
         return call.only(has_weight(self, rows, call.size))
 
     def _reduce(self, call: Arguments, rows: RowKeywords) -> None:
@@ -183,7 +183,7 @@ class Exact(Forwarding):
         return False in flags and True not in flags
 
     def _filter_kwargs(self, **kwargs: Any) -> dict[str, Any]:
-        """A collection would pass every keyword to an `update` with **kwargs."""
+        """The row keywords and the wrapped metric's own. A collection would pass all, since `update` has **kwargs."""
         ours: dict[str, Any] = {name: kwargs.pop(name) for name in ROW_KEYWORDS if name in kwargs}
         template = self._template
         return {**(template._filter_kwargs(**kwargs) if isinstance(template, Metric) else kwargs), **ours}

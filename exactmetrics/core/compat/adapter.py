@@ -1,6 +1,6 @@
 """Adapts our immutable state to the `torchmetrics.Metric` interface.
 
-It relies on private parts of TorchMetrics and of `torch.nn.Module`; tests/core/test_adapter.py holds it to them.
+It relies on private parts of TorchMetrics and of `torch.nn.Module`; tests/core/test_adapter.py checks how they behave.
 """
 
 import threading
@@ -59,7 +59,7 @@ class _Unscripted:
 
 
 class TorchMetricsAdapter(Metric):
-    """The plumbing of `ExactMetric`.
+    """The base of `ExactMetric` that TorchMetrics and `torch.nn.Module` work with.
 
     `MetricCollection` shares state by copying the attributes named in `_defaults` from the first metric of a
     group to the rest, and groups metrics whose attributes have equal names and close values. So one attribute
@@ -282,7 +282,7 @@ class TorchMetricsAdapter(Metric):
 
 
 class _Carried:
-    """A state on its way from one metric to another. A copy shares it; a pickle holds its stored form."""
+    """Holds a state while a metric is copied, pickled or grouped. A copy shares it; a pickle has its stored form."""
 
     def __init__(self, state: State, metric: TorchMetricsAdapter) -> None:
         self.state, self.metric = state, metric

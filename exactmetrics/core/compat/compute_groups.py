@@ -7,7 +7,7 @@ from torchmetrics.wrappers import ClasswiseWrapper
 
 
 class ComputeGroup:
-    """Metrics that have been given one state, as TorchMetrics does for a compute group. It keeps none alive."""
+    """Metrics that have been given one state, as TorchMetrics does for a compute group. It refers to them weakly."""
 
     def __init__(self) -> None:
         self._members: dict[int, weakref.ref[Any]] = {}

@@ -1,6 +1,6 @@
 """Gives the exact value of a batch the gradient that TorchMetrics' value has.
 
-The stock twin runs on the same inputs, and its result is overwritten with ours. Where it cannot stand for our metric,
+The stock twin runs on the same inputs, and its result is overwritten with ours. Where it does not match our metric,
 the value gets a node that raises in `backward`. So a program that only logs the value runs, and none loses a gradient
 silently.
 """
@@ -47,7 +47,7 @@ _UNDECLARED = frozenset(
 
 
 class NoGradient(Exception):
-    """The stock twin cannot stand for our metric on this batch. The message says why."""
+    """The stock twin cannot supply the gradient for this batch. The message says why."""
 
 
 class IsDifferentiable:
@@ -72,7 +72,7 @@ def _has_undeclared_gradient(cls: type) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _is_aggregator(cls: type) -> bool:
-    """These declare nothing, and have a gradient. Most programs use them only to record a loss."""
+    """Stock aggregators have a gradient without declaring one. Most programs use them only to record a loss."""
     return issubclass(stock_class(cls) or object, BaseAggregator)
 
 

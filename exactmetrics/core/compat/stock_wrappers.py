@@ -25,7 +25,7 @@ class HoldsExactMetrics:
     """Marks our own subclasses of those wrappers, which are not refused."""
 
     def _analysed(self) -> Metric | None:
-        """The one metric that `interval` and its kin take for this container, if only the container can tell."""
+        """The metric that `analysis` should work on in place of this container, if only the container knows it."""
         return None
 
 
@@ -43,7 +43,7 @@ def warn_if_follows_batches(metrics: Iterable[Metric]) -> None:
 
 @functools.cache
 def guard_against_wrappers(exact: type) -> None:
-    """These wrappers never ask the metric that they wrap, so torch's registration hook has to."""
+    """Refuses an exact metric in the `_UNSERVED` wrappers. They never call it when built, so a hook in torch checks."""
     unserved = tuple(_UNSERVED)
 
     def check(parent: Module, name: str, child: Module | None) -> None:
@@ -80,7 +80,7 @@ def named_parts(holder: Any) -> dict[str, tuple[Any, Callable[[str], str]]] | No
 
 
 def unwrapped(holder: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """What wrappers of a single metric hold, or else `holder` itself, and what becomes of its value."""
+    """The metric inside any wrappers of one metric, and the function that turns its value into that of `holder`."""
     if isinstance(holder, wrappers.ClasswiseWrapper):
         metric, present = unwrapped(holder.metric)
         return (holder, present) if named_parts(metric) else (metric, lambda x: holder._convert_output(present(x)))
@@ -98,7 +98,7 @@ def unwrapped(holder: Any) -> tuple[Any, Callable[[Any], Any]]:
 
 @contextmanager
 def stock_warnings_on_every_rank() -> Iterator[None]:
-    """Stock metrics warn only where `LOCAL_RANK` is 0."""
+    """Lets stock metrics warn on this rank. By default they warn only where `LOCAL_RANK` is 0."""
     switch: Any = rank_zero_only
     rank, switch.rank = switch.rank, 0
     try:

@@ -1,4 +1,4 @@
-"""Watches tracked updates for what merging the states cannot make right. Only the first update waits for a GPU."""
+"""Detects changes to a `Metric` that merging its states would miss. Only the first update waits for a GPU."""
 
 import ast
 import inspect
@@ -52,7 +52,7 @@ class Changes:
                 self.foreign.add(path)
 
     def accept(self, parts: dict[str, Any]) -> None:
-        """Takes the states as they are now for the work of `update`."""
+        """Records the present states as the result of `update`, so that `check` does not report them."""
         self._left = {path: (held.value, _version(held.value)) for path, held in states_of(parts).items()}
 
     def before_update(self, parts: dict[str, Any]) -> dict[str, Any]:

@@ -19,10 +19,10 @@ from ...distributed.meshes import any_dtensor
 from ..state import columns
 from ..state.columns import Column
 
-_SETTINGS = (type(None), bool, enum.Enum, torch.dtype, torch.device, Module, type)  # these say nothing of any sample
+_SETTINGS = (type(None), bool, enum.Enum, torch.dtype, torch.device, Module, type)  # these never hold a sample's data
 _TEXTS = (str, bytes, os.PathLike)
 _SEQUENCES = (list, tuple, range)
-_FEW = 8  # so many items of a list tell whether it holds samples or whole batches
+_FEW = 8  # items of a list that are inspected, to tell whether it holds samples or whole batches
 
 
 class Call:
@@ -84,7 +84,7 @@ class Call:
         return self._learnt.get(path, True) or not holds_batches
 
     def keep_whole(self, paths: list[Path]) -> None:
-        """Takes these columns for settings."""
+        """Treats these columns as settings, which are never cut."""
         self.settings += paths
         self.columns = {path: column for path, column in self.columns.items() if path not in paths}
         self.ambiguous = [path for path in self.ambiguous if path not in paths]
@@ -109,7 +109,7 @@ class Call:
         return {name: cut((name,), value) for name, value in self.arguments.items()}
 
     def inputs(self, size: int, rows: np.ndarray) -> list[Column]:
-        """These of the update's `size` rows in a form that has fingerprints, by which ranks recognise replicas."""
+        """The given `rows` of each argument with `size` rows, as columns that `fingerprints` can read."""
         found = [_taken(column, rows) for column in self.columns.values() if len(column) == size]
         return [_as_column(column) for column in found] or [[_readable(self.arguments)] * len(rows)]
 

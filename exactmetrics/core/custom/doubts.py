@@ -1,4 +1,4 @@
-"""Says why the value of a user's `Metric` may depend on how the samples were split, and what mends that."""
+"""Says why the value of a user's `Metric` may depend on how the samples were split, and how to fix that."""
 
 import functools
 from typing import Any
@@ -23,7 +23,7 @@ _UNTRACKED = (
 
 
 def may_be_settings(names: list[str]) -> list[str]:
-    """The warning for arguments that were cut like rows, and that never showed themselves to be rows."""
+    """The warning for arguments that had their padding cut, although their value never changed between updates."""
     if not names:
         return []
     return [
@@ -38,7 +38,7 @@ class Doubts:
     def __init__(self, metric: Any, shares: list[Share], outcome: Reconciled) -> None:
         self._metric, self._shares, self._outcome = metric, shares, outcome
         self._is_tracked = outcome.summary.mode == "tracked"
-        self._sums: list[str] = []  # what `reduce=True` mends
+        self._sums: list[str] = []  # the reasons that `reduce=True` would remove
         self._others: list[str] = []
 
     def _found(self, kind: str) -> list[str]:

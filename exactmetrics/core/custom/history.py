@@ -22,8 +22,8 @@ class History:
     """The facts from which `compute` orders the list states, and decides whether to warn.
 
     Attributes:
-        updates: those of a metric with list states.
-        lists: see `learnt` in `Call`.
+        updates: a record of each update, if the metric has list states.
+        lists: for each list or tuple argument, whether it has had an item for each sample.
         beside_padding: the arguments that held a number for a whole batch that was partly padding.
         repeats: whether any batch got more than one update.
         merges_batches: whether the stock `forward` has added a fresh metric's states for each batch.
@@ -40,7 +40,7 @@ class History:
         self._numbers: dict[Path, tuple[Any, bool, bool]] = {}  # the last value, if it varies, if it is a size
 
     def note_arguments(self, call: Call, size: int, is_scalar: bool, has_padding: bool) -> None:
-        """Notes what has no row for each sample. `is_scalar` says that the update has only numbers."""
+        """Notes the arguments that lack a row for each sample. `is_scalar` says that the update has only numbers."""
         sizes = {size, *(math.prod(column.shape) for column in call.columns.values() if hasattr(column, "shape"))}
         for path, value in call.numbers.items():
             last, varies, is_size = self._numbers.get(path, (None, False, True))

@@ -29,7 +29,7 @@ from .states import Swap, exact_parts
 
 
 class Admitted(NamedTuple):
-    """An update as the user's metric is to get it."""
+    """The arguments that the user's `update` will get, with the padding cut out."""
 
     arguments: Mapping[Any, Any]  # by position, then by name
     counts: bool = True  # False if the batch is all padding, which is then left as it came
@@ -40,7 +40,7 @@ class Admitted(NamedTuple):
 
 
 class Recorder(ExactMetric):
-    """Keeps no input and gives no value. It is no submodule of its metric: `states.exact_part` finds it."""
+    """It keeps no inputs and has no value. It is not a submodule of its metric, so find it with `exact_part`."""
 
     def __init__(self, title: str, **options: Any) -> None:
         super().__init__(**options)
@@ -180,7 +180,7 @@ def _is_float(number: Any) -> bool:
 
 
 def _check_can_cut(call: Call, size: int, is_mixed: bool, settings: Settings, metric: Any) -> None:
-    """Refuses what would keep the padding from being cut. Where it can, it does so in every rank's first batches."""
+    """Refuses arguments whose padding could not be cut: if possible in the first batches, so that all ranks do."""
     odd = {path: len(column) for path, column in call.columns.items() if len(column) != size}
     refused = [path for path in odd if is_mixed or not settings.is_constant(path)]  # the rest may yet be settings
     if call.opaque:

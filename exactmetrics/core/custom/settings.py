@@ -30,7 +30,7 @@ class _Constant:
     is_same_object: bool = True
 
     def is_setting(self, value: Any) -> bool:
-        """Whether it is shown to be one. Labels can be constant too, or repeat with the period of a batch."""
+        """Whether the argument is surely a setting. Labels can be constant too, or be the same in every batch."""
         if self.updates == 1:
             return False
         if len(self.sizes) > 1:
@@ -75,7 +75,7 @@ class Settings:
                 del self._constant[path]
 
     def shown(self, columns: Mapping[Path, Any], size: int) -> list[Path]:
-        """Those of an update's arguments that are shown to be settings. One with `size` rows must be left."""
+        """The arguments of an update that are surely settings. At least one with `size` rows stays out of them."""
         found = [path for path in columns if self.is_constant(path) and self._constant[path].is_setting(columns[path])]
         if any(len(value) == size for path, value in columns.items() if path not in found):
             return found

@@ -22,7 +22,7 @@ _PICKLED = "pickled by exactmetrics"  # the one key of a dict that stands for an
 
 
 class Share(NamedTuple):
-    """What one rank brings. A replica, and a rank that has no rows, bring none."""
+    """What one rank sends. A replica sends none, and nor does a rank without rows."""
 
     states: dict[str, Any]  # by path
     on_host: list[str]  # those whose tensors are on the CPU

@@ -27,7 +27,7 @@ def exact_part(module: Any) -> ExactMetric | None:
 
 
 def exact_parts(holder: Module) -> list[ExactMetric]:
-    """Those of a module and of all within it."""
+    """The `exact_part` of a module and of each module within it."""
     return [part for module in holder.modules() if (part := exact_part(module)) is not None]
 
 
@@ -67,7 +67,7 @@ class Held(NamedTuple):
 
 
 def stock_parts(metric: Module) -> dict[str, Any]:
-    """The metric and the stock ones within it, by the prefix of their states' paths. Our own merge by themselves."""
+    """The metric and the stock ones within it, by the prefix of their states' paths. Ours sync themselves."""
     found: dict[str, Any] = {"": metric}
     seen = {id(metric)}
 
@@ -128,7 +128,7 @@ def saved_states(metric: Any) -> dict[str, Any]:
 
 @contextmanager
 def set_aside(metric: Module) -> Iterator[None]:
-    """Within it the metric and those that it holds start empty, and work on their own. Afterwards all is as before."""
+    """Empties the metric and those within it, and switches off their syncing and tracking. Restores all on leaving."""
     metrics: list[Any] = [each for each in metric.modules() if isinstance(each, torchmetrics.Metric)]
     followers = exact_parts(metric)
     saved = [(each, dict(vars(each))) for each in (*metrics, *followers)]

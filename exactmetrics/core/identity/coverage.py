@@ -27,7 +27,7 @@ _RESUMED = (
 def judge(
     passes: list[tuple[int, int, PassReport]], reports: list[Report], whole_job: bool, keep_first: bool
 ) -> Verdict:
-    """Decides alike on every rank. Without `whole_job`, rows that are on other ranks are not missed."""
+    """Applies the rules, with one outcome on all ranks. Without `whole_job`, rows on other ranks are not expected."""
     verdict, progress = Verdict(), grouped(passes, lambda entry: entry[2].number)
     for number, streams in grouped(reports, lambda report: report.key[0]).items():
         feeds = list(map(Feed, grouped(streams, lambda report: (id(report.origin), report.key[1])).values()))
@@ -127,7 +127,7 @@ def _check_complete(first: Source, origins: list[PassReport], verdict: Verdict) 
 
 
 def _lost_from_presharded(origins: list[PassReport]) -> list[str]:
-    """Nothing says how many samples there should be, but two ways to lose some are known."""
+    """Warnings for presharded passes. Their size is unknown, but resuming and `drop_last` are known to lose samples."""
     if all(origin.start for origin in origins):
         return [f"The loop began in the middle of a pass, so the samples before are missing. {_RESUMED}"]
     if any(origin.status == "finished" and origin.source and origin.source.rows for origin in origins):

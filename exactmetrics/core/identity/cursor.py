@@ -31,8 +31,8 @@ class Source(NamedTuple):
     rows: int  # how many samples the sampler gives: to the whole job if `shard` is known, else to this rank
     checksum: int | None  # of their ids; None stands for that of range(rows), which may be too long to work out
     random: bool  # whether the sampler draws its samples at random
-    # The user's word that no other rank has these samples. `rows` is then how many of them `drop_last` leaves out, or
-    # -1 if that is not known.
+    # The user's promise that no other rank has these samples. `rows` is then how many of them `drop_last` leaves out,
+    # or -1 if that is not known.
     presharded: bool = False
 
     @property
@@ -52,7 +52,7 @@ class Placement(NamedTuple):
     real: np.ndarray | None  # the rows that are not padding; None if all are real
     positions: np.ndarray  # of the real rows, in the order in which the sampler would feed one process
     checksum: int  # of `ids`
-    has_landmark: bool  # whether `landmarks` marks any of the indices
+    has_landmark: bool  # whether any of the indices is one of the `landmarks`
 
     @property
     def ids(self) -> np.ndarray:
@@ -104,7 +104,7 @@ class Pass:
     is_sanity_check: bool = False  # Lightning's, before training
     is_whole: bool = True  # False if Lightning's limit on the batches leaves some out
     began_late: bool = False  # whether no metric was updated with its first batch, as when a prefetcher reads ahead
-    broke_off: bool = False  # whether the loop ended without asking beyond the batch in hand
+    broke_off: bool = False  # whether the loop ended without asking for another batch
     filtered: bool = False  # whether an update came without any row
 
     def note_result(self, metric: int) -> None:
@@ -112,7 +112,7 @@ class Pass:
             self.computed_at.setdefault(metric, next(_clock))
 
     def disregard_results(self, metric: int) -> None:
-        """For a metric whose results the caller checks in its own way."""
+        """Makes `follows_result` False for this metric, since the caller has a warning of its own."""
         self.computed_at[metric] = math.inf
 
     def follows_result(self, earlier: "Pass", metric: int) -> bool:
@@ -160,7 +160,7 @@ class Cursor:
         self.step, self.batch = -1, None
         self.running = True
         self.replicated = False  # whether other ranks may hold the same shard; known with the plan
-        self.has_landmark = False  # whether the batch in hand has one; known with its placement
+        self.has_landmark = False  # as in the placement of the current batch, once that is known
         self.lag = Lag()
         self._plan: Plan | None = None
         self._find_fault = collate_fault
@@ -169,7 +169,7 @@ class Cursor:
         self._plain: Samples | None = None
 
     def advance(self, batch: Any, last: bool = False) -> None:
-        """Moves on to `batch`. Say `last` where it is known, since some loops never ask beyond their last batch."""
+        """Moves on to `batch`. Pass `last` if it is known, since some loops never ask for a batch after the last."""
         if self._placement is None and self.step >= 0:
             self.lag.note_missed_batch(self.step)
             if self._plan is not None:
@@ -197,7 +197,7 @@ class Cursor:
         return self._plan
 
     def placement(self) -> Placement:
-        """The batch in hand, which an update is about to take."""
+        """The placement of the current batch. It also counts that batch as handed out, since an update takes it."""
         if self._placement is None:
             plan, origin = self.plan, self.origin
             placement = plan[self.step]

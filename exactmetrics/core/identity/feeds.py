@@ -1,4 +1,4 @@
-"""What the rules for tracked rows work on, and what they decide."""
+"""`Feed` and `Verdict`: the input and the output of the rules in `coverage.py` and `replicas.py`."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable

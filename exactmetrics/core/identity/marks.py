@@ -20,6 +20,7 @@ class Mark:
     WEIGHTED = "weighted"  # some rows came with `sample_weight=`
     SHUFFLED_SAMPLES = "shuffled samples"  # as `SHUFFLED`, for a metric whose own value does not depend on the ids
     UNGUARDED = "unguarded"  # rows came on several ranks, neither tracked nor with ids
+    # Faults. `_WARNINGS` and `ERRORS` below say what each means.
     CARRIED_OVER = "carried over"
     REPEATED = "repeated"
     UNLIKE_REPLICAS = "unlike replicas"

@@ -32,7 +32,7 @@ USE_TRIM = "Pass trim=True to track() or ExactEvaluation(), which takes the padd
 def tracked_stream(
     state: State, batch: Batch, cursor: Cursor, needs_ids: bool, metric: int
 ) -> tuple[State, StreamState | None]:
-    """The state, ready for these rows, and the stream that holds them alone; None if there is none to add."""
+    """The state with this pass registered, and a stream of only this update's rows; None for an empty update."""
     placement, step = cursor.placement(), cursor.step
     if not batch.size:
         cursor.origin.filtered = True
@@ -101,7 +101,7 @@ def _order_marks(batch: Batch, cursor: Cursor, needs_ids: bool) -> set[str]:
 def _timing_marks(
     batch: Batch, cursor: Cursor, placement: Placement, owner: np.ndarray | None, is_repeat: bool, metric: int
 ) -> set[str]:
-    """Signs that an update is not meant for the batch in hand."""
+    """Signs that an update holds the rows of an earlier batch than the current one."""
     lag, step, marks = cursor.lag, cursor.step, set()
     place_matters = cursor.plan.padded or (batch.keeps_rows and owner is not None)
     if lag.is_shown_by(step, is_repeat, cursor.origin.status == "finished", place_matters):

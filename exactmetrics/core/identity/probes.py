@@ -12,7 +12,7 @@ from .cursor import Cursor, Placement
 from .fingerprints import Fingerprints
 
 FIRST_ROWS = 16
-_DENOMINATORS = np.array([*range(13, 25), 1000])  # of the fractions that rounded scores and small ratios are
+_DENOMINATORS = np.array([*range(13, 25), 1000])  # rounded scores and small ratios are fractions over these
 NO_ID = -(2**63)
 _MOST_ROWS, _MOST_PROBES = 256, 64
 
@@ -40,7 +40,7 @@ class Probe(NamedTuple):
 def rows_to_note(
     cursor: Cursor, placement: Placement, ids: np.ndarray, rows_before: int, probes_before: int, by_position: bool
 ) -> Iterator[tuple[Kind, np.ndarray]]:
-    """Which rows of an update to note: none, as a rule. `by_position` is whether padding is dropped by its position."""
+    """Which rows of an update to note; usually none. `by_position` is whether padding is dropped by its position."""
     size, without_ids = len(ids), ids[0] == NO_ID
     if rows_before < FIRST_ROWS:
         yield "first", np.arange(size if by_position and not rows_before else min(size, FIRST_ROWS - rows_before))
@@ -84,7 +84,7 @@ class Hints(NamedTuple):
                 len(set(mixed)) > len({row[0] for row in mixed}),
             )
         rows: list[tuple[int, float]] = []
-        for probe in probes:  # as few updates as tell, since a later one may have been ignored on some ranks
+        for probe in probes:  # stop as early as possible, since a later update may have been ignored on some ranks
             if probe.kind == "first" and are_telling(rows):
                 break
             rows += [] if probe.kind == "landmarks" else [row[1:] for row in probe.rows()]

@@ -8,7 +8,7 @@ import threading
 
 
 class Lag:
-    """What one pass has shown of late updates. A *repeat* is a further update of one metric within one batch."""
+    """The signs of late updates in one pass. A *repeat* is a further update of one metric within one batch."""
 
     def __init__(self) -> None:
         self.last_missed = -2  # the step of the latest batch that no metric was updated with

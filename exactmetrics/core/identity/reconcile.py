@@ -1,4 +1,4 @@
-"""Reconcile and reduce: the ranks settle who owns which rows, then add up their totals."""
+"""The ranks agree on which of them counts each row, and then add up their totals."""
 
 from typing import Any, NamedTuple
 
@@ -63,7 +63,7 @@ class Reconciled(NamedTuple):
 
 
 def reconcile(state: State, peers: Peers, request: Request, earlier: Ledger | None = None) -> Reconciled:
-    """Collective. Tracked and anonymous rows take one header and one reduction.
+    """Collective. Without `index=`, it takes two collectives: one gather of headers and one sum.
 
     `earlier` is reused if all ranks got theirs from the same call of `reconcile` and the same streams still count.
     """

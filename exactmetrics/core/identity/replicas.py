@@ -11,7 +11,7 @@ from .probes import is_telling
 
 
 def without_replicas(feeds: list[Feed], keep_first: bool, verdict: Verdict) -> list[Feed]:
-    """Of ranks that took the same batches of the same shard, only the first."""
+    """Keeps only the first of the ranks that took the same batches of the same shard."""
     first: dict[Any, Feed] = {}
     for feed in feeds:
         # Replicas that shuffle differently and skip the batches without rows have updates for different batches.
@@ -44,7 +44,7 @@ def _by_shard(feeds: list[Feed]) -> Iterable[list[Feed]]:
 
 
 def without_stragglers(feeds: list[Feed]) -> list[Feed]:
-    """Of replicas that stopped at different points, only the one that came furthest."""
+    """Among replicas that stopped at different points, keeps only the one that got furthest."""
     kept = []
     for same in _by_shard(feeds):
         replicas = all(2 * feed.covered[0] > feed.origin.handed[0] for feed in same)  # else they share out the batches

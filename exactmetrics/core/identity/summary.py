@@ -21,10 +21,10 @@ class Request(NamedTuple):
     """What a metric brings to reconciling, besides its state."""
 
     metric: int  # its `id`
-    whole_job: bool  # False if this rank computes alone, and rows that are elsewhere are not missed
+    whole_job: bool  # False if this rank computes alone, and so expects no rows from other ranks
     keep_first: bool  # duplicates="first"
     path: str | None = None  # of the metric in its module or collection, if known
-    claims: tuple[Any, ...] = ()  # each comes back in `JobSummary.agreed` if all ranks make it alike
+    claims: tuple[Any, ...] = ()  # each comes back in `JobSummary.agreed` if it is equal on all ranks
     without_copies: Any = None  # see `ExactMetric._without_copies`
 
 
@@ -60,7 +60,7 @@ class _Manifest(NamedTuple):
 
 
 def summarise_job(state: State, peers: Peers, request: Request) -> JobSummary:
-    """Collective, in one header as a rule."""
+    """Collective. The reports usually fit in the header of a single gather."""
     chunks = (chunk for stream in state.streams for chunk in stream.chunks[:1])
     keeps_rows = any(not is_bookkeeping(name, state.specs) for chunk in chunks for name in chunk)
     token = int.from_bytes(os.urandom(4), "little")

@@ -80,7 +80,7 @@ def added_methods(cls: type) -> Methods:
     return Methods(base for base in cls.__mro__ if base not in built_in)
 
 
-users_methods = functools.lru_cache(maxsize=1024)(added_methods)  # for a class that is complete
+users_methods = functools.lru_cache(maxsize=1024)(added_methods)  # cached, so not for use in `__init_subclass__`
 
 
 @functools.cache
@@ -143,7 +143,7 @@ def _uses(method: CodeType) -> Uses:
                 written.add(step.argval)
                 if step.argval in operands and _is_arithmetic(steps[steps.index(previous) - 1]):
                     added_to.add(step.argval)
-            elif step.opname in ("STORE_ATTR", "STORE_SUBSCR") and _is_arithmetic(previous):  # `+=` and its kin
+            elif step.opname in ("STORE_ATTR", "STORE_SUBSCR") and _is_arithmetic(previous):  # `+=` and the like
                 if step.opname == "STORE_ATTR" and step.argval in read:
                     written.add(step.argval)
                     added_to.add(step.argval)

@@ -33,7 +33,7 @@ def metrics_in_attribute(value: Any) -> list[Any]:
 
 
 def _is_module(value: Any) -> bool:
-    """A long list of anything else is not searched."""
+    """Asked of a container's first item only, so that a long list of data is not searched."""
     return isinstance(value, (Metric, ModuleDict, ModuleList))
 
 
@@ -67,7 +67,7 @@ def recording(metrics: Iterable[Any], calls: list[Call]) -> Iterator[None]:
 
 @contextmanager
 def holding_only(metrics: Iterable[Any], calls: list[Call]) -> Iterator[None]:
-    """Within it the metrics have had only these calls, and do not sync. Afterwards they are as before."""
+    """Leaves the metrics with only the rows of these calls, and with syncing off. Restores them on leaving."""
     with ExitStack() as stack:
         stack.callback(update_listener.reset, update_listener.set(None))
         for metric in metrics:

@@ -24,7 +24,7 @@ def names_taken_by(cls: type) -> frozenset[str]:
 
 
 def keep_options(metric: Any, **options: Any) -> None:
-    """Puts each in the attribute of its name, or else aside."""
+    """Stores each option under its own name, or under a private one if the subclass has taken that name."""
     taken = names_taken_by(metric.__class__)
     metric._set(**{f"_{name}_option" if name in taken else name: value for name, value in options.items()})
 
@@ -32,7 +32,7 @@ def keep_options(metric: Any, **options: Any) -> None:
 def option(metric: Any, name: str) -> Any:
     if name not in names_taken_by(metric.__class__):
         return getattr(metric, name)
-    return vars(metric).get(f"_{name}_option")  # an earlier release has pickled none
+    return vars(metric).get(f"_{name}_option")  # absent in a pickle of 0.1.0
 
 
 def hint_on_num_samples(cls: type) -> str:

@@ -85,7 +85,7 @@ def _candidates(cls: type) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=1024)
 def _hooks(cls: type) -> frozenset[str]:
-    """The methods that the stock class calls and ours does not. A public one that only users call is none."""
+    """The methods that the stock class calls and ours does not. Public methods that only users call are left out."""
     if (stock := stock_class(cls)) is None:
         return frozenset()
     ours, methods = built_in_class(cls), stock_methods(stock)

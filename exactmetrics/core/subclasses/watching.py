@@ -26,7 +26,7 @@ _SYNCS = ("all_reduce", "all_gather", "all_gather_object", "all_gather_into_tens
 
 
 def watch_if_needed(cls: Any) -> None:
-    """For a user's new subclass."""
+    """Wraps `update` and `compute` of a user's new subclass, if the two share an attribute of the subclass's own."""
     watch = Watch(cls)
     cls._exact_watch = watch if watch.names else None
     if watch.names:
@@ -84,11 +84,11 @@ class Watch:
             elif value is earlier or _length(value) > length:
                 changes[name] = changes.get(name, 0) + 1
             else:
-                changes.setdefault(name, 0)  # replaced, as a setting is: only other ranks can tell
+                changes.setdefault(name, 0)  # replaced, like a setting; `doubts` compares the ranks' values
         metric._set(_own_changes=changes)
 
     def doubts(self, metric: Any, state: State, samples: int, peers: Peers) -> list[str]:
-        """Collective. The warnings for a result of so many `samples`."""
+        """Collective. The warnings for a result that covers this many `samples`."""
         metric._set(_own_checked=True)
         has_padding = _has_padding(state)
         has_all = sum(stream.samples for stream in state.streams) == samples and not has_padding
@@ -105,7 +105,7 @@ class Watch:
         return _messages(type(metric), sorted(unmerged), sorted({name for names in stock for name in names}))
 
     def doubts_alone(self, metric: Any) -> list[str]:
-        """For a `compute` that never calls ours. That is no collective, so this rank judges by itself."""
+        """As `doubts`, for a `compute` that never calls ours. It is not collective, so this rank decides alone."""
         is_shared = metric.sync_on_compute and world_size() > 1 and not self._syncs
         if not (is_shared or _has_padding(metric._state)):
             return []

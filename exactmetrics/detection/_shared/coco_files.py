@@ -96,7 +96,7 @@ def _sized_by(results: list[Any], area_rule: str | None) -> str | None:
 
 
 def _as_given(area: float) -> float:
-    """To `update`, an area of 0 is one that was not given."""
+    """Replaces an area of 0 with the smallest float, since `update` takes 0 to mean that no area was given."""
     return area or math.ulp(0)
 
 

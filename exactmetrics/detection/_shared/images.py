@@ -142,7 +142,7 @@ class Reader:
         return pair
 
     def _checksum(self, objects: np.ndarray) -> int:
-        """Of the numbers that TorchMetrics' float32 conversion keeps, so that its stored rows compare with ours."""
+        """A checksum of one image's objects in float32, so that rows stored by the generated class match ours."""
         with np.errstate(over="ignore"):
             numbers = objects.astype(np.float32) + 0  # gives zeros one sign
         if self.box_format == "cxcywh":
@@ -186,7 +186,7 @@ def measured_areas(rows: np.ndarray, of_masks: bool) -> np.ndarray:
 
 
 def areas(rows: np.ndarray, of_masks: bool) -> np.ndarray:
-    """Those that decide the sizes: as given, else as measured."""
+    """The areas that decide between small, medium and large: as given, or else as measured."""
     return np.where(rows[:, AREA] > 0, rows[:, AREA], measured_areas(rows, of_masks))
 
 

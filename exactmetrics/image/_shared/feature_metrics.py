@@ -174,7 +174,7 @@ class FeatureMetric(FormerlyGenerated):
         return "replicates"
 
     def _to_plot(self) -> Any:
-        """Of a mean and a standard deviation, the mean."""
+        """The value, or its mean if it is a mean and a standard deviation."""
         value = super()._to_plot()
         return value[0] if isinstance(value, tuple) else value
 

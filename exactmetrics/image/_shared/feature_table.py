@@ -52,7 +52,7 @@ class FeatureTable:
         self._sent_as = torch.float32 if all(narrow) else torch.float64
 
     def positions(self, real: bool = False) -> np.ndarray:
-        """Those of the real or the generated rows, in id order, each as often as its weight says."""
+        """The positions of the real or the generated rows, in id order, each as often as its weight says."""
         return repeats(self.weights * (self._rows[REAL] == real))
 
     def hashes(self) -> np.ndarray:

@@ -41,7 +41,7 @@ class Axis(NamedTuple):
 
     @property
     def least_size(self) -> int:
-        """Of an image that can be reflected so far, and then holds one window."""
+        """The smallest image that can be padded by reflection, and then holds one window."""
         return max(self.padding + 1, 2 * (self.radius - self.padding) + 1)
 
     def weight(self, offset: int) -> float:
@@ -65,7 +65,7 @@ class Index(NamedTuple):
     k2: float
 
     def means(self, preds: Tensor, target: Tensor, maps: list[Tensor] | None = None) -> Tensor:
-        """One for each image. A list given as `maps` gets the index of each pixel, for some channels at a time."""
+        """The mean index of each image. A list given as `maps` gets each pixel's index, some channels at a time."""
         pixels = preds.shape[2:].numel()
         step = max(1, tuned(preds.device, host=_HOST_PIECE, accelerator=_ACCELERATOR_PIECE) // pixels)
 

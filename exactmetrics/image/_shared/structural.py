@@ -74,7 +74,7 @@ class StructuralSimilarity(FormerlyGenerated):
         raise NotImplementedError
 
     def _least_sizes(self, window: Window) -> list[int]:
-        """Of an image, along each axis."""
+        """The smallest size that an image may have, along each axis."""
         raise NotImplementedError
 
     def update(self, preds: Any, target: Any, **rows: Unpack[RowKeywords]) -> None:

@@ -1,1 +1,1 @@
-"""What the segmentation metrics share: `shapes.py` checks a batch, `counting.py` counts it, `base.py` adds it up."""
+"""What the segmentation metrics share: `shapes.py` checks a batch, `pixels.py` counts it, `base.py` adds it up."""

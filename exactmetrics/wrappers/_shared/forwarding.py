@@ -1,4 +1,4 @@
-"""Lets a wrapper stand for the metric that it holds: attributes, states, methods and the keys of a state dict."""
+"""Exposes a wrapped metric's attributes, states, methods and state dict keys through its wrapper."""
 
 import functools
 import inspect

@@ -49,7 +49,7 @@ class StockMetric(Exact):
         return {**config.arguments(self._template, vars(self).keys()), **self._other_arguments}
 
     def _read_call(self, named: dict[Any, Any], rows: RowKeywords) -> Arguments:
-        """The stock metric gets to refuse the batch now, and in its own words, where a replay would do so later."""
+        """Tries the batch on a copy of the stock metric, so that its errors come in `update` and not in `compute`."""
         named = {name: list(each) if isinstance(each, _LAZY_LISTS) else each for name, each in named.items()}
         try:
             call = Arguments.of(table.with_a_row_per_sample(self._template, named))
@@ -107,7 +107,7 @@ def drop_training_inputs(metric: ExactMetric, value: Any, row_elements: int) -> 
 
 
 def _arguments_without_attribute(metric: Metric, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, str]:
-    """Such as `tokenize`, which SacreBLEU keeps inside its tokeniser. Ranks and stored states must agree in them."""
+    """Constructor arguments that the metric keeps in no attribute. Ranks and stored states must agree in them too."""
     given = inspect.signature(type(metric).__init__).bind(metric, *args, **kwargs)
     given.apply_defaults()
     named = dict(list(given.arguments.items())[1:])

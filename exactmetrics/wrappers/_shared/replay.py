@@ -29,7 +29,7 @@ _PIECE_ELEMENTS = 2**23
 
 
 class Chunking(NamedTuple):
-    """The size of one update: so many rows, or else as many as make so many elements."""
+    """The size of one replayed update: `rows`, or if that is None, as many rows as hold about `elements` elements."""
 
     rows: int | None
     elements: int
@@ -79,7 +79,7 @@ def data_range(job: Job) -> float:
 
 
 def _argument(column: Column, dtype: torch.dtype | None, device: torch.device) -> Column:
-    """The items of a list are still the state's own, and the metric may write to them."""
+    """A column as the metric gets it. A list's items are copied, since they belong to the state and may be changed."""
     if isinstance(column, Tensor):
         return column.to(device, dtype_on(device, dtype or column.dtype))
     return plain_copy(column, "an argument", device)

@@ -46,7 +46,7 @@ def has_own_use(metric: Any, keyword: str) -> bool:
 
 
 def _takes_keyword(metric: Metric, keyword: str) -> bool:
-    """A wrapper takes any keyword, but only to pass it on."""
+    """Whether `update` takes this keyword. A wrapper's **kwargs do not count, since it only passes them on."""
     signature = metric._update_signature
     return keyword in signature.parameters or (takes_any_keyword(signature) and len(metrics_in(metric)) == 1)
 

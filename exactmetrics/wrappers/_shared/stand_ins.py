@@ -81,7 +81,7 @@ class WindowErrorSum(StandIn):
 
 
 def without_unused_list(variation: Any) -> Metric:
-    """`TotalVariation` always has a list state, for which a row would be kept of every sample."""
+    """`TotalVariation` without its list state where that is unused, since it would keep a row for every sample."""
     if variation.reduction not in (None, "none"):
         variation = light_copy(variation)
         drop_state(variation, "score_list")

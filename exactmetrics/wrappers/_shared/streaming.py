@@ -27,7 +27,7 @@ _STATES = "states"  # the one column, of one item
 
 
 def drained(state: State, template: Any, chunking: replay.Chunking, device: torch.device) -> State:
-    """The state, with the metric's states after seeing the rows that have just come in place of those rows."""
+    """Feeds the newly arrived rows to the stock metric, and returns a state that holds its states instead of them."""
     for stream in state.live.values():
         if not (arrived := [chunk for chunk in stream.chunks if _STATES not in chunk]):
             continue

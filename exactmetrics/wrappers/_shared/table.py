@@ -1,4 +1,4 @@
-"""What is known of TorchMetrics' classes: which may be reduced, and what some of them need besides.
+"""Which of TorchMetrics' classes may be reduced, and the special handling that some of them need.
 
 A class may be *reduced* if an update with a batch does to its states what updates with each sample alone would do.
 tests/wrappers/test_table.py proves that for every entry of `_REDUCIBLE`. All other classes are replayed, because they
@@ -52,7 +52,7 @@ _STAND_INS: dict[str, Callable[[Any], Metric]] = {
     "TotalVariation": stand_ins.without_unused_list,
 }
 
-# These also take one sample without a batch axis: a tensor with so many dimensions.
+# These also take one sample without a batch axis: a tensor with this many dimensions.
 _SAMPLE_DIMENSIONS = {
     "CLIPScore": 3,
     "ComplexScaleInvariantSignalNoiseRatio": 3,
