@@ -12,7 +12,7 @@ from ._mirror import mirror
 from .core.custom import computing, updating
 from .core.custom.recorder import Recorder
 from .core.custom.states import stock_parts, syncs_by_itself
-from .core.inner_metrics import Computing
+from .core.merged_rows import Computing
 from .core.options import one_of, positive_number
 from .core.rows import update_listener
 from .core.syncing import is_sync_switched_off

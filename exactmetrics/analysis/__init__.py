@@ -7,7 +7,7 @@
 | `results`, `tables`, `forest` | what they return, and how that prints and plots |
 | `subjects`, `values` | the metrics within a collection, and the numbers within a metric's value |
 | `population`, `labels` | the units of an evaluation and their subsets; their ids, clusters and slices |
-| `options`, `spread`, `pairing` | a call's options; from replicates to an interval; whether models pair |
+| `run`, `spread`, `pairing` | a call's options; from replicates to an interval; whether models pair |
 | `bootstrap`, `draws`, `matrix` | replicates |
 | `closed_forms`, `unit_values` | Wilson's and DeLong's methods, and the value of each unit that they need |
 """

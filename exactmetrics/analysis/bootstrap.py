@@ -28,8 +28,8 @@ from ..distributed import ALONE, Peers
 from ..errors import InputError
 from . import draws
 from .matrix import Replicates, TotalsMatrix
-from .options import Run
 from .population import DerivedUnits, Population, trusts
+from .run import Run
 from .values import UNDEFINED_ERRORS, Layout
 
 _MOST_BYTES = 2**30  # of the replicates' values, unless `max_memory` allows more

@@ -13,8 +13,8 @@ from ..core.state.totalling import stored_term
 from ..distributed import ALONE, Peers
 from ..errors import InputError
 from . import labels
-from .options import BOOTSTRAPS, Run
 from .population import DerivedUnits, Population, trusts
+from .run import BOOTSTRAPS, Run
 from .unit_values import has_one_element_each, known_values, own_values
 from .values import Layout
 

@@ -14,9 +14,9 @@ from ..core.compat.eager import without_compile_or_autocast
 from ..errors import InputError
 from . import closed_forms
 from .bootstrap import check_resamplable
-from .options import Method, Run
 from .pairing import check_paired, check_same_arguments
 from .results import Comparison, Comparisons
+from .run import Method, Run
 from .spread import Spread, Summary, spread_of
 from .subjects import Subject, evaluated, merged, population_or_none, subjects, without_affixes
 from .values import Field, Layout

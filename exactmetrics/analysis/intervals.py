@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..core.compat.eager import without_compile_or_autocast
-from .options import Method, Run
+from .run import Method, Run
 from .spread import spread_of
 from .subjects import Subject, evaluated, for_each, population_or_none, subjects
 

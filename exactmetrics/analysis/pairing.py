@@ -14,8 +14,8 @@ from ..core.subjobs import in_id_order
 from ..errors import InexactWarning, InputError
 from ..kernels.arrays import host
 from . import labels
-from .options import Run
 from .population import DerivedUnits, Population
+from .run import Run
 from .subjects import Subject
 from .values import Layout
 

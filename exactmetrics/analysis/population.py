@@ -12,10 +12,11 @@ import numpy as np
 import torch
 
 from ..core import Data, ExactMetric, Job, Units
-from ..core.evaluation import NO_SAMPLE_IDS, Evaluation, derived_units, overrides_unknown_to, reusable_units
+from ..core.evaluation import NO_SAMPLE_IDS, Evaluation, derived_units, reusable_units
 from ..core.hints import FEW_ROWS, NUMBERED
 from ..core.identity.marks import Mark
 from ..core.members import of_units, unit_count
+from ..core.overrides import overrides_unknown_to
 from ..core.state import columns
 from ..core.state.columns import WEIGHT, Column
 from ..core.state.streams import StreamState
@@ -25,7 +26,7 @@ from ..distributed import ALONE, Peers
 from ..errors import InexactWarning, InputError
 from ..kernels.arrays import host
 from . import labels
-from .options import Run
+from .run import Run
 
 T = TypeVar("T")
 

@@ -18,8 +18,8 @@ from ..distributed import ALONE, Peers
 from ..errors import InexactWarning, warn
 from ..kernels.dispatch import widest_float
 from . import bootstrap
-from .options import Run
 from .population import population_of
+from .run import Run
 from .spread import MANY_UNDEFINED
 from .subjects import subjects
 from .values import Layout

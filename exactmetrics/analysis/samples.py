@@ -12,8 +12,8 @@ from ..core.state import columns
 from ..core.state.columns import CLUSTER, SLICE, STREAM, Column
 from ..errors import InexactWarning, InputError
 from . import labels
-from .options import Run
 from .population import DerivedUnits, Population
+from .run import Run
 from .subjects import Subject, evaluated, merged, population_or_none, subjects
 from .unit_values import known_values, own_values
 from .values import Layout

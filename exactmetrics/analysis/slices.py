@@ -13,9 +13,9 @@ from ..errors import InputError
 from . import labels
 from .bootstrap import check_resamplable
 from .closed_forms import mean_of, outcomes_of
-from .options import Method, Run
 from .population import Population
 from .results import Slices
+from .run import Method, Run
 from .spread import Basis, Spread, Summary, counted, spread_of
 from .subjects import Subject, evaluated, for_each, population_or_none, subjects
 from .values import UNDEFINED_ERRORS, Layout

@@ -8,9 +8,9 @@ import numpy as np
 from ..core.hints import Bias
 from . import bootstrap, closed_forms
 from .closed_forms import Bounds, Outcomes
-from .options import BOOTSTRAPS, Run
 from .population import DerivedUnits, Population
 from .results import Estimate
+from .run import BOOTSTRAPS, Run
 from .subjects import Subject
 from .unit_values import known_values
 from .values import Field, Layout

@@ -14,8 +14,8 @@ from ..core import ExactMetric
 from ..core.options import one_of
 from ..errors import InputError, warn
 from .intervals import interval
-from .options import Method, Run
 from .results import Estimate, Slices
+from .run import Method, Run
 from .slices import by_slice
 from .subjects import Subject, View, subjects
 

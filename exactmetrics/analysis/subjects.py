@@ -15,8 +15,8 @@ from ..core.evaluation import Evaluation, evaluate
 from ..core.identity.marks import Mark
 from ..errors import InputError, warn
 from ..wrappers import Exact
-from .options import Run
 from .population import Population, population_of
+from .run import Run
 
 # Called as `listener(metric, result)` after each metric's analysis. The Lightning callback sets it during a batch.
 result_listener: ContextVar[Callable[[ExactMetric, Any], None] | None] = ContextVar("result_listener", default=None)

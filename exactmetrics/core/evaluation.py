@@ -4,9 +4,6 @@
 one search for ten retrieval names.
 """
 
-import functools
-import inspect
-import itertools
 import operator
 from typing import Any, NamedTuple
 
@@ -17,12 +14,13 @@ from .identity.hashing import fingerprint
 from .identity.marks import Mark
 from .identity.reconcile import Coverage, Ledger, Reconciled, reconcile
 from .identity.summary import Request
-from .inner_metrics import Computing
 from .members import with_weights
+from .merged_rows import Computing
+from .overrides import is_derive_hook, overrides_unknown_to
 from .reference import together
 from .state import config
 from .state.state import State
-from .subclasses.options import hint_on_num_samples, option
+from .subclasses.name_clashes import hint_on_num_samples, option
 from .units import Job, Units, kept_rows
 
 NO_SAMPLE_IDS = (
@@ -143,29 +141,6 @@ def _checked(units: Any, cls: type) -> Units:
     if not isinstance(units, Units):
         raise InputError(f"{cls.__name__}.derive returned a {type(units).__name__}; expected em.Units(...).")
     return units
-
-
-@functools.lru_cache(maxsize=1024)
-def is_derive_hook(cls: Any) -> bool:
-    """False for a subclass that has a helper of its own by this name, as one written for 0.1.0 may.
-
-    The hook is recognised by a `job` parameter, or else by making `Units` or calling the `derive` of its base.
-    """
-    found = inspect.getattr_static(cls, "derive")
-    if not inspect.isfunction(found):
-        return False
-    found = inspect.unwrap(found)
-    takes_job = any(
-        name == "job" or "Job" in str(each.annotation) for name, each in inspect.signature(found).parameters.items()
-    )
-    return takes_job or not {"Units", "derive"}.isdisjoint(found.__code__.co_names)
-
-
-def overrides_unknown_to(cls: type, key: str, methods: tuple[str, ...]) -> bool:
-    """Whether a user's subclass overrides one of the `methods`, but inherits the `key` that describes them."""
-    below = itertools.takewhile(lambda base: key not in vars(base), cls.__mro__)
-    foreign = (base for base in below if base.__module__.partition(".")[0] != "exactmetrics")
-    return any(name in vars(base) for base in foreign for name in methods)
 
 
 def _sharers(metric: Any, state: State) -> list[Any]:

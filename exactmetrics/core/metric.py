@@ -17,18 +17,19 @@ from ..errors import ExactMetricsError, InputError, warn
 from ..kernels.dispatch import can_read
 from .checks import masked_where_invalid, postponed, refuse_invalid
 from .compat import twins
+from .compat.delivery import delivered
 from .compat.eager import without_compile_or_autocast
 from .compat.gradients import IsDifferentiable, detached, gradient_of_forward
 from .compat.plotting import plot_values
-from .compat.results import delivered
 from .data import Data, DeviceData
-from .evaluation import Derived, Evaluation, derived_units, evaluate, is_derive_hook, overrides_unknown_to
+from .evaluation import Derived, Evaluation, derived_units, evaluate
 from .hints import AnalysisHints
 from .identity.cursor import Cursor
 from .identity.reconcile import Coverage, as_given
-from .inner_metrics import Computing, forget_merged_rows, note_merged, own_compute
 from .inputs import as_pair
+from .merged_rows import Computing, forget_merged_rows, note_merged, own_compute
 from .options import no_argument, one_of, positive_number, whole_number
+from .overrides import is_derive_hook, overrides_unknown_to
 from .reference import outlasts_reset
 from .rows import RowKeywords, given_row_keywords, managed, with_row_keywords
 from .snapshots import Snapshots
@@ -39,7 +40,7 @@ from .state.batch import Batch, Given
 from .state.columns import Column
 from .state.fast_append import continued, continued_with_ids
 from .state.state import State
-from .subclasses.options import keep_options
+from .subclasses.name_clashes import keep_options
 from .terms import Term
 from .units import Job, Units, kept_rows
 

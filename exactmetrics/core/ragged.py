@@ -17,9 +17,8 @@ def update_by_entry(
     index, owner = rows.get("index"), rows.get("owner")
     if index is not None:
         index = as_ids(index, entries if owner is None else None)
-        rows["index"] = (
-            np.fromiter(index, object) if isinstance(index, list) else index
-        )  # a list could be misread later
+        # How a list of tuples is read depends on the number of rows. An array is read alike for every entry.
+        rows["index"] = np.fromiter(index, object) if isinstance(index, list) else index
     samples = metric._tracked_samples() if index is None else len(index)
     if owner is None and (samples == entries or index is not None):
         owner = range(samples)

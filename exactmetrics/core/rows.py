@@ -15,8 +15,8 @@ from ..errors import warn
 from ..kernels.dispatch import can_read
 from .checks import Postponed, postponed
 from .compat.eager import without_compile_or_autocast
-from .inner_metrics import computing, gets_merged_rows, taking_merged_rows
 from .inputs import RaggedInput
+from .merged_rows import computing, gets_merged_rows, taking_merged_rows
 from .options import no_argument, takes_any_keyword
 from .ragged import update_by_entry
 from .state.annotations import ANNOTATIONS

@@ -6,9 +6,9 @@ from ..distributed import ALONE, Peers, Transport, connect
 from ..distributed.transport import alone, is_alone
 from .compat.adapter import TorchMetricsAdapter
 from .identity.marks import Mark
-from .inner_metrics import holds_merged_rows
+from .merged_rows import holds_merged_rows
 from .state import config
-from .subclasses.options import names_taken_by, option
+from .subclasses.name_clashes import names_taken_by, option
 
 
 class Syncing(TorchMetricsAdapter):

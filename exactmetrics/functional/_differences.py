@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.compat.results import delivered
+from ..core.compat.delivery import delivered
 from ..core.inputs import as_tensor, refuse
 from ..detection import MeanAveragePrecision
 from ..image import PeakSignalNoiseRatio

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .._uncompiled import uncompiled
 from ..core import ExactMetric
+from ..core.compat.delivery import delivered
 from ..core.compat.gradients import Gradient, has_stock_gradient, requiring_grad
-from ..core.compat.results import delivered
 from ..core.inputs import as_tensor
 from ..core.options import no_argument, one_of
 from ..core.rows import update_listener

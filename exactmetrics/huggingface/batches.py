@@ -17,7 +17,7 @@ from ..loaders.internals import plain_loader
 from ..loaders.paths import exact_metrics, metrics_with_paths
 from ..loaders.watch import loader_fault
 from . import internals
-from .streams import TOPIC, dealt, packed, unpacked
+from .dealing import TOPIC, dealt, packed, unpacked
 
 _ENDED: Any = object()
 

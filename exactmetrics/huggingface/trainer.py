@@ -9,7 +9,7 @@ from transformers.trainer_utils import EvalLoopOutput
 from ..distributed.transport import alone
 from ..errors import InputError, warn
 from . import internals
-from .evaluation import Evaluation
+from .evaluation_loop import EvaluationLoop
 from .metrics import Hook, Metrics
 
 _Base: Any = Trainer if TYPE_CHECKING else object
@@ -117,7 +117,7 @@ class ExactTrainerMixin(_Base):
     ) -> EvalLoopOutput:
         loop = super().evaluation_loop
         options = {"prediction_loss_only": prediction_loss_only, "ignore_keys": ignore_keys}
-        evaluation = Evaluation(self, dataloader, self._exact_metrics, self._exact_columns, self._exact_loss)
+        evaluation = EvaluationLoop(self, dataloader, self._exact_metrics, self._exact_columns, self._exact_loss)
         output = evaluation.run(
             lambda batches: loop(batches, description, **options, metric_key_prefix=metric_key_prefix),
             metric_key_prefix,

@@ -18,7 +18,7 @@ from ..kernels.dispatch import can_read
 from ..kernels.threads import each_on_one_thread
 from ._shared.feature_metrics import FeatureMetric, shuffles
 from ._shared.feature_table import FeatureTable
-from ._shared.fixed_threads import spans
+from ._shared.fixed_tiles import spans
 
 _BLOCK = 4096  # rows
 

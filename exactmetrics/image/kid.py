@@ -15,7 +15,7 @@ from ..kernels.dispatch import can_read
 from ..kernels.threads import each_on_one_thread
 from ._shared.feature_metrics import FeatureDistance, shuffles
 from ._shared.feature_table import FeatureTable
-from ._shared.fixed_threads import spans
+from ._shared.fixed_tiles import spans
 
 if TYPE_CHECKING:  # `mirror` supplies these
     from torchmetrics.image.kid import maximum_mean_discrepancy as maximum_mean_discrepancy

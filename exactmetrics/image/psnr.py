@@ -17,7 +17,7 @@ from ..kernels.arrays import has_array
 from ..kernels.dispatch import tuned, where_float64_works
 from ..kernels.powers import divided
 from ..kernels.row_sums import row_sums
-from ._shared.pairs import as_images, checked_range, width
+from ._shared.inputs import as_images, checked_range, width
 
 
 class PeakSignalNoiseRatio(ExactMetric):

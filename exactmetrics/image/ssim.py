@@ -10,8 +10,8 @@ from .._mirror import mirror
 from ..core.options import one_of, positive_number
 from ..errors import InputError
 from ..kernels.powers import powers
+from ._shared.inputs import DataRange
 from ._shared.local_similarity import Index, Window, unpadded
-from ._shared.pairs import DataRange
 from ._shared.structural import EXTRA, SCORE, Border, Reduction, StructuralSimilarity
 
 

@@ -17,7 +17,7 @@ from torchmetrics import Metric
 
 from ..core import ExactMetric
 from ..core.custom.states import exact_part, exact_parts
-from ..core.subclasses.options import option
+from ..core.subclasses.name_clashes import option
 from ..distributed import Peers, connect
 from ..errors import SyncError
 from . import internals

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from ..core import ExactMetric
-from ..core.subclasses.options import option
+from ..core.subclasses.name_clashes import option
 from ..errors import warn
 from . import internals
 

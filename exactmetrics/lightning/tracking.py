@@ -11,7 +11,7 @@ from ..core import ExactMetric
 from ..core.identity.cursor import Cursor
 from . import internals
 from .agreement import Agreement
-from .evaluation import Evaluation
+from .evaluation_loop import EvaluationLoop
 from .followers import Followers
 from .internals import Entry
 from .mistakes import AveragedValues, SharedMetrics
@@ -30,7 +30,7 @@ class Tracking:
         self._in_epoch_hooks = False
 
         # Of the running evaluation loop.
-        self._evaluation: Evaluation | None = None
+        self._evaluation: EvaluationLoop | None = None
         self._in_batch = self._left_early = False
         self._updated: set[ExactMetric] = set()  # by the current loader
         self._averaged, self._shared = AveragedValues(), SharedMetrics()
@@ -47,7 +47,7 @@ class Tracking:
     @contextmanager
     def open_loaders(self, loaders: list[Any], sharded: set[int]) -> Iterator[None]:
         self.close()
-        self._evaluation = Evaluation(self._trainer, loaders, sharded, self._call, **self._options)
+        self._evaluation = EvaluationLoop(self._trainer, loaders, sharded, self._call, **self._options)
         self._followers.passes, self._left_early = [], False
         self._averaged, self._shared = AveragedValues(), SharedMetrics()
         yield
@@ -74,7 +74,7 @@ class Tracking:
         self._updated.add(metric)
         self._averaged.before_update(metric)
 
-    def _reach(self, evaluation: Evaluation, number: int) -> None:
+    def _reach(self, evaluation: EvaluationLoop, number: int) -> None:
         """Moves on to loader `number`. Skipped loaders get a pass too, so that all ranks number their passes alike."""
         while len(evaluation.cursors) <= min(number, len(evaluation.loaders) - 1):
             self._close_cursor(evaluation)
@@ -84,7 +84,7 @@ class Tracking:
             self._followers.passes.append(cursor.origin)
             self._updated = set()
 
-    def _close_cursor(self, evaluation: Evaluation) -> None:
+    def _close_cursor(self, evaluation: EvaluationLoop) -> None:
         if evaluation.cursors and evaluation.cursors[-1].running:
             evaluation.cursors[-1].close(finished=not self._left_early)
             self._followers.end_pass()

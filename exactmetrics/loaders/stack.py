@@ -5,8 +5,8 @@ import math
 from typing import Any
 
 from .layout import Layout
+from .listed_layout import listed_layout, sharder_of
 from .listing import Listener
-from .matching import listed_layout, sharder_of
 from .samplers import SAMPLERS, WRAPPERS, has_rule, kind_of
 from .stand_in import is_stateful
 

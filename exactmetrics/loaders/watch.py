@@ -9,11 +9,11 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..core.identity.cursor import Cursor, Pass, Plan
 from . import internals
+from .collating import collate_fault
 from .datasets import length
 from .layout import untrackable
 from .plan import SamplerPlan
 from .presharded import PreshardedPlan
-from .probe import collate_fault
 from .recording import Recorder, Recording
 
 

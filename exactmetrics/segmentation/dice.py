@@ -9,7 +9,7 @@ from .._mirror import mirror
 from ..core.options import one_of
 from ..wrappers._shared.generated_states import Upgraded
 from ._shared.base import AggregationLevel, OverlapMetric, Scores, class_sums, divide
-from ._shared.counting import Overlaps
+from ._shared.pixel_counts import Overlaps
 from ._shared.shapes import InputFormat
 
 

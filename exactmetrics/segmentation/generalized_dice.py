@@ -11,7 +11,7 @@ from ..core.options import flag, one_of
 from ..errors import InputError
 from ..wrappers._shared.generated_states import Upgraded
 from ._shared.base import OverlapMetric, Scores, class_sums, divide
-from ._shared.counting import Overlaps
+from ._shared.pixel_counts import Overlaps
 from ._shared.shapes import InputFormat
 
 

@@ -14,7 +14,7 @@ from ..core.options import flag, one_of
 from ..core.rows import given_row_keywords
 from ..wrappers._shared.generated_states import Upgraded
 from ._shared.base import AggregationLevel, OverlapMetric, Scores, divide
-from ._shared.counting import Overlaps
+from ._shared.pixel_counts import Overlaps
 from ._shared.shapes import InputFormat
 
 

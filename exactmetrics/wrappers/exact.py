@@ -28,14 +28,14 @@ from ..core.state.state import State
 from ..core.units import kept_rows
 from ..errors import InexactWarning, InputError
 from ..kernels.threads import one_thread
-from ._shared import reduction, replay, stock_states, streaming, table
+from ._shared import reducing, replay, stock_classes, stock_states, streaming
 from ._shared.arguments import Arguments, path_of, spelt
 from ._shared.forwarding import Forwarding
 from ._shared.isolation import fresh_copy, metrics_in, repeatable
 from ._shared.signatures import by_name, has_own_use, signature_of
 
 _NETWORK_ROWS, _ALL_ROWS = 64, 2**62
-_CHECKED_UPDATES = 3  # of a class that is reduced without being in the table
+_CHECKED_UPDATES = 3  # of a class that is reduced without being listed in `stock_classes.py`
 INHERITED = ("higher_is_better", "plot_lower_bound", "plot_upper_bound", "plot_legend_name")
 
 
@@ -142,7 +142,7 @@ class Exact(Forwarding):
             )
 
     def _read_call(self, named: dict[Any, Any], rows: RowKeywords) -> Arguments:
-        return Arguments.of(table.with_a_row_per_sample(self._template, named) if self.reduce else named)
+        return Arguments.of(stock_classes.with_a_row_per_sample(self._template, named) if self.reduce else named)
 
     def _with_weight(self, call: Arguments, rows: RowKeywords) -> Arguments:
         """The call with its rows of weight 0 overwritten. They may hold anything, so the metric must not see them."""
@@ -153,15 +153,15 @@ class Exact(Forwarding):
             self.accumulate(call.chunk(), **rows)
             return
         fed = self._with_weight(call, rows)
-        terms, facts = reduction.contributions(self._template, fed, self.device)
-        if self.update_count < _CHECKED_UPDATES and not table.is_reducible(self._template):
+        terms, facts = reducing.contributions(self._template, fed, self.device)
+        if self.update_count < _CHECKED_UPDATES and not stock_classes.is_reducible(self._template):
             self._check_batch(fed if fed.size > 1 else fed.take(np.zeros(2, np.int64)))
         self.accumulate(terms, preds=call.inputs(), target=call.target(), facts=facts, **rows)
 
     def _check_batch(self, call: Arguments) -> None:
-        terms, facts = reduction.contributions(self._template, call, self.device)
+        terms, facts = reducing.contributions(self._template, call, self.device)
         batch = Batch(terms, None, None, None, {}, facts)
-        reduction.warn_if_batch_matters(self._template, call, lambda: self._batch_value([batch]), self.device)
+        reducing.warn_if_batch_matters(self._template, call, lambda: self._batch_value([batch]), self.device)
 
     @property
     def _has_reference(self) -> bool:  # type: ignore[override]
@@ -196,7 +196,7 @@ class Exact(Forwarding):
         return "inputs", list(map(str, signature.parameters.values())), self.ignore_index, *reference
 
     def depends_on_order(self) -> bool:
-        return not self.reduce or reduction.has_lists(self._template)
+        return not self.reduce or reducing.has_lists(self._template)
 
     # Computing.
 
@@ -226,7 +226,7 @@ class Exact(Forwarding):
         """Collective. On rank 0, a copy of the metric that has seen all rows, and any states that it has merged."""
         if self.replay or job.is_batch:
             worker = None if job.peers.rank else fresh_copy(self._template)
-            if table.takes_range_from_inputs(self._template):
+            if stock_classes.takes_range_from_inputs(self._template):
                 data_range = replay.data_range(job)
                 if worker is not None:
                     worker.data_range = data_range
@@ -238,12 +238,12 @@ class Exact(Forwarding):
     def _chunking(self) -> replay.Chunking:
         has_network = next(self._template.parameters(), None) is not None
         rows = self.chunk_size or (_NETWORK_ROWS if has_network else None)
-        takes_all = any(map(table.takes_one_update, metrics_in(self._template)))
+        takes_all = any(map(stock_classes.takes_one_update, metrics_in(self._template)))
         return replay.Chunking(_ALL_ROWS if takes_all else rows, self._replayed_elements)
 
     def finish(self, data: Data) -> Any:
-        value = reduction.value(self._template, data, self.device) if self.reduce else self._replayed_value(data)
-        return table.with_nan_for_absent(self._template, value) if data._strict else value
+        value = reducing.value(self._template, data, self.device) if self.reduce else self._replayed_value(data)
+        return stock_classes.with_nan_for_absent(self._template, value) if data._strict else value
 
     def _replayed_value(self, data: Data) -> Any:
         if data.facts["order matters"]:
@@ -259,7 +259,7 @@ class Exact(Forwarding):
         if (job := own_job(self, self._state)) is None:
             return fresh_copy(self._template)
         if self.reduce:
-            return reduction.as_stock(self._template, Data(job, kept_rows(job)), self.device)
+            return reducing.as_stock(self._template, Data(job, kept_rows(job)), self.device)
         with repeatable(self.device):
             return self._fed(job)[0]
 
@@ -267,14 +267,14 @@ class Exact(Forwarding):
         return self.replay and not self.reduce and any(stream.rows for stream in self._state.streams)
 
     def _set_by_update(self) -> Container[str]:
-        return reduction.changed_attributes(self._state.facts)
+        return reducing.changed_attributes(self._state.facts)
 
     def _stock_twin(self) -> Any:
         return fresh_copy(self._template)
 
     def _load(self, stored: Any, shared: bool = True) -> State:
         state = super()._load(stored, shared)
-        if state.mode is not None and (reduction.REDUCED in state.facts) != self.reduce:
+        if state.mode is not None and (reducing.REDUCED in state.facts) != self.reduce:
             raise InputError(f"This state is of another configuration. Build the metric with reduce={not self.reduce}.")
         return state
 

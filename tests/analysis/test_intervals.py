@@ -15,7 +15,7 @@ from sklearn import metrics
 from torch.utils.data import DataLoader, DistributedSampler
 
 import exactmetrics as em
-from exactmetrics.analysis import draws, labels, options
+from exactmetrics.analysis import draws, labels
 from exactmetrics.distributed.simulation import _ThreadTransport
 from tests.analysis.samples import classified, fed, scored
 from tests.helpers import assert_close, bits
@@ -480,6 +480,6 @@ def test_an_estimate_prints_pickles_and_becomes_json():
 
 @pytest.mark.parametrize("progress", [True, False])
 def test_a_long_run_shows_progress(monkeypatch, capsys, progress):
-    monkeypatch.setattr(options, "_LONG", 0)
+    monkeypatch.setattr("exactmetrics.analysis.run._LONG", 0)
     em.interval(fed(em.MeanMetric(keep_samples=True), torch.arange(50)), progress=progress)
     assert ("interval" in capsys.readouterr().err) == progress

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import exactmetrics as em
-from exactmetrics.image._shared import feature_table, fixed_threads, frechet
+from exactmetrics.image._shared import feature_table, fixed_tiles, frechet
 from tests.catalogue import generative as reference
 from tests.helpers import alone, assert_close, bits, feed
 
@@ -44,7 +44,7 @@ def small_blocks(monkeypatch):
     """So that little data has several lanes, blocks and tiles, and more ranks than workers."""
     monkeypatch.setattr(frechet, "_BLOCK", 8)
     monkeypatch.setattr(frechet, "_SHORTEST_LANE", 20)
-    monkeypatch.setattr(fixed_threads, "_HOST_TILE", 4)
+    monkeypatch.setattr(fixed_tiles, "_HOST_TILE", 4)
     monkeypatch.setattr(feature_table, "MOST_WORKERS", 3)
     monkeypatch.setattr(em.image.inception, "_BLOCK", 8)
 

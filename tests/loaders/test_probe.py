@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 import exactmetrics as em
-from exactmetrics.loaders.probe import collate_fault
+from exactmetrics.loaders.collating import collate_fault
 from tests.loaders.support import Seen, seed_all, seen
 
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 import exactmetrics as em
 from benchmarks.measure import timed
 from exactmetrics.functional import segmentation as functions
-from exactmetrics.segmentation._shared import counting
+from exactmetrics.segmentation._shared import pixel_counts
 from exactmetrics.wrappers._shared.generated import exact_class
 from tests.helpers import alone, assert_close, bits, feed, take
 from tests.segmentation.naive import REFERENCES
@@ -143,7 +143,7 @@ def test_pieces_threads_layouts_and_dtypes_change_no_bit(form, monkeypatch):
         for pixels in 3, 11, 45, 130:
             sizes = {"host": (pixels, 2**20)}
             monkeypatch.setattr(
-                counting, "tuned", lambda _, host, accelerator, s=sizes: host if callable(host) else s["host"]
+                pixel_counts, "tuned", lambda _, host, accelerator, s=sizes: host if callable(host) else s["host"]
             )
             spelt = {name: spell(each) for name, each in inputs.items()}
             assert bits(alone(em.DiceScore(**options, average=None, ignore_index=1), spelt)) == expected

@@ -15,7 +15,7 @@ import transformers
 
 import exactmetrics as em
 from exactmetrics.core.compat.twins import stock_class
-from exactmetrics.wrappers._shared import table
+from exactmetrics.wrappers._shared import stock_classes
 from exactmetrics.wrappers._shared.generated import exact_class
 from tests.helpers import alone, assert_close, bits, feed, take
 from tests.wrappers import vision
@@ -191,7 +191,7 @@ def test_the_metrics_that_need_torchvision():
 
 
 def test_every_entry_of_the_table_is_proved():
-    assert {case[0] for case in REDUCED + GENERATIVE + SPEECH + CLIP + vision.CASES} == set(table._REDUCIBLE)
+    assert {case[0] for case in REDUCED + GENERATIVE + SPEECH + CLIP + vision.CASES} == set(stock_classes._REDUCIBLE)
 
 
 def test_a_subclass_with_its_own_update_is_not_in_the_table():
@@ -199,4 +199,4 @@ def test_a_subclass_with_its_own_update_is_not_in_the_table():
         def update(self, preds, target):
             super().update(preds[:1], target[:1])
 
-    assert table.is_reducible(tm.text.WordErrorRate()) and not table.is_reducible(Own())
+    assert stock_classes.is_reducible(tm.text.WordErrorRate()) and not stock_classes.is_reducible(Own())

@@ -19,7 +19,7 @@ from torch import Tensor
 from ...core import Count, Data, Job
 from ...core.checks import ValidateArgs
 from ...core.data import DeviceData
-from ...core.evaluation import overrides_unknown_to
+from ...core.overrides import overrides_unknown_to
 from ...core.state.state import State
 from ...core.terms import Term
 from ...errors import InputError

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from ...core import Count, Data, Job, Units
-from ...core.evaluation import overrides_unknown_to
 from ...core.hints import UnitValues
 from ...core.identity.hashing import digest
+from ...core.overrides import overrides_unknown_to
 from ...core.state.columns import Chunk
 from ...errors import InputError
 from ...kernels.arrays import host, tensor

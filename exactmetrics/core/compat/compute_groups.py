@@ -11,7 +11,7 @@ class ComputeGroup:
 
     def __init__(self) -> None:
         self._members: dict[int, weakref.ref[Any]] = {}
-        self.merged_state: Any = None  # see `inner_metrics.holds_merged_rows`
+        self.merged_state: Any = None  # see `merged_rows.holds_merged_rows`
 
     def add(self, metric: Any) -> None:
         self._members[id(metric)] = weakref.ref(metric)

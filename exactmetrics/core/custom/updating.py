@@ -6,7 +6,7 @@ from typing import Any
 
 from ..._uncompiled import uncompiled
 from ...errors import InputError
-from ..inner_metrics import gets_merged_rows, taking_merged_rows
+from ..merged_rows import gets_merged_rows, taking_merged_rows
 from ..options import takes_any_keyword
 from ..rows import ROW_KEYWORDS, constants_in, update_listener
 from .recorder import Admitted, Recorder

@@ -19,7 +19,7 @@ from torch import Tensor
 from ...kernels.dispatch import can_read
 from ...kernels.threads import each_on_one_thread
 from .feature_table import MOST_WORKERS, FeatureTable
-from .fixed_threads import spans
+from .fixed_tiles import spans
 
 _BLOCK, _SHORTEST_LANE = 512, 4096  # rows
 _EPSILON = torch.finfo(torch.float64).eps

@@ -23,7 +23,7 @@ from ...kernels.dispatch import can_read, tuned
 from ...kernels.powers import divided
 from ...kernels.row_sums import row_sums
 from ...kernels.threads import each_on_one_thread
-from .pairs import DataRange, width
+from .inputs import DataRange, width
 
 # In pixels. A piece is whole channels, at least one. A tile is the part of a piece that is filtered at a time.
 _HOST_PIECE, _HOST_TILE = 2**16, 2**14  # a tile stays in the processor's cache

@@ -22,8 +22,8 @@ from ...kernels.dispatch import where_float64_works
 from ...wrappers._shared.formerly_generated import FormerlyGenerated
 from ...wrappers._shared.generated import drop_training_inputs
 from ...wrappers._shared.generated_states import Upgraded
+from .inputs import DataRange, as_images, checked_range
 from .local_similarity import Axis, Window, halved, unpadded
-from .pairs import DataRange, as_images, checked_range
 
 Reduction = Literal["elementwise_mean", "sum", "none"] | None
 Border = Literal["reflect", "valid"]

@@ -10,7 +10,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ...core import Data, RowKeywords, Sum
-from ...core.evaluation import overrides_unknown_to
+from ...core.overrides import overrides_unknown_to
 from ...core.state.totalling import Errors, Spec
 from ...core.terms import Term
 from ...kernels.arrays import has_array, host

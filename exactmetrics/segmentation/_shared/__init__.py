@@ -1,1 +1,1 @@
-"""What the segmentation metrics share: `shapes.py` checks a batch, `pixels.py` counts it, `base.py` adds it up."""
+"""`shapes.py` checks a batch of images, `pixel_counts.py` counts its classes, and `base.py` adds the counts up."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ...core import Data, Job, RowKeywords, Sum
-from ...core.compat.results import delivered
+from ...core.compat.delivery import delivered
 from ...core.inputs import as_tensor
 from ...core.options import flag, one_of, whole_number
 from ...core.units import kept_rows
@@ -18,8 +18,8 @@ from ...errors import InputError
 from ...kernels.dispatch import send
 from ...kernels.row_sums import row_sums
 from ...wrappers._shared.formerly_generated import FormerlyGenerated
-from . import counting, shapes
-from .counting import Overlaps
+from . import pixel_counts, shapes
+from .pixel_counts import Overlaps
 from .shapes import InputFormat
 
 AggregationLevel = Literal["samplewise", "global"]
@@ -132,7 +132,7 @@ class OverlapMetric(FormerlyGenerated):
 
     def _count(self, images: shapes.Images) -> tuple[Overlaps, np.ndarray]:
         """The arguments of `_scores`."""
-        overlaps, counted = counting.count(images, self.ignore_index)
+        overlaps, counted = pixel_counts.count(images, self.ignore_index)
         scored = np.arange(images.classes) != self.ignore_index
         return Overlaps(*((each * scored)[:, self._first_class(images.classes) :] for each in overlaps)), counted
 

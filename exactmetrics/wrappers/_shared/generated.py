@@ -20,7 +20,7 @@ from ...core.metric import STOCK_OPTIONS
 from ...core.state import config
 from ...errors import InputError
 from ..exact import INHERITED, Exact
-from . import stock_states, table
+from . import stock_classes, stock_states
 from .arguments import Arguments, nested
 from .isolation import in_eval_mode, light_copy, takes_half_precision
 
@@ -31,7 +31,7 @@ _generated: dict[type, type] = {}
 
 
 class StockMetric(Exact):
-    """The base of the generated classes. Each is reduced if `table.py` allows that, and otherwise replayed."""
+    """The base of the generated classes. Each is reduced if `stock_classes.py` allows that, and otherwise replayed."""
 
     _stock_class: ClassVar[type[Metric]]
     _other_arguments: dict[str, str]
@@ -41,7 +41,7 @@ class StockMetric(Exact):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         ours = {name: kwargs.pop(name) for name in _OUR_KEYWORDS if name in kwargs}
         metric = self._stock_class(*args, **kwargs)
-        super().__init__(metric, reduce=table.is_reducible(metric), **ours)
+        super().__init__(metric, reduce=stock_classes.is_reducible(metric), **ours)
         self._set(_other_arguments=_arguments_without_attribute(metric, args, kwargs))
 
     def _described_arguments(self) -> dict[str, str]:
@@ -52,7 +52,7 @@ class StockMetric(Exact):
         """Tries the batch on a copy of the stock metric, so that its errors come in `update` and not in `compute`."""
         named = {name: list(each) if isinstance(each, _LAZY_LISTS) else each for name, each in named.items()}
         try:
-            call = Arguments.of(table.with_a_row_per_sample(self._template, named))
+            call = Arguments.of(stock_classes.with_a_row_per_sample(self._template, named))
         except InputError:
             self._tried(named)
             raise

@@ -17,7 +17,7 @@ from ...core.state.state import State
 from ...core.state.streams import StreamState
 from ...core.state.totalling import Spec, Term, by_place, has_term, settled, stored_term
 from ...core.totals import Totals
-from . import reduction
+from . import reducing
 from .arguments import kinds_in, path_of
 
 Upgraded = tuple[Mapping[str, Term | Column], dict[str, Any]]  # contributions and facts, as `accumulate` takes them
@@ -27,7 +27,7 @@ Convert = Callable[[dict[str, Any]], Upgraded]  # see `FormerlyGenerated._from_g
 def upgraded(state: State, convert: Convert) -> State:
     """The state in the native class's form. One that the native class has stored is returned as it is."""
     state = state._replace(reference=state.reference and upgraded(state.reference, convert))
-    if reduction.REDUCED not in state.facts and not kinds_in(state.facts):
+    if reducing.REDUCED not in state.facts and not kinds_in(state.facts):
         return state
     upgrade = _Upgrade(state, convert)
     closed, live = tuple(map(upgrade.stream, state.closed)), {k: upgrade.stream(s) for k, s in state.live.items()}
@@ -62,7 +62,7 @@ class _Upgrade:
         kept: dict[str, Any] = {str(path_of(name)[0]): chunk[name] for name in kinds_in(self.state.facts)}
         if WEIGHT in chunk and not (weights := columns.weights(chunk)).all():
             kept = {name: _blanked(column, weights) for name, column in kept.items()}
-        if lists := reduction.kept_lists(chunk, torch.device("cpu")):
+        if lists := reducing.kept_lists(chunk, torch.device("cpu")):
             kept.update({name: [row[name] for row in lists] for name in lists[0]})
         for name, spec in self.state.specs.items():
             absent = torch.zeros(columns.length(chunk), spec.columns or 1, dtype=torch.float64, device="cpu")
@@ -70,7 +70,7 @@ class _Upgrade:
         return kept
 
     def _batch(self, kept: dict[str, Any], chunk: Chunk) -> Batch:
-        attributes = {name: json.loads(text) for name, text in reduction.changed_attributes(self.state.facts).items()}
+        attributes = {name: json.loads(text) for name, text in reducing.changed_attributes(self.state.facts).items()}
         contributions, facts = self.convert({**attributes, **kept})
         keeps_samples = all(has_term(name, chunk) for name in self.state.specs)
         batch = Batch(contributions, None, None, None, {}, facts, keeps_samples=keeps_samples)

@@ -24,7 +24,7 @@ _SHARDED_TWICE = (
 )
 
 
-class Evaluation:
+class EvaluationLoop:
     """Make it before the loaders' iterators are made; `close` leaves the loaders as they were.
 
     Args:

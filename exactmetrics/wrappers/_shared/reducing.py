@@ -22,7 +22,7 @@ from ...core.terms import MOST_REDUCED_ELEMENTS
 from ...errors import InputError, warn
 from ...kernels.dispatch import send, where_float64_works, widest_float
 from ...kernels.threads import THREAD_SETTINGS, one_thread
-from . import packing, stock_states, table
+from . import packing, stock_classes, stock_states
 from .arguments import Arguments, update_with
 from .isolation import (
     in_eval_mode,
@@ -42,7 +42,7 @@ _REPLAY = "Leave out reduce=True, and the inputs are kept and replayed."
 
 def contributions(template: Any, call: Arguments, device: torch.device) -> tuple[dict[str, Any], dict[str, Any]]:
     """What the samples of one update contribute, and the facts that all updates must share."""
-    worker, proved = _worker(template), table.is_reducible(template)
+    worker, proved = _worker(template), stock_classes.is_reducible(template)
     before = stock_states.attributes(worker)
     slots = stock_states.slots(worker)
     declared, seen = {slot.key for slot in slots}, list[dict[str, Any]]()
@@ -86,7 +86,7 @@ def kept_lists(chunk: Chunk, device: torch.device) -> list[dict[str, list[Any]]]
 
 
 def has_lists(template: Any) -> bool:
-    return any(slot.kind == "list" for slot in stock_states.slots(table.as_reduced(template)))
+    return any(slot.kind == "list" for slot in stock_states.slots(stock_classes.as_reduced(template)))
 
 
 def value(template: Any, data: Data, device: torch.device) -> Any:
@@ -102,7 +102,7 @@ def as_stock(template: Any, data: Data, device: torch.device) -> Any:
 
 
 def _filled(template: Any, data: Data, device: torch.device) -> Any:
-    worker, proved = _worker(template), table.is_reducible(template)
+    worker, proved = _worker(template), stock_classes.is_reducible(template)
     stock_states.set_attributes(worker, changed_attributes(data.facts))
     rows = kept_lists(data.ordered(_FORMS, _BYTES) if _FORMS in data else {}, device)
     for slot in stock_states.slots(worker):
@@ -116,7 +116,7 @@ def _filled(template: Any, data: Data, device: torch.device) -> Any:
 
 
 def warn_if_batch_matters(template: Any, call: Arguments, reduced: Any, device: torch.device) -> None:
-    """For a class that is not in the table. `reduced` gives the reduced value of the batch in `call`."""
+    """For a class that `stock_classes.py` does not list. `reduced` gives the reduced value of the batch in `call`."""
     worker = light_copy(template)
     try:
         with _isolated(template, device), warnings.catch_warnings():
@@ -140,7 +140,7 @@ def _are_close(a: Tensor, b: Tensor) -> bool:
 
 
 def _worker(template: Any) -> Any:
-    return light_copy(table.as_reduced(template))
+    return light_copy(stock_classes.as_reduced(template))
 
 
 @contextmanager
@@ -150,7 +150,7 @@ def _isolated(template: Any, device: torch.device) -> Iterator[None]:
 
 
 def _start(slot: Slot, proved: bool) -> Tensor:
-    """A sum starts from 0, since its default is added once, at the end. The table's classes can work in float64."""
+    """A sum starts from 0, since its default is added once, at the end. The `proved` classes can work in float64."""
     default = slot.default
     if slot.kind != "sum":
         return default.clone()
@@ -190,7 +190,7 @@ def _terms(template: Any, slots: list[Slot], seen: list[dict[str, Any]]) -> tupl
 
 
 def _state_from(total: Tensor, slot: Slot, proved: bool, device: torch.device) -> Tensor:
-    """In float64 for the table's classes, else in the state's own dtype, if that can hold the total."""
+    """In float64 for the `proved` classes, else in the state's own dtype, if that can hold the total."""
     default = slot.default.cpu()
     if slot.kind == "min":
         total = -total

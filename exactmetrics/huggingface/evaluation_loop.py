@@ -15,13 +15,13 @@ from ..distributed import Peers, connect
 from ..errors import InputError, warn
 from . import internals
 from .batches import Batches
+from .dealing import TOPIC
 from .losses import Loss, per_sample
 from .metrics import Metrics
 from .step import Step
-from .streams import TOPIC
 
 
-class Evaluation:
+class EvaluationLoop:
     """Feeds the metrics on each rank's own rows. Predictions are gathered only for `compute_metrics` and `predict`."""
 
     def __init__(
