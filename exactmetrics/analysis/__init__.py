@@ -8,7 +8,8 @@
 | `subjects`, `values` | the metrics within a collection, and the numbers within a metric's value |
 | `population`, `labels` | the units of an evaluation and their subsets; their ids, clusters and slices |
 | `run`, `spread`, `pairing` | a call's options; from replicates to an interval; whether models pair |
-| `bootstrap`, `draws`, `matrix` | replicates |
+| `bootstrap`, `draws`, `matrix` | a metric's value on each replicate, the random counts, and their totals |
+| `replicates` | the same replicates, as `BootStrapper` reports them |
 | `closed_forms`, `unit_values` | Wilson's and DeLong's methods, and the value of each unit that they need |
 """
 

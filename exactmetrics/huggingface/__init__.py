@@ -1,7 +1,11 @@
 """Exact evaluation under Hugging Face's `Trainer`.
 
-`trainer.py` has the public classes. For each `evaluate` or `predict` they make an `EvaluationLoop`, which takes its
-batches from `batches.py` and `dealing.py`, and hands each step's outputs to `metrics.py` and `losses.py`.
+| File | Job |
+|---|---|
+| `trainer` | the public classes |
+| `evaluation_loop`, `internals` | one call of `evaluate` or `predict`, and its hooks into the Trainer |
+| `batches`, `dealing` | give every rank equally many batches, also of a stream |
+| `step`, `metrics`, `losses` | a step's outputs, and how they reach the metrics and the exact loss |
 """
 
 import importlib.util
