@@ -147,7 +147,8 @@ def test_a_sketch_is_taken_only_where_it_pays(bfloat16, monkeypatch):
 
 def digits():
     pixels, labels = load_digits(return_X_y=True)
-    return torch.tensor(pixels[:700]).float().repeat(1, 12) / 17, torch.tensor(labels[:700])
+    noise = embeddings.make("ordinary", 700, 768)
+    return torch.tensor(pixels[:700]).float().repeat(1, 12) + noise, torch.tensor(labels[:700])
 
 
 @mock.patch("exactmetrics.core.memory.LEAST_MEMORY", 0)  # fixtures do not reach other processes
