@@ -2,12 +2,15 @@
 
 import sys
 import sysconfig
+import zlib
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_py import build_py
 
 SOURCES = Path("exactmetrics/kernels/csrc")
+# By this, kernels/extension.py knows a build that is older than the sources in a checkout.
+CHECKSUM = zlib.crc32(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))))
 # Buffers joined the stable ABI in 3.11, and a Python without the GIL has none. Those two get a build of their own.
 STABLE_ABI = sys.version_info >= (3, 11) and not sysconfig.get_config_var("Py_GIL_DISABLED")
 # These follow the user's CFLAGS, and so overrule them. The linker needs them too: with fast-math it would add code that
@@ -18,7 +21,7 @@ extension = Extension(
     "exactmetrics.kernels._compiled",
     sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
     depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
-    define_macros=[("Py_LIMITED_API", "0x030B0000")] if STABLE_ABI else [],
+    define_macros=[("SOURCES", str(CHECKSUM)), *[("Py_LIMITED_API", "0x030B0000")] * STABLE_ABI],
     extra_compile_args=[*EXACT_FLOATS, "-fno-math-errno", "-fno-trapping-math", "-fvisibility=hidden"],
     extra_link_args=EXACT_FLOATS,
     py_limited_api=STABLE_ABI,

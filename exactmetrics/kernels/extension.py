@@ -6,15 +6,26 @@
 import contextlib
 import importlib
 import os
+import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 _VARIABLE = "EXACTMETRICS_EXTENSION"
 
-functions: Any = None  # the module, with a function for each EXPORT in csrc/
-with contextlib.suppress(ImportError):
-    functions = importlib.import_module("._compiled", __package__)
 
+def _load() -> Any:
+    """The module, with a function for each EXPORT in csrc/. None if it is absent, or was built from other sources."""
+    try:
+        module = importlib.import_module("._compiled", __package__)
+    except ImportError:
+        return None
+    # Only a checkout has the sources, and only there can they change after the build. setup.py takes the same checksum.
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).with_name("csrc").glob("*.[ch]")))
+    return module if not sources or getattr(module, "_SOURCES", None) == zlib.crc32(sources) else None
+
+
+functions = _load()
 LEVELS: tuple[str, ...] = functions._levels() if functions else ()  # those that this processor has, lowest first
 level: str | None = None  # the one in use; None while the extension is off or absent
 
@@ -23,7 +34,7 @@ def describe() -> str:
     """Which code runs on the CPU, for people."""
     if level:
         return f"the C extension ({level})"
-    return f"NumPy, since the C extension {'is switched off' if functions else 'was not built'}"
+    return f"NumPy, since the C extension {'is switched off' if functions else 'was not built, or is out of date'}"
 
 
 @contextlib.contextmanager

@@ -26,6 +26,12 @@ def test_the_extension_loaded():
     assert extension.LEVELS, "This machine has a compiler. See what `python setup.py build_ext --inplace` says."
 
 
+def test_a_build_of_other_sources_is_not_used(monkeypatch):
+    assert extension._load() is extension.functions
+    monkeypatch.setattr(extension.functions, "_SOURCES", extension.functions._SOURCES + 1)
+    assert extension._load() is None
+
+
 @pytest.mark.parametrize("name", COMPILED)
 def test_a_compiled_version_gives_the_bits_of_its_reference(name):
     kernel, case, compared = KERNELS[name], CASES[name], 0

@@ -140,7 +140,10 @@ static int add_functions(PyObject *module) {
         Py_XDECREF(callable);
         if (status < 0) return -1;
     }
-    return 0;
+    PyObject *checksum = PyLong_FromUnsignedLong(SOURCES);
+    int status = PyModule_AddObjectRef(module, "_SOURCES", checksum);
+    Py_XDECREF(checksum);
+    return status;
 }
 
 PyMODINIT_FUNC PyInit__compiled(void) {
