@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from typing_extensions import Unpack
 from ..core import Data, Job, RowKeywords, Units
 from ..core.checks import ValidateArgs
 from ..core.hints import FEW_ROWS, UnitValues
-from ..core.identity.ids import fits_int64, id_kind
+from ..core.identity.ids import id_kind
 from ..core.inputs import as_ids, as_owner, as_sample_ids, check_nan, same_rows
 from ..core.members import with_weights
 from ..core.options import one_of, positive_number
@@ -28,10 +27,10 @@ from ..kernels.arrays import host, native
 from ..kernels.dispatch import send
 from ._engine import averages, packed_ids, run_rows
 from ._engine.formulas import Measure, hit, judged
-from ._engine.judgments import Judgments
 from ._engine.named import NamedMetric, NamedMetrics
+from ._engine.positives import runs_of
 from ._engine.run_inputs import ScoredPairs, as_scored_pairs
-from ._engine.run_ranking import Matches, RunRanking
+from ._engine.run_ranking import RunQrels, RunRanking
 from ._engine.run_rows import DOCUMENT, NO_DOCUMENT, PADDING, QUERY, SCORE, SCORED, STATUS
 from ._engine.ties import TIES, Ties
 
@@ -144,28 +143,27 @@ class RunMetric(NamedMetric):
 
     def _store(self, chunk: Chunk, documents: Column, scores: Tensor) -> None:
         slices = {name.removeprefix(SLICE): keys for name, keys in chunk.items() if name.startswith(SLICE)}
+        # With `index=` the core does not track the rows, and leaves their copies to `_without_copies`.
+        one_id = torch.zeros(1, dtype=torch.int64, device="cpu").expand(len(scores))
         self.accumulate(
             {QUERY: chunk[QUERY], DOCUMENT: documents, SCORE: scores, STATUS: chunk[STATUS]},
             facts=dict(zip(_KINDS, map(packed_ids.kind, (chunk[QUERY], documents)), strict=True)),
-            index=torch.zeros(1, dtype=torch.int64, device="cpu").expand(
-                len(scores)
-            ),  # so that the rows are not tracked
+            index=one_id,
             sample_weight=chunk.get(WEIGHT),
             slices=slices or None,
             cluster=chunk.get(CLUSTER),
         )
 
     def _check_kinds(self, *kinds: str | None) -> None:
-        sides = ("query", self.qrels.queries), ("document", self.qrels.documents)
-        for kind, (side, ids) in zip(kinds, sides, strict=True):
+        """Takes the kinds of the run's query ids and document ids, as far as they are known."""
+        for side, kind, ids in zip(
+            ("query", "document"), kinds, (self.qrels.queries, self.qrels.documents), strict=True
+        ):
             if kind not in (None, id_kind(ids)):
-                to = "int" if kind == "integers" else "str"
-                query, document = (
-                    f"{to}({n})" if each == side else n for n, each in (("q", "query"), ("d", "document"))
-                )
+                to = ["int" if (each or kind) == "integers" else "str" for each in kinds]
                 raise InputError(
-                    f"The {side} ids in `qrels` are {id_kind(ids)} (such as {ids[0]!r}), but those of the run "
-                    f"are {kind}, so none can match. Convert one to the other, as in {{{query}: {{{document}: grade "
+                    f"The {side} ids in `qrels` are {id_kind(ids)} (such as {ids[0]!r}), but those of the run are "
+                    f"{kind}, so none can match. Convert one to the other, as in {{{to[0]}(q): {{{to[1]}(d): grade "
                     "for d, grade in grades.items()} for q, grades in qrels.items()}."
                 )
 
@@ -209,8 +207,8 @@ class RunMetric(NamedMetric):
     def _evaluate(self, chunks: list[Chunk], names: list[str]) -> tuple[_Evaluated, list[Chunk]]:
         """The values of this rank's queries, and the rows that stand for them."""
         ids, query, documents, given, status = run_rows.Rows.of(chunks)
-        known, asked, near_miss = Matches.of(ids, self.qrels.queries)
-        is_judged = np.isin(asked, self.qrels.query)
+        known, asked, near_miss = self.qrels.query_ids.match(ids)
+        is_judged = runs_of(asked, self.qrels.query)[1] > 0
         known, asked = known[is_judged], asked[is_judged]
         renumbered = np.full(len(ids), -1)
         renumbered[known] = np.arange(len(known))
@@ -338,17 +336,11 @@ class RunMetrics(NamedMetrics):
         return self._members()[0]._per_query()
 
 
-def _as_qrels(qrels: Any) -> Judgments:
-    if isinstance(qrels, (str, os.PathLike)):
-        raise InputError(f"`qrels` must be a dict, not a file's name. Pass em.read_qrels({os.fspath(qrels)!r}).")
-    qrels = qrels if isinstance(qrels, Judgments) else Judgments(qrels, "qrels", one_kind=False)
-    for each in (qrels.queries[0], qrels.queries[-1], qrels.documents[0], qrels.documents[-1]):
-        if not (isinstance(each, str) or fits_int64(each)):
-            raise InputError(f"The ids in `qrels` must be strings, or integers within int64, got {each!r}.")
-    return qrels
+def _as_qrels(qrels: Any) -> RunQrels:
+    return qrels if isinstance(qrels, RunQrels) else RunQrels(qrels)
 
 
-def _check_measure(name: str, qrels: Judgments, level: float) -> None:
+def _check_measure(name: str, qrels: RunQrels, level: float) -> None:
     measure = Measure.named(name)
     if measure.percent or measure.formula.is_position:
         raise InputError(f"{name!r} needs the ranking of the whole corpus, which a run lacks. Use mrr or hit_rate@k.")

@@ -71,6 +71,7 @@ def test_json(saved, how, indent):
     [
         ("query-id\tcorpus-id\tscore\nq\tmy doc\t2\nq\t7\t0.5\n", {"my doc": 2, "7": 0.5}),
         ('query-id\tcorpus-id\tscore\nq\t"""Heroes""_(song)"\t1\nq\t"a"\t1\n', {'"Heroes"_(song)': 1, '"a"': 1}),
+        ('"Query id"\t"Corpus id"\t"Score"\n"q"\t"a"\t"1"\n"q"\t"b"\t2\n', {"a": 1, "b": 2}),
         ("q\ta\t1\nq\ta\t1.0\n", {"a": 1}),
         ("qid iter docno rel\nq 0 a 1\n", {"a": 1}),
         ("query_id doc_id relevance iteration\nq a 2 0\n", {"a": 2}),
@@ -114,6 +115,7 @@ def test_other_layouts_of_runs(saved, text, scores):
         (em.read_run, '{"q": {"a": 1, "a": 2}}', "'a' has two values"),
         (em.read_qrels, "q 0 a 1\nq 0 7\n", "line 2: got 3 fields.*as in line 1"),
         (em.read_qrels, "q 0 7\nq 0 a 1\n", "line 2: got 4 fields.*as in line 1"),
+        (em.read_qrels, "\tquery-id\tcorpus-id\tscore\n0\t5\t7\t1\n", "line 2: got 4 fields"),
         (em.read_qrels, "q 0 a yes\n", "line 1: the grade 'yes'"),
         (em.read_qrels, "q 0 a 1\nq 0 b inf\n", "line 2: a grade must be finite"),
         (em.read_qrels, "q 0 a 1\n\nq 1 a 2\n", "line 3: the document 'a' has the grade 2"),

@@ -147,8 +147,8 @@ def test_collated_lists_of_ids_are_refused_with_a_fix_that_works(size):
         (([1], [10], [float("nan")]), "NaN"),
         (([1], [10.0], [1.0]), "integers or strings"),
         (([1], [2**64 - 1], [1.0]), "Pass strings"),
-        ((["1"], [10], [1.0]), r"query ids in `qrels` are integers.*\{str\(q\): \{d:"),
-        (([1], ["10"], [1.0]), r"document ids in `qrels` are integers.*\{q: \{str\(d\):"),
+        ((["1"], [10], [1.0]), r"query ids in `qrels` are integers.*\{str\(q\): \{int\(d\):"),
+        (([1], ["10"], [1.0]), r"document ids in `qrels` are integers.*\{int\(q\): \{str\(d\):"),
         (({1: [10, 20]},), "as a dict"),
     ],
 )
@@ -457,3 +457,9 @@ def test_the_neighbours_of_embeddings_are_a_run_with_the_same_values(tmp_path):
     searched.update(embeddings, index=[*map(str, range(60))], is_query=torch.arange(60) < 20)
     em.write_run(tmp_path / "run", *searched.neighbors(40))
     assert bits(evaluated(qrels, *em.read_run(tmp_path / "run")).compute()) == bits(searched.compute())
+
+
+@pytest.mark.parametrize("side", ["run", "qrels"])
+def test_a_very_long_id_on_one_side_only(side):
+    qrels = {"q": {"a": 1, "b" * (100 if side == "qrels" else 9): 1}}
+    assert values(qrels, "q", ["c" * (100 if side == "run" else 1), "a"], [2, 1], names=["map"]) == {"map": 0.25}

@@ -85,8 +85,11 @@ def rows_among(keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """Which of the int64 keys are among the sorted `wanted` ones. A table of hashes spares most keys the search."""
     if not len(wanted):
         return np.zeros(0, np.int64)
-    bits = min(24, len(wanted).bit_length() + 5)
-    table = np.zeros(2**bits, bool)
-    table[(wanted * ODD) >> (64 - bits)] = True
-    rows = np.flatnonzero(table[(keys * ODD) >> (64 - bits)])
+    if len(keys) > len(wanted):
+        bits = min(24, len(wanted).bit_length() + 5)
+        table = np.zeros(2**bits, bool)
+        table[(wanted * ODD) >> (64 - bits)] = True
+        rows = np.flatnonzero(table[(keys * ODD) >> (64 - bits)])
+    else:
+        rows = np.arange(len(keys))
     return rows[wanted.take(wanted.searchsorted(keys[rows]), mode="clip") == keys[rows]]

@@ -19,7 +19,9 @@ _BLOCK = 2**18  # characters
 _HEADINGS = {"score", "sim", "rank", "relevance", "rel", "grade", "label"}  # of the column of numbers
 _JSON = re.compile(r'\s*\{\s*(["}]|$)')
 _NOT_UTF8 = re.compile(r"[\0\udc80-\udcff]")
-_CSV_QUOTED = re.compile(r'"((?:[^"]*"")+[^"]*)"')
+# BEIR's files come from a CSV writer, which quotes an id that holds a quote. Any other id keeps its quotes, unless the
+# header shows that the writer has quoted all text.
+_QUOTED_FOR_A_QUOTE, _QUOTED = re.compile(r'"((?:[^"]*"")+[^"]*)"'), re.compile(r'"(.*)"')
 
 
 class Layout(NamedTuple):
@@ -54,6 +56,8 @@ class PairFile:
         self._path, self._trec, self._first_line = path, trec, 0
         self.layout: Layout | None = None
         self.heading: str | None = None
+        self._most_fields: float = math.inf
+        self._quoted = _QUOTED_FOR_A_QUOTE
 
     def error(self, line: int, fault: str) -> InputError:
         return InputError(f"{self._path}{f', line {line}' if line else ''}: {fault}")
@@ -82,7 +86,7 @@ class PairFile:
 
     def _all_at_once(self, block: str, lines: range) -> Rows | None:
         """Parses a block as an array of bytes, ten times as fast. Returns None unless all lines are plain and valid."""
-        if (layout := self.layout) is None or "\0" in block or "\ufeff" in block or (layout is SHORT and '"' in block):
+        if (layout := self.layout) is None or "\0" in block or "\ufeff" in block or self._may_be_quoted(block):
             return None
         try:
             text = np.frombuffer(b"\n" + block.encode() + bytes(WIDEST), np.uint8)
@@ -108,19 +112,23 @@ class PairFile:
 
     def _starts_with_header(self, line: str, number: int) -> bool:
         """Sets the layout from the first line with fields."""
-        words, self._first_line = line.lower().split(), number
+        words, self._first_line = [word.strip('"') for word in _fields(line.lower(), len(SHORT.fields))], number
         if all(math.isnan(_number(word)) for word in words):
             for layout in (self._trec, SHORT):
                 if len(words) >= len(layout.fields) and words[layout.value] in _HEADINGS:
-                    self.layout, self.heading = layout, words[layout.value]
+                    self.layout, self.heading, self._most_fields = layout, words[layout.value], len(words)
+                    self._quoted = _QUOTED if line[0] == '"' else self._quoted
                     return True
         self.layout = SHORT if len(_fields(line, len(self._trec.fields))) == len(SHORT.fields) else self._trec
+        self._most_fields = len(SHORT.fields) if self.layout is SHORT else math.inf
         return False
 
     def _row(self, line: str, number: int) -> tuple[str, str, float]:
         layout = self.layout or self._trec
         fields = _fields(line, width := len(layout.fields))
-        if len(fields) < width or (len(fields) > width and layout is SHORT and not self.heading):
+        if self._may_be_quoted(line):
+            fields = [m[1].replace('""', '"') if (m := self._quoted.fullmatch(each)) else each for each in fields]
+        if not width <= len(fields) <= self._most_fields:
             expected = f"{' '.join(layout.fields)}, " + (
                 f"or {' '.join(SHORT.fields)}" if number == self._first_line else f"as in line {self._first_line}"
             )
@@ -133,8 +141,10 @@ class PairFile:
             raise self.error(number, f"{brief(line)} is a line of a run, not a judgment. Read it with read_run.")
         if math.isnan(value := _number(text := fields[layout.value])):
             raise self.error(number, f"the {layout.fields[layout.value]} {text!r} is not a number, in {brief(line)}.")
-        query, document = fields[0], fields[layout.document]
-        return (_unquoted(query), _unquoted(document), value) if layout is SHORT else (query, document, value)
+        return fields[0], fields[layout.document], value
+
+    def _may_be_quoted(self, text: str) -> bool:
+        return (self.layout is SHORT or self._quoted is _QUOTED) and '"' in text
 
     def _from_json(self, text: str) -> Iterator[Rows]:
         self._check_encoding(text, 1)
@@ -185,8 +195,3 @@ def _number(text: str) -> float:
         return float(text)
     except ValueError:
         return math.nan
-
-
-def _unquoted(field: str) -> str:
-    """BEIR's files come from a CSV writer, which quotes an id that holds a quote. Any other id keeps its quotes."""
-    return quoted[1].replace('""', '"') if (quoted := _CSV_QUOTED.fullmatch(field)) else field

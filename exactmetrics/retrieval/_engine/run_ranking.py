@@ -1,9 +1,12 @@
 """Finds where the judged documents of a run lie in their rankings."""
 
+import os
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...core.identity.ids import fits_int64
+from ...errors import InputError
 from ...search.pairs import places, ranges
 from .formulas import Hits
 from .judgments import Judgments, spelt_differently
@@ -22,21 +25,45 @@ class Matches(NamedTuple):
     places: np.ndarray  # of their ids among the judged ones
     near_miss: tuple[Any, Any] | None  # a judged id, and one of the others that differs only in whitespace or a BOM
 
-    @staticmethod
-    def of(ids: np.ndarray, judged: list[Any]) -> "Matches":
-        """`ids` is an array of `packed_ids`, and `judged` is sorted."""
-        table = np.array(judged, np.int64) if ids.dtype == np.int64 else as_array(packed(judged))
-        if object in (ids.dtype, table.dtype):
-            ids, table = ids.astype(object, copy=False), table.astype(object, copy=False)
-        rows = rows_among(hashed(ids), np.sort(hashed(table)))
+
+class JudgedIds:
+    """Sorted ids, ready to look up those of a run."""
+
+    def __init__(self, ids: list[Any]) -> None:
+        self._ids = ids
+        self._table = as_array(packed(ids)) if isinstance(ids[0], str) else np.array(ids, np.int64)
+        self._hashes, self._has_stray = np.sort(hashed(self._table)), _has_stray_characters(self._table)
+
+    def match(self, ids: np.ndarray) -> Matches:
+        """`ids` is an array of `packed_ids`."""
+        table, hashes = self._table, self._hashes
+        if ids.dtype == object and table.dtype != object:
+            hashes = np.sort(hashed(table := table.astype(object)))
+        ids = ids.astype(object, copy=False) if table.dtype == object else ids
+        rows = rows_among(hashed(ids), hashes)
         place = table.searchsorted(ids[rows]).clip(max=len(table) - 1)
         is_equal, near_miss = table[place] == ids[rows], None
-        if ids.dtype != np.int64 and any(map(_has_stray_characters, (ids, table))):
-            near_miss = spelt_differently(judged, unpacked(np.delete(ids, rows[is_equal])))
+        if self._has_stray or _has_stray_characters(ids):
+            near_miss = spelt_differently(self._ids, unpacked(np.delete(ids, rows[is_equal])))
         return Matches(rows[is_equal], place[is_equal], near_miss)
 
 
+class RunQrels(Judgments):
+    """Judgments whose ids are prepared once, and not for every `forward`."""
+
+    def __init__(self, qrels: Any) -> None:
+        if isinstance(qrels, (str, os.PathLike)):
+            raise InputError(f"`qrels` must be a dict, not a file's name. Pass em.read_qrels({os.fspath(qrels)!r}).")
+        super().__init__(qrels, "qrels", one_kind=False)
+        for each in (self.queries[0], self.queries[-1], self.documents[0], self.documents[-1]):
+            if not (isinstance(each, str) or fits_int64(each)):
+                raise InputError(f"The ids in `qrels` must be strings, or integers within int64, got {each!r}.")
+        self.query_ids, self.document_ids = JudgedIds(self.queries), JudgedIds(self.documents)
+
+
 def _has_stray_characters(ids: np.ndarray) -> bool:
+    if ids.dtype == np.int64:
+        return False
     text = b"".join(ids) if ids.dtype == object else ids.tobytes()
     return any(each in text for each in _STRAY)
 
@@ -62,7 +89,7 @@ class RunRanking:
 
     def __init__(
         self,
-        qrels: Judgments,
+        qrels: RunQrels,
         asked: np.ndarray,
         query: np.ndarray,
         documents: np.ndarray,
@@ -72,7 +99,7 @@ class RunRanking:
     ) -> None:
         owner, judgments = ranges(*runs_of(asked, qrels.query))
         pairs, grades = owner * len(qrels.documents) + qrels.document[judgments], qrels.grade[judgments]
-        known, document, self.near_miss = Matches.of(documents, qrels.documents)
+        known, document, self.near_miss = qrels.document_ids.match(documents)
         wanted = query[known] * len(qrels.documents) + document
         found = rows_among(wanted, pairs)
         # Grades of 0 and below matter too, so the rows get their grade's place among all grades, counted from 1.
