@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..core import Data, Job, Sum
+from ..core import Data, Job
 from ..core.checks import ValidateArgs
-from ._shared import batches
+from ..core.terms import Term
 from ._shared.base import ClassificationMetric, TaskWrapper, divide
 from ._shared.confidences import binned_gaps
 from ._shared.options import Norm, Task
@@ -29,12 +29,8 @@ class _CalibrationError(ClassificationMetric):
     def update_key(self) -> tuple[Any, ...]:
         return *super().update_key(), self.n_bins, self.from_logits
 
-    def contribute(self, preds: Tensor, target: Tensor) -> dict[str, Sum]:
-        batch = self._read(preds, target)
-        if self.task == "multiclass":
-            batches.require_class_scores(batch)
-        gaps = binned_gaps(*batch, self.n_bins, self.from_logits, self.validate_args)
-        return {name: Sum(values, bins=bins, size=self.n_bins + 2) for name, (values, bins) in gaps.items()}
+    def contribute(self, preds: Tensor, target: Tensor) -> dict[str, Term]:
+        return binned_gaps(preds, target, self)
 
     def _count_outside(self, job: Job, rows: Mapping[str, Any]) -> tuple[int, int]:
         counts = job.count("as_probabilities").tolist() if "as_probabilities" in job else [0]

@@ -104,7 +104,7 @@ def _bins(elements: Tensor, bins: Tensor | None, size: int | None, where: Tensor
     if bins is not None:
         if bins.is_floating_point():
             raise InputError(f"`bins` must be integers, got {bins.dtype}.")
-        bins = bins if bins is elements or bins.shape == elements.shape else bins.expand_as(elements)
+        bins = bins if bins is elements else bins.expand_as(elements)
     if where is None:
         return bins
     if where.dtype != torch.bool:

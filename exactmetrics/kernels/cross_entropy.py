@@ -5,18 +5,17 @@ import torch
 from torch import Tensor
 
 from . import extension
-from .arrays import HALVES
+from .arrays import HALVES, has_array
 from .dispatch import can_read, kernel, tuned
 from .row_sums import row_sums
 from .threads import available_threads, each_on_one_thread
 
-_DTYPES = *HALVES, torch.float32, torch.float64
 _IN_CACHE = 2**16  # logits that a thread holds in float64
 _WORTH_A_THREAD = 2**19  # logits
 
 
 def _compiled(logits: Tensor, target: Tensor, counted: Tensor) -> Tensor:
-    if not can_read(logits) or logits.stride(2) != 1 or logits.dtype not in _DTYPES or logits.requires_grad:
+    if not has_array(logits) or not logits.is_floating_point() or logits.stride(2) != 1:
         return NotImplemented
     values, is_bfloat = (
         (logits.view(torch.int16) if logits.dtype in HALVES else logits).numpy(),

@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 
 from . import extension
-from .dispatch import can_read, kernel, send
+from .arrays import has_array
+from .dispatch import kernel, send
 
 _LANES, _LONGEST_RUN = 8, 128  # of NumPy's pairwise summation
 _WORTH_THREADS = 2**19  # entries; torch shares more than these among its threads
 
 
 def _row_sums_compiled(rows: Tensor) -> Tensor:
-    if not can_read(rows) or (rows.numel() > _WORTH_THREADS and torch.get_num_threads() > 2):
+    if not has_array(rows) or (rows.numel() > _WORTH_THREADS and torch.get_num_threads() > 2):
         return NotImplemented
-    if rows.dtype is not torch.float64 or rows.ndim != 2 or not rows.is_contiguous() or rows.requires_grad:
+    if rows.dtype is not torch.float64 or rows.ndim != 2 or not rows.is_contiguous():
         return NotImplemented
     extension.functions.fold_rows(rows.numpy())
     return rows[:, 0]

@@ -1,5 +1,6 @@
 """Inputs of the kernels behind curves, calibration error and perplexity, for `CASES` in test_versions.py."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -7,6 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
+
+import exactmetrics as em
+from exactmetrics.kernels import floats
 
 DTYPES = torch.float32, torch.float64, torch.float16, torch.bfloat16
 
@@ -93,12 +97,22 @@ def calibration_batches() -> Iterator[tuple[Any, ...]]:
     generator = torch.Generator().manual_seed(0)
     shapes = (300,), (20, 5, 3), (300, 2), (200, 10), (50, 37), (6, 5000), (0,), (0, 3)
     for number, (dtype, shape) in enumerate(itertools.product(DTYPES, shapes)):
-        multiclass, n_bins = len(shape) == 2, [15, 10, 1, 300, 7][number % 5]
+        multiclass, n_bins = len(shape) == 2, [15, 10, 1, 253, 7][number % 5]
         logits = 3 * torch.randn(shape, dtype=torch.float64, generator=generator)
         edges = (logits.sigmoid() * n_bins).round() / n_bins
         target = torch.randint(shape[1] if multiclass else 2, shape[:1] if multiclass else shape, generator=generator)
         kinds = [each.to(dtype) for each in (logits, edges, edges.logit(), logits.sigmoid() * 1.04 - 0.02)]
         kinds += [_with_extremes(kinds[1][..., None], generator, -0.01, 1.01, *[-0.0] * (not multiclass))[..., 0]]
+        make = functools.partial(em.MulticlassCalibrationError, shape[1]) if multiclass else em.BinaryCalibrationError
+        ignore = [None, 0, -100][number % 3]
+        target = target.masked_fill(target == 1, -100) if ignore == -100 else target
         for scores, from_logits in itertools.product(kinds, (None, True, False)):
-            counted = None if number % 3 else (target != 1).numpy()
-            yield scores, target.numpy(), counted, n_bins, from_logits, False
+            metric = make(n_bins, ignore_index=ignore, validate_args=False, from_logits=from_logits)
+            yield scores, target.to([torch.int64, torch.float32, torch.int16][number // 8 % 3]), metric
+
+
+def read_terms(terms: dict[str, Any]) -> Any:
+    """What each term would store, and its total."""
+    stored = [item for name, term in terms.items() for item in term.stored(name).items()]
+    stored += [(term.spec, floats.normalized(term.total())) for term in terms.values()]
+    return [(key, each.dtype, each.shape, each.numpy().tobytes()) for key, each in stored]

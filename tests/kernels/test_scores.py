@@ -57,3 +57,41 @@ def test_token_losses_are_alike_in_any_layout_and_threads(dtype, monkeypatch):
                 assert torch.get_num_threads() == threads
         finally:
             torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+def test_calibration_error_has_one_state_at_every_level(indexed):
+    """The caller reuses its buffers, and some batches are left to the reference."""
+    generator = torch.Generator().manual_seed(0)
+    logits, target = torch.randn(40, 50, 4, generator=generator), torch.randint(-1, 4, (40, 50), generator=generator)
+    logits[::7][target[::7] == -1] = torch.nan
+    states = []
+    for level in LEVELS:
+        metric, buffer = em.MulticlassCalibrationError(4, ignore_index=-1), torch.empty(50, 4)
+        with extension.using(level):
+            for preds, labels, index in zip(logits, target, torch.arange(2000).view(40, 50), strict=True):
+                metric.update(buffer.copy_(preds), labels, index=index if indexed else None)
+            states.append((metric.compute().item(), metric.snapshot()["state"].numpy().tobytes()))
+    assert states == states[:1] * len(LEVELS)
+
+
+@pytest.mark.parametrize(
+    ("preds", "target", "message"),
+    [
+        ([0.5, torch.nan], [0, 1], "NaN"),
+        ([0.5, 0.5], [0, 2], "labels"),
+        ([0.5, 0.5], [-1, 1], "labels"),
+        ([0.5, 0.5], [0.5, 1.0], "whole numbers"),
+        ([0.5, 1.5], [0, 1], "probabilities"),
+        ([[0.5, -torch.nan], [0.5, 0.5]], [0, 1], "NaN"),
+        ([[0.5, 0.5], [0.5, 0.5]], [0, 2], "labels"),
+        ([[0.5, 0.5], [-0.5, 0.5]], [0, 1], "probabilities"),
+    ],
+)
+def test_calibration_error_refuses_bad_batches_at_every_level(preds, target, message):
+    task = "multiclass" if isinstance(preds[0], list) else "binary"
+    for level in LEVELS:
+        with extension.using(level), pytest.raises(em.InputError, match=message):
+            em.CalibrationError(task, num_classes=2, from_logits=False).update(
+                torch.tensor(preds), torch.tensor(target)
+            )

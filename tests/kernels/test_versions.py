@@ -26,7 +26,7 @@ from tests.kernels import score_cases
 
 for module in pkgutil.iter_modules(exactmetrics.kernels.__path__):
     importlib.import_module(f"exactmetrics.kernels.{module.name}")
-importlib.import_module("exactmetrics.classification._shared.confidences")
+importlib.import_module("exactmetrics.classification")  # it registers a kernel too
 
 
 def raw(result: Any) -> Any:
@@ -228,7 +228,7 @@ CASES = {
     "count_negatives": Case(score_cases.pieces_and_thresholds),
     "row_sums": Case(score_cases.rows_to_sum),
     "token_losses": Case(score_cases.token_batches, lambda loss: raw(loss.masked_fill(loss.isnan(), math.nan))),
-    "binned_gaps": Case(score_cases.calibration_batches, lambda gaps: [*gaps, raw(tuple(gaps.values()))]),
+    "binned_gaps": Case(score_cases.calibration_batches, score_cases.read_terms),
 }
 
 

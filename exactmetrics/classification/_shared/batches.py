@@ -150,16 +150,12 @@ def scores(batch: Labelled, validate: ValidateArgs) -> Tensor:
 
 def class_scores(batch: Labelled, validate: ValidateArgs) -> Tensor:
     """As `scores`, for a multiclass metric that needs a score for each class rather than predicted labels."""
-    require_class_scores(batch)
-    return scores(batch, validate)
-
-
-def require_class_scores(batch: Labelled) -> None:
     if batch.preds.ndim == batch.target.ndim:
         raise InputError(
             f"This metric needs a score for each class, shape (N, C, ...), but `preds` has the shape of `target`, "
             f"{tuple(batch.preds.shape)}. Pass the scores before the argmax, and `target` as class numbers."
         )
+    return scores(batch, validate)
 
 
 def predicted_labels(batch: Labelled, classes: int | None, validate: ValidateArgs) -> Array:

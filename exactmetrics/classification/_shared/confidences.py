@@ -1,74 +1,82 @@
 """What calibration error adds up: each entry's confidence minus its outcome, and the bin of that confidence.
 
 The `n_bins` bins are followed by one for a confidence of exactly 1, and one for the entries that have a score outside
-[0, 1]. Ignored entries get the number after those.
+[0, 1].
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...core import Sum
 from ...core.checks import ValidateArgs, check
 from ...core.state.columns import moved
+from ...core.state.totalling import BinnedArrays, Spec, Term
 from ...kernels import extension
 from ...kernels.arrays import Array, native, tensor, winners
 from ...kernels.dispatch import can_read, kernel
 from . import batches, logit_rules
 
-Gaps = dict[str, tuple[Tensor, Tensor]]  # by reading, "as_probabilities" or "as_logits": the gaps and their bins
-
+_MOST_BINS = 253  # with the two that follow and one for ignored entries, they fit a byte
 _LIMITS = logit_rules.LOWEST, logit_rules.HIGHEST, logit_rules.HUGE
 
 
-def _compiled(
-    preds: Tensor, target: Array, counted: Array | None, n_bins: int, from_logits: bool | None, validate: ValidateArgs
-) -> Gaps:
-    """It leaves to the reference all that a check might refuse, and images with a score for each class."""
-    if type(target) is not np.ndarray or not can_read(preds) or not preds.is_floating_point():
+def _compiled(preds: Tensor, target: Tensor, metric: Any) -> dict[str, Term]:
+    """It leaves to the reference all that a check might refuse, images with a score for each class, and many bins."""
+    if not (type(preds) is type(target) is Tensor and can_read(preds) and can_read(target)):
         return NotImplemented
-    shape, size, binary = target.shape, target.size, preds.ndim == target.ndim
-    if not binary and len(shape) > 1:
+    scores, labels, classes, n_bins = native(preds), native(target), metric.num_classes, metric.n_bins
+    shape, size = labels.shape, labels.size
+    if scores.shape != (shape if classes is None else (size, classes)) or (classes and len(shape) != 1):
         return NotImplemented
-    scores = np.ascontiguousarray(native(preds))
-    inputs = scores.reshape(-1, 1) if binary else scores, target.ravel(), None if counted is None else counted.ravel()
-    edges = _edges(n_bins, binary, scores.itemsize)
-    powers, outcomes = None if from_logits is False else np.empty(inputs[0].shape), np.empty(size, bool)
-    gaps, bins = np.empty(size), np.empty(size, np.int32)
-    outside = extension.functions.bin_probabilities(*inputs, edges[0], gaps, bins, powers, outcomes, *_LIMITS)
+    if scores.dtype.kind != "f" or not size or n_bins > _MOST_BINS:
+        return NotImplemented
+    if target.dtype is not torch.int64 and not np.array_equal(labels, labels := target.long().numpy()):
+        return NotImplemented
+
+    scores, ignore, from_logits = scores.ravel().reshape(size, -1), metric.ignore_index, metric.from_logits
+    spec, edges = _layout(n_bins, classes is None, scores.itemsize)
+    powers, outcomes = None if from_logits is False else np.empty(scores.shape), np.empty(size, np.uint8)
+    gaps, bins = np.empty(size), np.empty(size, np.uint8)
+    outside = extension.functions.bin_probabilities(
+        scores, edges[0], gaps, bins, powers, outcomes, labels.ravel(), ignore is not None, ignore or 0, *_LIMITS
+    )
     if outside < 0 or (outside and from_logits is False):
         return NotImplemented
-    found = {} if from_logits else {"as_probabilities": (torch.from_numpy(gaps), torch.from_numpy(bins))}
+    terms: dict[str, Any] = {} if from_logits else {"as_probabilities": BinnedArrays(spec, gaps, bins)}
     if powers is not None:
         torch.from_numpy(powers).exp_()
-        gaps, bins = np.empty(size), np.empty(size, np.int32)
-        extension.functions.bin_logits(*inputs, edges[1], gaps, bins, powers, outcomes)
-        found["as_logits"] = torch.from_numpy(gaps), torch.from_numpy(bins)
-    return found if len(shape) == 1 else {name: (a.view(shape), b.view(shape)) for name, (a, b) in found.items()}
+        gaps, bins = np.empty(size), np.empty(size, np.uint8)
+        extension.functions.bin_logits(scores, edges[1], gaps, bins, powers, outcomes)
+        terms["as_logits"] = BinnedArrays(spec, gaps, bins)
+    if len(shape) == 1:
+        return terms
+    return {name: Term(spec, term.values.view(shape), term.bins.view(shape)) for name, term in terms.items()}
 
 
 @functools.lru_cache(64)
-def _edges(n_bins: int, binary: bool, itemsize: int) -> list[np.ndarray]:
-    """The edges that the reference compares with under each reading, in float64."""
+def _layout(n_bins: int, binary: bool, itemsize: int) -> tuple[Spec, list[np.ndarray]]:
+    """The form of the totals, and in float64 the edges that the reference compares with under each reading."""
     own = torch.float32 if itemsize == 4 else torch.float64
     readings = (False, own), (binary, own if binary else torch.float64)
-    return [logit_rules.grid_cuts(n_bins + 1, *each, torch.device("cpu")).double().numpy() for each in readings]
+    edges = [logit_rules.grid_cuts(n_bins + 1, *each, torch.device("cpu")).double().numpy() for each in readings]
+    return Spec("float", None, n_bins + 2), edges
 
 
 @kernel(compiled=_compiled)
-def binned_gaps(
-    preds: Tensor, target: Array, counted: Array | None, n_bins: int, from_logits: bool | None, validate: ValidateArgs
-) -> Gaps:
-    """From the fields of a `Labelled` batch, which is multiclass if `preds` has more axes. It checks the scores."""
-    batch, multiclass = batches.Labelled(preds, target, counted), preds.ndim > target.ndim
-    scores = batches.scores(batch, validate)
-    outcome = tensor(winners(native(scores)) == target if multiclass else target == 1)
-    edges, gaps = n_bins + 1, {}
+def binned_gaps(preds: Tensor, target: Tensor, metric: Any) -> dict[str, Term]:
+    """Checks a batch, and gives a term for each way in which a `CalibrationError` may have to read its scores."""
+    batch, multiclass, from_logits = metric._read(preds, target), metric.task == "multiclass", metric.from_logits
+    scores = (batches.class_scores if multiclass else batches.scores)(batch, metric.validate_args)
+    outcome = tensor(winners(native(scores)) == batch.target if multiclass else batch.target == 1)
+    edges, gaps = metric.n_bins + 1, dict[str, Term]()
     if from_logits is not True:
         confidence = scores.amax(1) if multiclass else scores
         extremes = [confidence, scores.amin(1)] if multiclass else [confidence]
-        outside = _outside(extremes, counted, validate if from_logits is False else False)
+        outside = _outside(extremes, batch.counted, from_logits is False and metric.validate_args)
         confidence = confidence.clamp(0, 1)
         bins = logit_rules.levels(confidence, edges, logits=False).sub_(1)
         bins = bins.masked_fill_(outside, edges) if from_logits is None else bins
@@ -91,9 +99,7 @@ def _outside(extremes: list[Tensor], counted: Array | None, refuse: ValidateArgs
     return tensor(masks[0] | masks[-1])
 
 
-def _gaps(
-    confidence: Tensor, outcome: Tensor, bins: Tensor, where: Tensor | None, ignored: int
-) -> tuple[Tensor, Tensor]:
+def _gaps(confidence: Tensor, outcome: Tensor, bins: Tensor, where: Tensor | None, size: int) -> Sum:
     if outcome.device != confidence.device:  # a device without float64 has left the confidences on the host
         outcome, bins, where = moved((outcome, bins, where), confidence.device)
-    return confidence.add_(outcome, alpha=-1), bins if where is None else torch.where(where, bins, ignored)
+    return Sum(confidence.add_(outcome, alpha=-1), bins=bins, size=size, where=where)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels import compiled_sums, differences, floats, maxima
+from ...kernels import compiled_sums, differences, extension, floats, maxima
 from ...kernels.arrays import Array, host, native, tensor
 from ...kernels.dispatch import can_read
 from ...kernels.floats import ONE, X, Y
@@ -282,6 +282,40 @@ class Errors(Term):
 
     def stored(self, name: str) -> Chunk:
         return {f"{name}.values": values} if (values := self._copy_of_values()).ndim == 1 else super().stored(name)
+
+
+class BinnedArrays(Term):
+    """A `Sum` with bins, from two NumPy vectors that nothing else holds: float64 values, and uint8 bins in range.
+
+    It spares a small batch the conversions, checks and copies, which would take longer than the adding.
+    """
+
+    __slots__ = ("_bins", "_values")
+
+    def __init__(self, spec: Spec, values: np.ndarray, bins: np.ndarray) -> None:
+        self.spec, self._values, self._bins = spec, values, bins
+        self.factors = self.weights = None
+
+    @property
+    def values(self) -> Tensor:  # type: ignore[override]
+        return torch.from_numpy(self._values)
+
+    @property
+    def bins(self) -> Tensor:  # type: ignore[override]
+        return torch.from_numpy(self._bins)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def suits_compiled(self) -> bool:
+        return True
+
+    def add_compiled(self, total: np.ndarray, repeats: np.ndarray | None = None) -> None:
+        assert repeats is None  # `weighted_by` gives a plain term
+        extension.functions.add_sums(total, self._values[None], self._bins[None], None)
+
+    def stored(self, name: str) -> Chunk:
+        return {f"{name}.values": self.values, f"{name}.bins": self.bins}
 
 
 class _SampleTotals(Term):

@@ -90,10 +90,10 @@ INLINE int32_t bin_of(double score, double probability, const Argument *edges) {
     return bin;
 }
 
-enum { SCORES, TARGET, COUNTED, EDGES, GAPS, BINS, POWERS, OUTCOMES, LOWEST, HIGHEST, HUGE_LOGIT };
-#define SHARED_PARAMETERS                                                                                        \
-    {"scores", FLOATS, "nc"}, {"target", INT64, "n"}, {"counted", BOOL | OR_NONE, "n"}, {"edges", FLOAT64, "e"}, \
-    {"gaps", FLOAT64 | OUTPUT, "n"}, {"bins", INT32 | OUTPUT, "n"}
+enum { SCORES, EDGES, GAPS, BINS, POWERS, OUTCOMES, TARGET, IGNORES, IGNORE_INDEX, LOWEST, HIGHEST, HUGE_LOGIT };
+enum { CORRECT = 1, IGNORED = 2 };  /* the flags in `outcomes` */
+#define SHARED_PARAMETERS \
+    {"scores", FLOATS, "nc"}, {"edges", FLOAT64, "e"}, {"gaps", FLOAT64 | OUTPUT, "n"}, {"bins", UINT8 | OUTPUT, "n"}
 
 INLINE bool has_classes_and_edges(const Argument *arguments) {
     return arguments[SCORES].shape[1] && arguments[SCORES].shape[1] < INT32_MAX && arguments[EDGES].shape[0];
@@ -102,15 +102,15 @@ INLINE bool has_classes_and_edges(const Argument *arguments) {
 INLINE int64_t bin_rows(Call *call, bool binary, bool wide) {
     const Argument *arguments = call->arguments;
     const int64_t *target = arguments[TARGET].data;
-    const uint8_t *counted = arguments[COUNTED].data;
     double *gaps = arguments[GAPS].data, *powers = arguments[POWERS].data, huge = arguments[HUGE_LOGIT].real;
-    int32_t *bins = arguments[BINS].data, edges = arguments[EDGES].shape[0], classes = binary ? 1 : arguments[SCORES].shape[1];
-    uint8_t *outcomes = arguments[OUTCOMES].data;
+    int32_t edges = arguments[EDGES].shape[0], classes = binary ? 1 : arguments[SCORES].shape[1];
+    uint8_t *bins = arguments[BINS].data, *outcomes = arguments[OUTCOMES].data;
     int64_t all_outside = 0;
     for (int64_t r = 0; r < arguments[SCORES].shape[0]; r++) {
         const void *row = from(arguments[SCORES].data, r * classes, wide);
         Range range = binary ? (Range){load(row, 0, wide), load(row, 0, wide)} : range_of(row, classes, wide ? DOUBLE : SINGLE);
-        if (isunordered(range.low, range.high)) return -1;
+        bool counts = !arguments[IGNORES].integer | (target[r] != arguments[IGNORE_INDEX].integer);
+        if (isunordered(range.low, range.high) | (counts & ((uint64_t)target[r] >= (uint64_t)(classes + binary)))) return -1;
         int32_t winner = binary ? 1 : classes;
         for (int32_t c = 0; !binary && c < classes; c++) {
             bool is_top = wide ? load(row, c, true) == range.high : ((const float *)row)[c] == (float)range.high;
@@ -118,10 +118,9 @@ INLINE int64_t bin_rows(Call *call, bool binary, bool wide) {
             winner = candidate < winner ? candidate : winner;
         }
         bool outside = (range.low < arguments[LOWEST].real) | (range.high > arguments[HIGHEST].real);
-        bool counts = !counted || counted[r];
         double confidence = clamped(range.high, 0, 1), top = clamped(range.high, -huge, huge);
-        outcomes[r] = winner == target[r];
-        gaps[r] = confidence - outcomes[r];
+        outcomes[r] = CORRECT * (winner == target[r]) | IGNORED * !counts;
+        gaps[r] = confidence - (winner == target[r]);
         int32_t bin = bin_of(confidence, confidence, &arguments[EDGES]);
         bins[r] = !counts ? edges + 1 : outside ? edges : bin;
         all_outside += outside & counts;
@@ -132,15 +131,15 @@ INLINE int64_t bin_rows(Call *call, bool binary, bool wide) {
 }
 
 /* Reads the scores as probabilities, and leaves in `powers` the exponents for reading them as logits.
- * Returns how many rows that count have a score outside the limits, or -1 if a score is NaN. */
+ * Returns how many rows that count have a score outside the limits, or -1 for a NaN or a label out of range. */
 INLINE int64_t bin_probabilities(Call *call, Level level) {
     if (!has_classes_and_edges(call->arguments)) return fail(call, "there are no classes or no edges");
     bool wide = call->arguments[SCORES].type == FLOAT64;
     if (call->arguments[SCORES].shape[1] == 1) return wide ? bin_rows(call, true, true) : bin_rows(call, true, false);
     return wide ? bin_rows(call, false, true) : bin_rows(call, false, false);
 }
-EXPORT(bin_probabilities, SHARED_PARAMETERS, {"powers", FLOAT64 | OUTPUT | OR_NONE, "nc"}, {"outcomes", BOOL | OUTPUT, "n"},
-       {"lowest", REAL}, {"highest", REAL}, {"huge", REAL})
+EXPORT(bin_probabilities, SHARED_PARAMETERS, {"powers", FLOAT64 | OUTPUT | OR_NONE, "nc"}, {"outcomes", UINT8 | OUTPUT, "n"},
+       {"target", INT64, "n"}, {"ignores", INTEGER}, {"ignore_index", INTEGER}, {"lowest", REAL}, {"highest", REAL}, {"huge", REAL})
 
 /* As `class_sums` in logit_rules.py: each power is rounded to a multiple of 2**-52, and their exact sum is rounded once. */
 INLINE double class_sum(const double *powers, int64_t classes) {
@@ -157,17 +156,17 @@ INLINE double class_sum(const double *powers, int64_t classes) {
 INLINE int64_t bin_logits(Call *call, Level level) {
     const Argument *arguments = call->arguments;
     if (!has_classes_and_edges(arguments)) return fail(call, "there are no classes or no edges");
-    const uint8_t *counted = arguments[COUNTED].data, *outcomes = arguments[OUTCOMES].data;
+    const uint8_t *outcomes = arguments[OUTCOMES].data;
     const double *powers = arguments[POWERS].data;
     double *gaps = arguments[GAPS].data;
-    int32_t *bins = arguments[BINS].data;
+    uint8_t *bins = arguments[BINS].data;
     for (int64_t r = 0, classes = arguments[SCORES].shape[1]; r < arguments[SCORES].shape[0]; r++) {
         double confidence = 1 / (classes == 1 ? powers[r] + 1 : class_sum(powers + r * classes, classes));
         confidence = classes == 1 ? confidence : clamped(confidence, 0, 1 - 0x1p-53);
         double score = classes == 1 ? load(arguments[SCORES].data, r, arguments[SCORES].type == FLOAT64) : confidence;
-        gaps[r] = confidence - outcomes[r];
-        bins[r] = counted && !counted[r] ? arguments[EDGES].shape[0] + 1 : bin_of(score, confidence, &arguments[EDGES]);
+        gaps[r] = confidence - (outcomes[r] & CORRECT);
+        bins[r] = outcomes[r] & IGNORED ? arguments[EDGES].shape[0] + 1 : bin_of(score, confidence, &arguments[EDGES]);
     }
     return 0;
 }
-EXPORT(bin_logits, SHARED_PARAMETERS, {"powers", FLOAT64, "nc"}, {"outcomes", BOOL, "n"})
+EXPORT(bin_logits, SHARED_PARAMETERS, {"powers", FLOAT64, "nc"}, {"outcomes", UINT8, "n"})
