@@ -206,7 +206,7 @@ def _sum_compiled(values: Tensor, cells: Tensor | None, size: int) -> Tensor:
     if not values.is_floating_point():
         return NotImplemented
     totals = np.zeros((values.shape[:-1].numel(), size, WIDTH), np.int64)
-    compiled_sums.add_sums(totals, _as_rows(values), None if cells is None else _as_rows(cells))
+    compiled_sums.add_sums(totals, _as_rows(values), None if cells is None else _as_rows(cells.cpu()))
     return torch.from_numpy(totals.reshape(*values.shape[:-1], size, WIDTH))
 
 
