@@ -6,5 +6,7 @@ among the ranks, `strategies` finds the positions of the positives, and `formula
 For a run, `pair_file` parses its file, `run_inputs` reads a batch into `packed_ids`, `run_rows` brings each query to
 one rank, and `run_ranking` finds the positions that go to the same `formulas`.
 
+For verification, `all_pairs` says which pairs count and which are genuine, and `roc` passes over them.
+
 A *position* is a place in a query's ranking, counted from 1. A *rank* is always a process.
 """

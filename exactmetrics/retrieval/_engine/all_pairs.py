@@ -48,10 +48,9 @@ class AllPairs:
         as_row, as_query = self._as_row[queries], self._as_query[rows]
 
         def backwards(test: Test, otherwise: bool = False) -> np.ndarray:
+            """The test with the two rows swapped, where both have both roles."""
             twice = (as_row >= 0) & (as_query >= 0)
-            return (
-                np.where(twice, test(as_query.clip(0), as_row.clip(0)), otherwise) if twice.any() else twice | otherwise
-            )
+            return np.where(twice, twice.any() and test(as_query.clip(0), as_row.clip(0)), otherwise)
 
         genuine = self._is_positive(queries, rows)
         if isinstance(positives, Listed):

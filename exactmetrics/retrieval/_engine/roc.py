@@ -42,18 +42,18 @@ class Roc:
     def __init__(self, pairs: AllPairs) -> None:
         self.pairs, self.peers, self.totals = pairs, pairs.peers, pairs.totals
         self.sample = pairs.sample()
-        self.levels = np.unique(np.concatenate([*self.sample, [0.0] * (not any(map(len, self.sample)))]))
+        self.levels = np.unique(np.concatenate(self.sample)) if any(map(len, self.sample)) else np.zeros(1)
         # For each kind, the share of its sample up to each level.
         self.shares = np.stack([each.searchsorted(self.levels, "right") / max(len(each), 1) for each in self.sample])
         self.passes = 1  # how many are expected, for the progress bar
 
     def solve(self, rates: Sequence[Fraction], eer: bool, auc: bool) -> tuple[list[Point], float | None]:
         """The point for each false accept rate, then that of the equal error rate; and the area."""
-        memory = self.pairs.placement.memory  # half is for the tiles, and half for the windows
+        memory = self.pairs.placement.memory  # the windows get half, and the tiles the rest; in float64 a little less
         room = memory // (8 if auc else 2) // max(len(rates) + eer, 1)
         points = [self._at_most(rate, room) for rate in rates] + [self._equal_errors(room)] * eer
         halves = self._halves(memory * 3 // 8) if auc else []
-        results = self._run([*points, *halves], memory // 2)
+        results = self._run([*points, *halves], memory * (3 if auc else 4) // 8)
         return results[: len(points)], self._area(*results[len(points) :]) if auc else None
 
     def _run(self, tasks: list[Task[Any]], memory: int) -> list[Any]:
