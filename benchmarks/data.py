@@ -33,14 +33,21 @@ def trained(rows, dim):
 
 def degenerate(kind, rows, dim, per_class):
     x, labels = embeddings(rows, dim, per_class)
-    return {
-        "ordinary": lambda: x,
-        "untrained": lambda: torch.randn(rows, dim, generator=generator(1)),
-        "collapsed": lambda: x[:1].repeat(rows, 1),
-        "nearly collapsed": lambda: x[0] + 1e-6 * x,
-        "heavily duplicated": lambda: x[torch.randint(100, (rows,), generator=generator(1))],
-        "binary": lambda: (x > 0).float(),
-    }[kind](), labels
+    return (
+        {
+            "ordinary": lambda: x,
+            "untrained": lambda: torch.randn(rows, dim, generator=generator(1)),
+            "collapsed": lambda: x[:1].repeat(rows, 1),
+            "nearly collapsed": lambda: x[0] + 1e-6 * x,
+            "heavily duplicated": lambda: x[torch.randint(100, (rows,), generator=generator(1))],
+            "binary": lambda: (x > 0).float(),
+            "sparse": lambda: (
+                x / x.std() - 1.9
+            ).relu(),  # 3% of the elements are not 0; at 128, 90% of the products are
+            "clumps": lambda: x[:5][labels % 5] + 3e-7 * x,
+        }[kind](),
+        labels,
+    )
 
 
 def fashion_mnist(rows):

@@ -16,7 +16,7 @@ There are three searches: `nearest`, `count_ahead` and `positions_by_sorting`.
 """
 
 from .distances import DISTANCES
-from .full_sort import positions_by_sorting
+from .full_sort import positions_across_shards, positions_by_sorting, suits_sorting
 from .libraries import BACKENDS, check_backend, choose_backend
 from .nearest import nearest
 from .pairs import NO_EXCLUSIONS, Exclusions, Pairs
@@ -38,5 +38,7 @@ __all__ = [
     "choose_backend",
     "count_ahead",
     "nearest",
+    "positions_across_shards",
     "positions_by_sorting",
+    "suits_sorting",
 ]

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.neighbors import Rows, squared_lengths, sums_of_pairs
 from ..kernels.powers import divided, square_roots
 from ..kernels.row_sums import row_sums
 
@@ -28,6 +29,7 @@ class Distance:
     """
 
     euclidean = True  # whether the key is the squared distance of the points, or -2 times their product
+    summed_dtypes: tuple[torch.dtype, ...] = ()  # of the rows that `keys_from_sums` takes
 
     def __init__(self, sets: Sequence[tuple[float, float, bool]]) -> None:
         """`sets` has the `extent` and `signs_only` of every `Vectors` in the search, those of other parts too."""
@@ -58,8 +60,16 @@ class Distance:
         """
         return (dim + 4) * ROUNDING
 
+    def largest_error(self, dim: int) -> float:
+        """Bounds the key's own rounding whatever the key is, for a distance that has such a bound."""
+        return math.inf
+
     def keys(self, queries: Tensor, gallery: Tensor) -> Tensor:
         """The key of each row of `queries` with the same row of `gallery`."""
+        raise NotImplementedError
+
+    def keys_from_sums(self, queries: Rows, gallery: Rows) -> np.ndarray:
+        """The same keys by the C extension, if `unit` is 1; NaN where the points' squared distance is needed."""
         raise NotImplementedError
 
     def from_products(self, products: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -77,6 +87,11 @@ class Distance:
 
 class L2(Distance):
     """The sum of squared differences."""
+
+    summed_dtypes = torch.float32, torch.float64
+
+    def keys_from_sums(self, queries: Rows, gallery: Rows) -> np.ndarray:
+        return sums_of_pairs(queries, gallery, differences=True)
 
     def keys(self, queries: Tensor, gallery: Tensor) -> Tensor:
         difference = self.points(queries).sub_(self.points(gallery))
@@ -103,6 +118,10 @@ class Dot(Distance):
     """Minus twice the sum of products."""
 
     euclidean = False
+    summed_dtypes = torch.float32, torch.float64
+
+    def keys_from_sums(self, queries: Rows, gallery: Rows) -> np.ndarray:
+        return 0.0 - 2 * sums_of_pairs(queries, gallery)
 
     def keys(self, queries: Tensor, gallery: Tensor) -> Tensor:
         return 0.0 - 2 * row_sums(self.points(queries).mul_(self.points(gallery)))
@@ -123,6 +142,7 @@ class Cosine(Distance):
     """
 
     _NEAR = 2.0**-9
+    summed_dtypes = (torch.float32,)  # float64 rows have to be rescaled first
 
     def points(self, rows: Tensor) -> Tensor:
         # Dividing by the largest element first makes parallel rows equal, bit for bit.
@@ -139,7 +159,14 @@ class Cosine(Distance):
     def error(self, dim: int) -> float:
         # The ratio and the unit vectors are each within 2d + 10 roundings of the true cosine's; doubled, and
         # relative to a key of at least _NEAR. A nearer key is a plain sum of squares.
-        return 8 * (dim + 8) * ROUNDING / self._NEAR
+        return self.largest_error(dim) / self._NEAR
+
+    def largest_error(self, dim: int) -> float:
+        return 8 * (dim + 8) * ROUNDING
+
+    def keys_from_sums(self, queries: Rows, gallery: Rows) -> np.ndarray:
+        sums = sums_of_pairs(queries, gallery), squared_lengths(queries), squared_lengths(gallery)
+        return self.from_products(*map(torch.from_numpy, sums)).numpy()
 
     def keys(self, queries: Tensor, gallery: Tensor) -> Tensor:
         left, right = (rows.double().sign_() if self.signs else _rescaled(rows) for rows in (queries, gallery))

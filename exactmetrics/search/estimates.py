@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.arrays import Array
 from ..kernels.dispatch import matmul_settings, tuned
 from ..kernels.sorting import kth_smallest
 from .distances import ROUNDING
@@ -48,6 +49,7 @@ class Estimator:
             centres[0] = centres[1]
         self.centres = dict(zip(("queries", "gallery"), centres, strict=True))
         self.shift = 0.0 if distance.euclidean else -2 * float(centres[0] @ centres[1])  # what centring removes
+        self.centre_squares = 0.0 if distance.euclidean else float(torch.cat(centres).square().sum())
         # A power of two brings the points to about 1, and none beyond 2**50: its square must fit float32.
         radius = max(float((sample - centre).abs().max()) for sample, centre in zip(samples, centres, strict=True))
         largest = distance.element_bound(max(abs(end) for side in sides for end in side.extent) / distance.unit)
@@ -80,6 +82,19 @@ class Estimator:
         length_offset = self.space.distance.length_offset(points)
         return points.sub_(self.centres[side]).mul_(self.zoom), length_offset
 
+    def other_centre(self, side: Side) -> Tensor:
+        return self.centres["gallery" if side == "queries" else "queries"]
+
+    def error(self, squares: Array, offset: Array, roundoff: float, tiny: float) -> Array:
+        """Each row's share of the error, for a product with this relative error and this smallest normal number."""
+        dim, distance, weight = self.space.dim, self.space.distance, squares + abs(offset)
+        error_of_key = distance.error(dim)
+        error = (2 * error_of_key * weight).clip(max=distance.largest_error(dim) * self.zoom**2)
+        error += (roundoff + 2 * (dim + 8) * ROUNDING) * weight
+        if not distance.euclidean:  # the key's rounding ignores centring
+            error += 8 * error_of_key * (squares + self.zoom**2 * self.centre_squares)
+        return error + (dim + 8) * (4 * tiny + 2.0**-1022 * self.zoom**2)
+
     def operand(self, side: Side, numbers: np.ndarray, dtype: torch.dtype) -> Operand:
         """The given rows, ready for the product.
 
@@ -96,12 +111,8 @@ class Estimator:
         between -t_p t_r and t_p t_r, so the product is still a lower bound, short by at most 2 t² more each.
         """
         space, zoom, is_query = self.space, self.zoom, side == "queries"
-        dim, error_of_key = space.dim, space.distance.error(space.dim)
-        axes = self.axes if dtype == torch.float32 else None
-        own, other = self.centres[side], self.centres["gallery" if is_query else "queries"]
-        relative = _roundoff(dtype, space.device, dim + 1) + 2 * (dim + 8) * ROUNDING + 2 * error_of_key
-        relative += 0 if axes is None else 4 * SKEW
-        underflow = (dim + 8) * (4 * torch.finfo(dtype).tiny + 2.0**-1022 * zoom**2)
+        dim, axes = space.dim, self.axes if dtype == torch.float32 else None
+        roundoff = _roundoff(dtype, space.device, dim + 1) + (0 if axes is None else 4 * SKEW)
         matrix = torch.empty(len(numbers), dim + 2 if axes is None else self.width, dtype=dtype, device=space.device)
         slack = matrix.new_empty(len(numbers), dtype=torch.float64)
         elements = min(tuned(space.tuned_for, host=4 * CACHE, accelerator=2**26), space.memory // 256)
@@ -110,11 +121,9 @@ class Estimator:
             squares = torch.linalg.vector_norm(points, dim=1).square_()
             if space.distance.euclidean:
                 offset = squares if length_offset is None else squares + length_offset * zoom**2
-                error = relative * (squares + offset) + underflow
-            else:  # q·g = p·r + p·(g's centre) + r·(q's centre) + a constant; the key's rounding ignores centring
-                offset = -2 * zoom * (points @ other)
-                uncentred = squares + zoom**2 * (own.square().sum() + other.square().sum())
-                error = relative * (squares + offset.abs()) + 8 * error_of_key * uncentred + underflow
+            else:  # q·g = p·r + p·(g's centre) + r·(q's centre) + a constant
+                offset = -2 * zoom * (points @ self.other_centre(side))
+            error = self.error(squares, offset, roundoff, torch.finfo(dtype).tiny)
             if dtype == torch.bfloat16:
                 error += 2.0**-8 * (3.1 * squares + 2.1 * offset.abs())
             short = 2 * error

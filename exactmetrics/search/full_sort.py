@@ -3,16 +3,19 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels import extension
 from ..kernels.arrays import Array, beside, host, native, tensor
 from ..kernels.dispatch import is_host, tuned
+from ..kernels.neighbors import place_values
 from ..kernels.sorting import flat_nonzero, sort_rows
 from ..kernels.threads import in_threads
+from .clumps import find_clumps
 from .estimates import Estimator, Operand
 from .matrices import KeyMatrices
 from .pairs import Exclusions, Pairs
@@ -21,11 +24,10 @@ from .tiles import Tile
 from .vectors import CACHE, on, spans
 
 Marked = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+Block = tuple[np.ndarray, ...]
 
 
-def positions_by_sorting(
-    space: Space, marked: Marked, exclusions: Exclusions, ties: str
-) -> Iterator[tuple[np.ndarray, ...]]:
+def positions_by_sorting(space: Space, marked: Marked, exclusions: Exclusions, ties: str) -> Iterator[Block]:
     """Yields blocks of this part's queries and, per marked pair, its query's place in the block and its position.
 
     Last comes, for each query, whether two rows may have equal keys.
@@ -39,8 +41,57 @@ def positions_by_sorting(
     step = max(1, space.memory // (64 * size))
     for span in spans(len(own), tuned(space.tuned_for, host=min(step, 512), accelerator=step)):
         queries = own[span]
-        yield queries, *sorter.positions(queries, marked, exclusions)
+        yield from sorter.blocks(queries, marked, exclusions)
         space.advance(len(queries) / len(own))
+
+
+class Shards(Protocol):
+    """Those who hold the shards of a gallery, and make the same calls together."""
+
+    rank: int
+    size: int
+
+    def reduce(self, values: np.ndarray, reduction: Any = "sum") -> np.ndarray:
+        """The "sum" or "max" of their int64 arrays."""
+
+
+def positions_across_shards(
+    space: Space, marked: Marked, exclusions: Exclusions, shards: Shards, step: int
+) -> Iterator[Block]:
+    """As `positions_by_sorting`, where `space` has one shard of the gallery and `marked` gives -1 for rows of others.
+
+    The shards pool the estimates of the marked pairs, `step` queries at a time, and each counts its own rows between
+    those. A query is yielded in one shard. It is left out if estimates cannot decide it, and so are all later ones once
+    most are.
+    """
+    size = len(space.gallery)
+    sorter = _Sorter(space, "index") if size else None
+    for queries in spans(len(space.queries), step):
+        place, rows = marked(queries)
+        own = np.flatnonzero(rows >= 0)
+        at, values, slack = place[own] * size + rows[own], np.empty((len(queries), 0)), np.zeros(len(queries))
+        if sorter:  # in the units of the keys, since each shard has its own centre and zoom
+            estimator, (found, slack) = sorter.estimator, sorter.estimates(queries)
+            values, slack = host(found.div_(estimator.zoom**2).add_(estimator.shift)), slack / estimator.zoom**2
+        estimates = np.zeros(len(rows))
+        estimates[own] = values.take(at)
+        # As integers, the bits of a float add up with zeros to the same bits, and positive floats keep their order.
+        estimates = shards.reduce(estimates.view(np.int64)).view(np.float64)
+        slack = shards.reduce(slack.view(np.int64), "max").view(np.float64)
+        skip = np.ascontiguousarray(exclusions.holds(queries[:, None], np.arange(size)))
+        skip.reshape(-1)[at] = True
+        counts = shards.reduce(_counts(values, skip, slack, place, estimates))
+        mostly_unsure = 2 * np.count_nonzero(counts[:, -1]) > len(queries)
+        space.advance(np.count_nonzero(counts[:, -1] == 0) / len(space.queries))
+        counts[queries % shards.size != shards.rank, -1] = 1
+        yield _block(queries, place, counts)
+        if mostly_unsure:
+            return
+
+
+def suits_sorting(space: Space) -> bool:
+    """False on the host for sparse or clumped rows. So many of their estimates are close that counting is faster."""
+    return not is_host(space.tuned_for) or (KeyMatrices(space).zero_key is None and not find_clumps(space))
 
 
 class _Sorter:
@@ -56,6 +107,7 @@ class _Sorter:
         self.tags = on(space.device, np.arange(size) << self.row_shift | self.mark * self.inverted)
         self.rows, self.stand_in = space.gallery.distinct(np.arange(size))
         self.estimator, self.matrices = Estimator(space), KeyMatrices(space)
+        self.counts_first = is_host(space.device) and extension.level is not None
         self.block = max(16, space.memory // (32 * (space.dim + 2)))
 
     @functools.cached_property
@@ -70,6 +122,10 @@ class _Sorter:
         parts = list(itertools.takewhile(lambda keys: keys is not None, matrices))
         if len(parts) * self.block >= len(space.gallery):
             return _side_by_side(parts), None
+        return self.estimates(queries)
+
+    def estimates(self, queries: np.ndarray) -> tuple[Tensor, np.ndarray]:
+        space = self.space
         left = self.estimator.operand("queries", queries, torch.float64)
         tiles = [Tile.of(left, self.first_operand)]
         for span in itertools.islice(spans(len(self.rows), self.block), 1, None):
@@ -79,8 +135,23 @@ class _Sorter:
             values = values.index_select(1, on(space.device, self.stand_in))
         return values, np.max([tile.slack() for tile in tiles], axis=0)
 
-    def positions(self, queries: np.ndarray, marked: Marked, exclusions: Exclusions) -> tuple[np.ndarray, ...]:
+    def blocks(self, queries: np.ndarray, marked: Marked, exclusions: Exclusions) -> Iterator[Block]:
         values, slack = self.values(queries)
+        if slack is not None and self.counts_first:
+            step = max(1, 8 * CACHE // values.shape[1])
+            parts = [slice(start, start + step) for start in range(0, len(queries), step)]
+            jobs = [(queries[part], values[part].numpy(), slack[part]) for part in parts]
+            counted = in_threads(lambda job: _by_counting(marked, exclusions, *job), jobs)
+            yield from (block for block in counted if len(block[0]))
+            rest = np.flatnonzero(~np.isin(queries, np.concatenate([block[0] for block in counted])))
+            self.counts_first = 2 * len(rest) <= len(queries)
+            queries, values, slack = queries[rest], values[rest], slack[rest]
+        if len(queries):
+            yield queries, *self._by_sorting(queries, values, slack, marked, exclusions)
+
+    def _by_sorting(
+        self, queries: np.ndarray, values: Tensor, slack: np.ndarray | None, marked: Marked, exclusions: Exclusions
+    ) -> Block:
         size, device = values.shape[1], values.device
         # Positive floats order as their bits do. Excluded rows go to infinity, and come last with any tag.
         low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
@@ -135,6 +206,48 @@ class _Sorter:
         else:
             true = host(tensor(known[at // size * size + self._row(flat[at])]))
         flat[at] = beside(packed[Pairs(run, packed & (2**self.bits - 1), true).order()], flat)
+
+
+def _by_counting(
+    marked: Marked, exclusions: Exclusions, queries: np.ndarray, values: np.ndarray, slack: np.ndarray
+) -> Block:
+    place, rows = marked(queries)
+    at = place * values.shape[1] + rows
+    skip = np.ascontiguousarray(exclusions.holds(queries[:, None], np.arange(values.shape[1])))
+    skip.reshape(-1)[at] = True
+    return _block(queries, place, _counts(values, skip, slack, place, values.take(at)))
+
+
+def _counts(
+    values: np.ndarray, skip: np.ndarray, slack: np.ndarray, place: np.ndarray, marked: np.ndarray
+) -> np.ndarray:
+    """Sorts only each query's marked estimates, and counts the values before each that are not before the last.
+
+    The last column is positive for the queries that have a value too close to a marked one to tell which comes first.
+    """
+    used = _filled(place, len(values))
+    levels = np.full(used.shape, np.inf)
+    levels[used] = marked
+    levels.sort()
+    # Both keys of a comparison are uncertain. Twice the slack also covers the rounding of the estimates here.
+    levels += 2 * slack[:, None]
+    counts, doubts = place_values(values, skip, 4 * slack, levels, None, 16 * len(values))
+    counts[:, -1] = 1 if doubts is None else np.bincount(doubts[:, 0], minlength=len(values))
+    return counts
+
+
+def _block(queries: np.ndarray, place: np.ndarray, counts: np.ndarray) -> Block:
+    """The result for those queries whose `_counts` are not in doubt."""
+    sure = counts[:, -1] == 0
+    used, counts = _filled(place, len(queries), counts.shape[1] - 1)[sure], counts[sure, :-1] + 1
+    place = np.repeat(np.arange(len(used)), used.sum(1))
+    return queries[sure], place, counts.cumsum(1, out=counts)[used], np.zeros(len(used), bool)
+
+
+def _filled(place: np.ndarray, queries: int, width: int | None = None) -> np.ndarray:
+    """A mask with a row for each query, which starts with as many true entries as the query has marked pairs."""
+    sizes = np.diff(np.searchsorted(place, np.arange(queries + 1)))
+    return np.arange(sizes.max(initial=0) if width is None else width) < sizes[:, None]
 
 
 def _flat_places(mask: Array) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .distances import L2
 from .space import Space
 from .vectors import Vectors, on
 
@@ -32,6 +33,21 @@ class KeyMatrices:
         if space.gallery.first_equal is not None:
             keys = keys.index_select(1, on(space.device, right_of))
         return keys if space.queries.first_equal is None else keys.index_select(0, on(space.device, left_of))
+
+    @functools.cached_property
+    def zero_key(self) -> float | None:
+        """The key of rows whose product is 0, if the rows are so sparse that many pairs tie at it."""
+        space = self.space
+        if isinstance(space.distance, L2) or self.grid is not None:
+            return None
+        if self.disjoint(space.queries.sample(64), space.gallery.sample(64)).float().mean() < 1 / 64:
+            return None
+        return float(space.distance.from_products(*torch.tensor([[0.0], [1], [1]], dtype=torch.float64, device="cpu")))
+
+    def disjoint(self, queries: np.ndarray, rows: np.ndarray) -> Tensor:
+        """For all these pairs, whether there is no element at which both rows are non-zero."""
+        left, right = self.space.queries.take(queries) != 0, self.space.gallery.take(rows) != 0
+        return left.float() @ right.float().T == 0
 
     @functools.cached_property
     def grid(self) -> tuple[float, float] | None:

@@ -1,10 +1,14 @@
 """The k nearest gallery rows of each query."""
 
 import numpy as np
+import torch
 
 from . import libraries
+from .clumps import find_clumps
 from .estimates import Estimator
+from .matrices import KeyMatrices
 from .pairs import NO_EXCLUSIONS, Exclusions, Pairs, places, ranges
+from .screen import Screen, can_screen
 from .space import Space
 from .sweep import sweep
 from .tiles import Found, Tile
@@ -18,6 +22,20 @@ def nearest(space: Space, k: int, exclusions: Exclusions, backend: str) -> Pairs
     """
     if not len(space.queries) or not len(space.gallery):
         return Pairs.join([])
+    # A clump with enough rows holds all the neighbours of its queries.
+    searches = [clump[:2] for clump in find_clumps(space) if len(clump.rows) >= k + exclusions.most]
+    if not searches:
+        return _nearest(space, k, exclusions, backend)
+    if len(rest := np.setdiff1d(np.arange(len(space.queries)), np.concatenate([each[0] for each in searches]))):
+        searches.append((rest, np.arange(len(space.gallery))))
+    lists = []
+    for queries, rows in searches:
+        found = _nearest(space.within(queries, rows), k, exclusions.within(queries, rows), backend)
+        lists.append(Pairs(queries[found.query], rows[found.row], found.key))
+    return Pairs.join(lists).best(k)
+
+
+def _nearest(space: Space, k: int, exclusions: Exclusions, backend: str) -> Pairs:
     if not _many_equal(space, k):
         return _search(space, k, exclusions, backend)
     # Equal queries share one list of neighbours, and each removes its own exclusions from that. Queries that are left
@@ -64,7 +82,10 @@ def _many_equal(space: Space, k: int) -> bool:
 def _search(space: Space, k: int, exclusions: Exclusions, backend: str) -> Pairs:
     if backend == "torch":
         shortlists = _Shortlists(space, min(k, len(space.gallery)), exclusions)
-        sweep(shortlists.estimator, shortlists)
+        if can_screen(space, shortlists.k + exclusions.most):
+            shortlists.screen()
+        if unsettled := float(np.mean(shortlists.bounds > -np.inf)):
+            sweep(shortlists.estimator, shortlists, unsettled)
         return shortlists.settle()
     found = Pairs.join([])
     queries = space.own_queries()
@@ -112,14 +133,25 @@ class _Shortlists:
 
     def __init__(self, space: Space, k: int, exclusions: Exclusions) -> None:
         self.space, self.estimator, self.k, self.exclusions = space, Estimator(space), k, exclusions
+        self.matrices = KeyMatrices(space)
         self.highs = np.full((len(space.queries), k), np.inf)  # the k least upper bounds so far
         self.bounds = np.full(len(space.queries), np.inf)  # no key above this is among the k nearest
         self.candidates: list[Found] = []
         self.waiting = 0
         self.settled = Pairs.join([])
 
+    def screen(self) -> None:
+        """Settles the queries for which a first pass in int8 is enough, and sets their bounds to minus infinity."""
+        screen = Screen(self.estimator, self.bounds, np.full(len(self.bounds), self.k + self.exclusions.most))
+        self.bounds = screen.bounds
+        for found in screen:
+            self._keep(found.take(self.exclusions.visible(found.query, found.row)))
+        given_up = np.isnan(screen.bounds)
+        self.settled = self.settle().take(~given_up[self.settled.query])
+        self.bounds = np.where(given_up, np.inf, -np.inf)
+
     def open(self, queries: np.ndarray) -> np.ndarray:
-        return np.arange(len(queries))
+        return np.flatnonzero(self.bounds[queries] > -np.inf)
 
     def visit(self, tile: Tile) -> None:
         bounds = self.bounds[tile.queries]
@@ -132,14 +164,21 @@ class _Shortlists:
         assert found is not None
         if len(found.query):
             self._tighten(found)
-            self.candidates.append(found.take(found.low <= self.bounds[found.query]))
-            self.waiting += len(self.candidates[-1].query)
+            self._keep(found.take(found.low <= self.bounds[found.query]))
+
+    def _keep(self, found: Found) -> None:
+        self.candidates.append(found)
+        self.waiting += len(found.query)
         if self.waiting > max(4 * self.highs.size, self.space.memory // 256):
             self.settle()
 
     def _own_best(self, tile: Tile, bounds: np.ndarray, most: float) -> Found | None:
         """Candidates under the tile's own k-th value, for when the bounds so far let too many pairs through."""
         tile = tile.without(self.exclusions)
+        if self.matrices.zero_key is not None:  # of rows with equal keys, only the first k can be among the nearest
+            tied = self.matrices.disjoint(tile.queries, tile.rows) & (tile.values < torch.inf)
+            late = tied & (tied.cumsum(1, dtype=torch.int32) > self.k)
+            tile = tile._replace(values=tile.values.masked_fill(late, torch.inf))
         if self.k <= len(tile.rows):
             bounds = np.minimum(bounds, tile.kth(self.k) + tile.slack())
         return tile.below(bounds, NO_EXCLUSIONS, most)

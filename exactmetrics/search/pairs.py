@@ -76,3 +76,17 @@ def ranges(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarr
     """Concatenates `range(start, start + count)` over both arrays. Returns (which range, number)."""
     owner = np.repeat(np.arange(len(counts)), counts)
     return owner, np.arange(len(owner)) + (starts - (np.cumsum(counts) - counts))[owner]
+
+
+def without_repeats(numbers: np.ndarray) -> np.ndarray:
+    """`np.unique`, which needs no sort for many numbers from a short range."""
+    if not len(numbers) or np.ptp(numbers) > 8 * len(numbers):
+        return np.unique(numbers)
+    return np.flatnonzero(np.bincount(numbers - numbers.min())) + numbers.min()
+
+
+def places_among(rows: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """`rows.searchsorted(numbers)`, which looks many numbers up in a table."""
+    if not len(rows) or rows[-1] - rows[0] > numbers.size // 2:
+        return rows.searchsorted(numbers)
+    return rows.searchsorted(np.arange(rows[0], rows[-1] + 2)).take(numbers - rows[0], mode="clip")

@@ -11,15 +11,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels import extension
+from ..kernels.arrays import host
+from ..kernels.dispatch import is_host
+from ..kernels.neighbors import place_values
 from ..kernels.sorting import counted_nonzero
+from ..kernels.threads import in_threads
+from .clumps import find_clumps
 from .estimates import Estimator
 from .matrices import KeyMatrices
-from .pairs import Exclusions
+from .pairs import Exclusions, places_among, without_repeats
+from .screen import Screen, can_screen
 from .sketch import plan_sketch
 from .space import Space
 from .sweep import sweep
 from .tiles import Found, Tile, count_below, just_above, masked
-from .vectors import on, spans
+from .vectors import CACHE, on, spans
+
+_MOST_PASSES = 64  # over a tile, one for each probe
 
 
 class Probes(NamedTuple):
@@ -39,15 +48,35 @@ def count_ahead(space: Space, probes: Probes, exclusions: Exclusions) -> tuple[n
 
     It also flags the queries for which another row may have the very key of a probe that is still counted.
     """
-    if not probes.keys.size or not len(space.gallery):
+    if not (clumps := find_clumps(space)):
+        return _count_ahead(space, probes, exclusions)
+    counts, tied = np.zeros(probes.keys.shape, np.int64), np.zeros(len(probes.keys), bool)
+    enough, of_query, of_row = probes.enough.copy(), np.full(len(space.queries), -1), np.full(len(space.gallery), -2)
+    for number, (queries, rows, reach) in enumerate(clumps):
+        of_query[queries], of_row[rows] = number, number
+        keys, own, cuts, wanted = (column[queries] for column in probes)
+        own = np.where((own >= 0) & (of_row[own] == number), places_among(rows, own), -1)
+        inner = Probes(keys, own, places_among(rows, cuts), wanted)
+        counts[queries], tied[queries] = _count_ahead(
+            space.within(queries, rows), inner, exclusions.within(queries, rows)
+        )
+        enough[queries] = np.where(keys < reach, 0, wanted - counts[queries])
+    most = exclusions.most + max(len(clump.rows) for clump in clumps)
+    counted = Exclusions(lambda q, g: (of_query[q] == of_row[g]) | exclusions.holds(q, g), most)
+    more, tied_too = _count_ahead(space, probes._replace(enough=enough), counted)
+    return counts + more, tied | tied_too
+
+
+def _count_ahead(space: Space, probes: Probes, exclusions: Exclusions) -> tuple[np.ndarray, np.ndarray]:
+    if not (probes.enough > 0).any() or not len(space.gallery):
         return np.zeros(probes.keys.shape, np.int64), np.zeros(len(probes.keys), bool)
     counter = _Counter(space, probes, exclusions)
-    queries = np.flatnonzero(counter.live)
+    queries = counter.screen() if can_screen(space) else np.flatnonzero(counter.live)
     sketch, easy = plan_sketch(counter.estimator, queries, counter.bounds(queries), probes.enough[queries].max(1))
     for estimator, chosen in [(sketch, queries[easy]), (counter.estimator, queries[~easy])]:
         if len(chosen):
             counter.admit(chosen)
-            sweep(estimator, counter, len(chosen) / len(queries))
+            sweep(estimator, counter, len(chosen) / len(space.queries))
     counter.resolve()
     return counter.steps.cumsum(1)[:, :-1], counter.tied
 
@@ -70,7 +99,34 @@ class _Counter:
         self.tied = np.zeros(queries, bool)
         self.doubts: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         self.waiting = self.failures = 0
+        self.on_host = is_host(space.device)
+        self.most_passes = 6 if self.on_host and extension.level else _MOST_PASSES
         self._update_live(np.arange(queries))
+
+    def screen(self) -> np.ndarray:
+        """Counts with a first pass in int8. Returns the queries that it gave up, which start again from 0."""
+        everyone, enough = np.arange(len(self.live)), self.probes.enough
+        bounds = np.where(self.live > 0, self.bounds(everyone), -np.inf)
+        screen = Screen(self.estimator, bounds, enough.max(1).clip(min=1) + self.exclusions.most, self.levels[:, 0])
+
+        def drop_deep_probes() -> np.ndarray:
+            # A bound falls below a probe only if there are enough rows within that bound.
+            first = np.count_nonzero(~(self.levels > screen.bounds[:, None]), axis=1)
+            self.steps[everyone, first] += enough.max()
+            self._update_live(everyone)
+            return np.where(self.live > 0, self.bounds(everyone), -np.inf)
+
+        for found in screen:
+            found = found.take(np.flatnonzero(found.low <= drop_deep_probes()[found.query]))
+            found = found.take(self.exclusions.visible(found.query, found.row))
+            self._record(found, np.inf)
+            self._resolve_if_many()
+        drop_deep_probes()
+        self.resolve()
+        given_up = np.flatnonzero(np.isnan(screen.bounds) & (self.live > 0))
+        self.steps[given_up] = 0
+        self._update_live(given_up)
+        return given_up
 
     def open(self, queries: np.ndarray) -> np.ndarray:
         return np.flatnonzero(self._live(queries))
@@ -96,10 +152,17 @@ class _Counter:
             self.failures = 0
         else:
             self.failures += 1
-            if self.width <= 64 and (keys := self.matrices(tile.queries, tile.rows)) is not None:
+            if (self.width <= _MOST_PASSES or self.on_host) and (
+                keys := self.matrices(tile.queries, tile.rows)
+            ) is not None:
                 self._count_keys(tile, keys)
+            elif self.matrices.zero_key is not None:
+                self._count_sparse(tile, self.matrices.zero_key)
             else:
                 self._count(tile.refined(self.estimator), force=True)
+        self._resolve_if_many()
+
+    def _resolve_if_many(self) -> None:
         if self.waiting > min(2**17, self.space.memory // 512):
             self.resolve()
 
@@ -110,17 +173,44 @@ class _Counter:
         doubts = np.inf if force else 256 + size / 64
         bounds = np.where(live > 0, self.bounds(tile.queries), -np.inf)
         # A pass over the tile for each probe costs as much as handling one pair in 200 by itself.
-        found = tile.below(bounds, self.exclusions, size * width / 200 if width <= 64 else np.inf)
+        most = size * min(width, self.most_passes) / 200 if width <= _MOST_PASSES or self.on_host else np.inf
+        found = tile.below(bounds, self.exclusions, most)
+        if found is None and self._looks_up(width, tile.values):
+            return self._place(tile, tile.values, doubts)
         if found is None:
             return self._count_densely(tile.without(self.exclusions), width, doubts)
+        return self._record(found, doubts)
+
+    def _looks_up(self, width: int, values: Tensor) -> bool:
+        """Whether `_place` is faster than passes over the values, which cost more in float64."""
+        return self.on_host and width * (4 if values.dtype == torch.float64 else 1) > self.most_passes
+
+    def _record(self, found: Found, doubts: float) -> bool:
+        """Counts these pairs, unless more than `doubts` of them are in doubt."""
         sure = self._first_above(found.query, found.high)
         doubtful = self._in_doubt(found, sure)
         if np.count_nonzero(doubtful) > doubts:
             return False
         np.add.at(self.steps.reshape(-1), found.query * (self.width + 1) + sure, 1)
-        self._update_live(found.query[np.diff(found.query, prepend=-1) != 0])
+        self._update_live(without_repeats(found.query))
         self._defer(found.query[doubtful], found.row[doubtful], sure[doubtful])
         return True
+
+    def _count_sparse(self, tile: Tile, key: float) -> None:
+        """Pairs without a non-zero element in common all have this key, so they need no estimates."""
+        zero = self.matrices.disjoint(tile.queries, tile.rows)
+        far = torch.finfo(torch.float32).max / 2
+        few = self.width <= _MOST_PASSES  # among many probes, float32 leaves too much in doubt
+        if not (few and self._count(tile._replace(values=tile.values.masked_fill(zero, far)), force=False)):
+            refined = tile.refined(self.estimator)
+            self._count(refined._replace(values=refined.values.masked_fill_(zero, far)), force=True)
+        width = int(self._live(tile.queries).max())
+        zero &= on(zero.device, ~self.exclusions.holds(tile.queries[:, None], tile.rows))
+        keys, cuts = self.probes.keys[tile.queries, :width], self.probes.cuts[tile.queries, :width]
+        ends = np.where(keys == key, places_among(tile.rows, cuts), (keys > key) * len(tile.rows))
+        before = zero.cumsum(1, dtype=torch.int32).gather(1, on(zero.device, (ends - 1).clip(min=0)))
+        self.tied[tile.queries] |= (keys == key).any(1)
+        self._add(tile.queries, host(before) * (ends > 0) * self._is_live(tile, width))
 
     def _count_densely(self, tile: Tile, width: int, doubts: float) -> bool:
         levels = np.where(self._is_live(tile, width), self.levels[tile.queries, :width], -np.inf)
@@ -146,12 +236,48 @@ class _Counter:
             self._defer(tile.queries[places[i]], tile.rows[j], ~probes[i])
         return True
 
+    def _place(self, tile: Tile, values: Tensor, doubts: float, exact: bool = False) -> bool:
+        """Looks each of the tile's estimates, or `exact` keys, up among the probes. On the host only."""
+        open_ = self.open(tile.queries)
+        queries, slack = tile.queries[open_], np.zeros(len(open_)) if exact else tile.slack()[open_]
+        matrix = host((values if len(open_) == len(values) else values[open_]).contiguous())
+        width = int(self.live[queries].max())
+
+        def place(part: slice) -> tuple[np.ndarray, np.ndarray | None]:
+            some = queries[part]
+            skip = self.exclusions.holds(some[:, None], tile.rows)
+            if exact:
+                cuts = places_among(tile.rows, self.probes.cuts[some, :width])
+                return place_values(matrix[part], skip, slack[part], self.probes.keys[some, :width], cuts, 0)
+            most = int(min(skip.size, doubts + len(some) * width))
+            counts, unsure = place_values(matrix[part], skip, slack[part], self.levels[some, :width], None, most)
+            if unsure is None:
+                return counts, None
+            # A probe's own row is always that close to it, and is in its right place unless another probe is close too.
+            i, j, after = unsure.T
+            at, rows = some[i] * self.width + after - 1, tile.rows[j]
+            own = (self.probes.rows.take(at) == rows) & (self.probes.cuts.take(at) <= rows)
+            own &= (after == 1) | (self.levels.take(at - 1) < matrix[part][i, j])
+            return counts, np.stack([some[i], rows, after])[:, ~own]
+
+        step = max(1, 2 * CACHE // len(tile.rows))
+        found = in_threads(place, [slice(start, start + step) for start in range(0, len(queries), step)])
+        if sum(np.inf if unsure is None else unsure.size // 3 for _, unsure in found) > doubts:
+            return False
+        self._add(queries, np.concatenate([counts[:, :-1] for counts, _ in found]).cumsum(1))
+        if not exact:
+            self._defer(*np.hstack([unsure for _, unsure in found]))
+        return True
+
     def _count_keys(self, tile: Tile, keys: Tensor) -> None:
         width = int(self._live(tile.queries).max())
         self.tied[tile.queries] = True
+        if self._looks_up(width, keys):
+            self._place(tile, keys, 0, exact=True)
+            return
         keys = masked(keys, tile.queries, tile.rows, self.exclusions)
         limits = on(keys.device, self.probes.keys[tile.queries, :width])
-        cuts = np.searchsorted(tile.rows, self.probes.cuts[tile.queries, :width])
+        cuts = places_among(tile.rows, self.probes.cuts[tile.queries, :width])
         # Equal keys are counted in; those from a probe's cut on are then taken out again.
         counts = count_below(keys, torch.where(on(keys.device, cuts > 0), just_above(limits), limits))
         columns = torch.arange(len(tile.rows), device=keys.device)
@@ -210,4 +336,4 @@ class _Counter:
         first = np.clip(first, np.where(probes < 0, ~probes, 0), end)
         np.add.at(self.steps.reshape(-1), queries * (self.width + 1) + first, 1)
         np.add.at(self.steps.reshape(-1), queries * (self.width + 1) + end, -1)
-        self._update_live(np.unique(queries))
+        self._update_live(without_repeats(queries))

@@ -51,8 +51,7 @@ def sweep(estimator: Estimator, visitor: Visitor, fraction: float = 1.0) -> None
                 if symmetric and i > j:
                     break
                 space.advance(fraction / tiles)
-                # Which part takes a tile depends only on (i, j), since the parts' panels may differ.
-                if symmetric and (j * (j + 1) // 2 + i) % space.part[1] != space.part[0]:
+                if symmetric and not is_own_tile(space, i, j):
                     continue
                 own = visitor.open(left.numbers)
                 mirrored = visitor.open(column) if symmetric and i != j else column[:0]
@@ -66,6 +65,11 @@ def sweep(estimator: Estimator, visitor: Visitor, fraction: float = 1.0) -> None
                         )
                     for tile in _products(left, right, own, mirrored, buffer):
                         visitor.visit(tile)
+
+
+def is_own_tile(space: Space, i: int, j: int) -> bool:
+    """Whether this part takes a tile of a set against itself. Only (i, j) may decide: the parts' panels may differ."""
+    return (j * (j + 1) // 2 + i) % space.part[1] == space.part[0]
 
 
 def _products(left: Operand, right: Operand, own: np.ndarray, mirrored: np.ndarray, buffer: Tensor) -> Iterator[Tile]:

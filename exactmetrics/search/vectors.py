@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from ..kernels.dispatch import send, tuned
+from ..kernels.neighbors import Rows
+from .pairs import places_among, without_repeats
 
 CACHE = 2**17  # elements of a block that stays in a CPU's cache
 
@@ -33,13 +35,26 @@ class Vectors:
         self.dim, self.device = pieces[0].shape[1] * self.PER_ELEMENT, pieces[0].device
         dtypes = {piece.dtype for piece in pieces}
         self.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float64
+        self.float_dtype = torch.float32 if self.dtype == torch.float32 or self.dtype.itemsize < 4 else torch.float64
+        self.is_one_matrix = len(pieces) == 1 and self.dtype == self.float_dtype and pieces[0].is_contiguous()
         self._block_rows = max(1, tuned(self.device, host=CACHE, accelerator=2**21) // self.dim)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def subset(self, numbers: np.ndarray) -> "Vectors":
-        return type(self)(self.pieces, self.rows[numbers])
+        return self._with_extent(type(self)(self.pieces, self.rows[numbers]))
+
+    def joined(self) -> "Vectors":
+        """The same rows in one piece."""
+        pieces = self.pieces if len(self.pieces) == 1 else [torch.cat([each.to(self.dtype) for each in self.pieces])]
+        return self._with_extent(type(self)(pieces, self.rows))
+
+    def _with_extent(self, other: "Vectors") -> "Vectors":
+        """Spares other vectors of the same elements a pass over them."""
+        if "extent" in vars(self):
+            other.extent = self.extent
+        return other
 
     def take(self, numbers: np.ndarray) -> Tensor:
         """A copy of the given rows."""
@@ -52,10 +67,25 @@ class Vectors:
         cuts = np.searchsorted(rows, self.starts)
         for number in np.flatnonzero(np.diff(cuts)).tolist():
             piece, span = self.pieces[number], slice(cuts[number], cuts[number + 1])
-            taken[span] = piece.index_select(0, on(piece.device, rows[span] - self.starts[number]))
+            places = on(piece.device, rows[span] - self.starts[number])
+            if piece.dtype == self.dtype and piece.device == self.device:
+                torch.index_select(piece, 0, places, out=taken[span])
+            else:
+                taken[span] = piece.index_select(0, places)
         if (order[1:] > order[:-1]).all():
             return taken
         return torch.empty_like(taken).index_copy_(0, on(self.device, order), taken)
+
+    def stored(self, numbers: np.ndarray) -> Rows:
+        """On the host, the given rows in a matrix of `float_dtype`, which may be the stored one."""
+        if self.is_one_matrix:
+            return self.pieces[0].numpy(), self.rows[numbers].astype(np.int64)
+        return self.copied(numbers)
+
+    def copied(self, numbers: np.ndarray) -> Rows:
+        """As `stored`, but always a copy, which holds each of the rows once."""
+        rows = without_repeats(numbers)
+        return self.take(rows).to(self.float_dtype).contiguous().numpy(), places_among(rows, numbers)
 
     def blocks(self) -> Iterator[tuple[np.ndarray, Tensor]]:
         """Every row once, with its number, in the order of storage."""
@@ -98,7 +128,8 @@ class Vectors:
 
         Equal rows have equal keys, so one of them can stand for all.
         """
-        if len(np.unique(sampled := _hash(self.take(self.sample())))) == len(sampled):
+        sample = self.take(self.sample())
+        if any(len(np.unique(_hash(some))) == len(sample) for some in (sample[:, :: -(-self.dim // 16)], sample)):
             return None
         hashes = np.empty(len(self), np.int64)
         for numbers, block in self.blocks():

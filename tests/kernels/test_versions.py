@@ -22,6 +22,7 @@ from exactmetrics.core.terms import Max, Sum, moments, weighted
 from exactmetrics.kernels import floats
 from exactmetrics.kernels.dispatch import KERNELS
 from exactmetrics.kernels.floats import ONE, X, Y
+from exactmetrics.kernels.neighbors import Coded, Limits
 from tests.kernels import score_cases
 
 for module in pkgutil.iter_modules(exactmetrics.kernels.__path__):
@@ -201,7 +202,63 @@ def mask_pairs() -> Iterator[tuple[Any, ...]]:
     yield first[:, :0], second[:2, :0], wanted[:, :2]
 
 
+def row_pairs() -> Iterator[tuple[Any, ...]]:
+    rng = np.random.default_rng(0)
+    for dim, dtype, differences in itertools.product([1, 2, 7, 16, 31, 32, 33, 100, 257], ["f4", "f8"], [False, True]):
+        left, right = (rng.normal(size=(2, 9, dim)) * 10.0 ** rng.integers(-44, 37, (2, 9, 1))).astype(dtype)
+        left[0], right[0], right[1] = 0, -0.0, left[1]
+        yield left, rng.integers(9, size=60), right, rng.integers(9, size=60), differences
+
+
+def rows_to_quantize() -> Iterator[tuple[Any, ...]]:
+    for rows, i, other, _, flag in row_pairs():
+        rows = np.tanh(rows / 1e9) * 1e9
+        yield rows, i, flag, np.zeros(rows.shape[1]), 0.5, None, 127
+        yield rows, i, not flag, rows[2].astype(np.float64), 4.0, other[3].astype(np.float64), 90
+
+
+def coded_tiles() -> Iterator[tuple[Any, ...]]:
+    rng = np.random.default_rng(0)
+
+    def side(count: int, width: int, start: int) -> tuple[Coded, Limits]:
+        codes = rng.integers(-top, top + 1, (count, width), np.int8)
+        codes[:2] = np.array([[top], [-top]])[:count]  # the largest sums
+        terms = rng.random((count, 5), np.float32) * np.float32([1, 1 / top / width**0.25, 0.1, 1, 0.1])
+        bounds = rng.choice(np.float32([-np.inf, np.nan, 0.5, 1, np.inf]), count)
+        highs = np.repeat(np.where(np.isnan(bounds), 0, bounds)[:, None], depth, 1)
+        return Coded(codes, terms, start), Limits(bounds, highs, np.full(count, 1000))
+
+    for top, depth in itertools.product([90, 127], [0, 1, 6]):
+        for queries, rows, width in (1, 1, 4), (21, 500, 12), (50, 49, 132), (9, 50, 6000):
+            (left, own), (right, mirrored) = side(queries, width, 7), side(rows, width, 1000)
+            yield left, right, own, mirrored if depth != 1 else None, top, 2 * queries * rows
+
+
+def in_any_order(found: tuple[np.ndarray, np.ndarray]) -> Any:
+    return raw(tuple(each[np.lexsort(found[0].T)] for each in found))
+
+
+def values_and_levels() -> Iterator[tuple[Any, ...]]:
+    rng = np.random.default_rng(0)
+    for size, scale, dtype in itertools.product([0, 1, 5, 300], [1e-320, 1, 1e30], ["f4", "f8"]):
+        values = (rng.normal(size=(6, 603)) ** 3 * scale).astype(dtype)
+        values[1], values[2] = np.sign(values[1]), np.round(values[2], 1)
+        levels, cuts = (
+            np.sort(values[:, :size]).astype(np.float64, order="C"),
+            np.sort(rng.integers(600, size=(6, size))),
+        )
+        levels[3, size // 2 :] = levels[4] = np.inf
+        skip = rng.random(values.shape) < 0.2
+        yield values, skip, np.zeros(6), levels, cuts, 0
+        yield values, skip & False, np.arange(6) * scale / 100, levels, None, values.size
+        yield values, skip, np.zeros(6), levels, None, 20
+
+
 CASES = {
+    "pair_sums": Case(row_pairs),
+    "quantize": Case(rows_to_quantize),
+    "screen_tile": Case(coded_tiles, in_any_order),
+    "place_values": Case(values_and_levels, lambda found: [each is None or raw(each) for each in found]),
     "mask_overlaps": Case(mask_pairs),
     "accumulate": Case(with_cells, exact_values),
     "products": Case(factors, exact_values),
@@ -234,6 +291,7 @@ CASES = {
 
 def copies(arguments: tuple[Any, ...], device: str) -> list[Any]:
     """Some kernels overwrite their arguments."""
+    arguments = tuple(Limits(*map(np.copy, each)) if isinstance(each, Limits) else each for each in arguments)
     arguments = tuple(each.copy(order="K") if isinstance(each, np.ndarray) else each for each in arguments)
     return [each.to(device, copy=True) if isinstance(each, torch.Tensor) else each for each in arguments]
 

@@ -79,6 +79,13 @@ def test_strategies_agree_across_many_tiles(kind, classes, monkeypatch):
     assert results[:2] == results[2:]
 
 
+@pytest.fixture
+def no_screen(monkeypatch):
+    """A first pass in int8 would leave a sketch no query."""
+    monkeypatch.setattr(rows_ahead, "can_screen", lambda space: False)
+
+
+@pytest.mark.usefixtures("no_screen")
 @pytest.mark.parametrize("distance", DISTANCES)
 @pytest.mark.parametrize("kind", ["ordinary", "twice", "some zero"])
 def test_a_sketch_changes_no_bit(kind, distance, monkeypatch):
@@ -100,6 +107,7 @@ def test_a_sketch_changes_no_bit(kind, distance, monkeypatch):
     assert em.testing.simulate(2, lambda rank: evaluate(rank, 2)) == [expected] * 2
 
 
+@pytest.mark.usefixtures("no_screen")
 @pytest.mark.parametrize("distance", DISTANCES)
 @pytest.mark.parametrize("kind", embeddings.KINDS)
 def test_a_first_pass_in_bfloat16_changes_no_bit(kind, distance, monkeypatch):
@@ -132,6 +140,7 @@ def test_estimates_in_bfloat16_keep_their_bound(dim, distance):
             assert (short >= 0).all() and (short <= left.slack[:, None] + right.slack).all()
 
 
+@pytest.mark.usefixtures("no_screen")
 @pytest.mark.parametrize("bfloat16", [False, True])
 def test_a_sketch_is_taken_only_where_it_pays(bfloat16, monkeypatch):
     plans, plan = [], rows_ahead.plan_sketch

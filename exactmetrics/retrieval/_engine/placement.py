@@ -5,13 +5,13 @@ stays sharded as it arrived, and queries travel to it in blocks. Without a `max_
 gathered too where sharding would cost much: a set searched against itself, or rankings that have to be sorted.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from ...core import Job
@@ -23,7 +23,6 @@ from ...search.vectors import spans
 from .table import Table
 
 _PAIR = np.dtype([("query", np.int64), ("row", np.int64), ("key", np.float64)])
-_MANY_PIECES = 16
 _BYTES_A_ROW = 40  # used by the table of ids and labels, and deducted from `max_memory`
 _MOST_GATHERED = 2**30  # without a `max_memory`, up to this many bytes may be copied to every rank
 _LONG = 5  # seconds, after which a search shows its progress
@@ -82,8 +81,8 @@ class GalleryPlacement:
         )
 
     def _set_embeddings(self, vectors: Vectors) -> None:
-        worth_a_copy = len(vectors.pieces) > _MANY_PIECES and 4 * sum(p.nbytes for p in vectors.pieces) <= self.memory
-        self.embeddings = type(vectors)([_joined(vectors)]) if worth_a_copy else vectors
+        worth_a_copy = 4 * sum(p.nbytes for p in vectors.pieces) <= self.memory
+        self.embeddings = vectors.joined() if worth_a_copy else vectors
         self.start = 0 if self.whole else int(self.table.starts[self.peers.rank])
         self.rows = np.flatnonzero(self._holds(self.table.gallery))
         self.gallery = self.embeddings.subset(self.table.gallery[self.rows] - self.start)
@@ -91,7 +90,7 @@ class GalleryPlacement:
     def gather(self) -> None:
         """Gives every rank all embeddings."""
         if not self.whole:
-            received = self.peers.gather(_joined(self.embeddings) if len(self.embeddings) else None)
+            received = self.peers.gather(self.embeddings.joined().pieces[0] if len(self.embeddings) else None)
             self.whole = True
             pieces = [piece.to(self._device) for piece in received if piece is not None]
             self._set_embeddings(type(self.embeddings)(pieces))
@@ -104,7 +103,13 @@ class GalleryPlacement:
 
     def local_numbers(self, rows: np.ndarray) -> np.ndarray:
         """The place of each gallery row among `rows`, or -1 if another rank holds it."""
-        return rows if self.whole else np.where(self._holds(self.table.gallery[rows]), self.rows.searchsorted(rows), -1)
+        return rows if self.whole else self._local_numbers[rows].astype(np.int64)
+
+    @functools.cached_property
+    def _local_numbers(self) -> np.ndarray:
+        numbers = np.full(len(self.table.gallery), -1, np.min_scalar_type(-1 - len(self.rows)))
+        numbers[self.rows] = np.arange(len(self.rows))
+        return numbers
 
     def most_queries(self) -> int:
         """How many queries may be searched at once, given the memory that their embeddings take."""
@@ -120,8 +125,8 @@ class GalleryPlacement:
             own = np.flatnonzero(self._holds(places))
             pieces = self.peers.gather(self.embeddings.take(places[own] - self.start))
             holders = np.searchsorted(self.table.starts, places, side="right")
-            received = Vectors([piece.to(self.embeddings.device) for piece in pieces if len(piece)])
-            vectors = Vectors([_joined(received)], np.argsort(np.argsort(holders, kind="stable")))
+            received = [piece.to(self.embeddings.device) for piece in pieces if len(piece)]
+            vectors = Vectors(received, np.argsort(np.argsort(holders, kind="stable"))).joined()
         part = (self.peers.rank, self.peers.size) if self.whole else (0, 1)
 
         def advance(fraction: float) -> None:
@@ -136,8 +141,8 @@ class GalleryPlacement:
             own = np.array_split(np.arange(len(rows)), self.peers.size)[self.peers.rank]
             keys[own] = space.keys(queries[own], rows[own])
         else:
-            own = np.flatnonzero(self._holds(self.table.gallery[rows]))
-            keys[own] = space.keys(queries[own], np.searchsorted(self.rows, rows[own]))
+            own = np.flatnonzero((rows := self.local_numbers(rows)) >= 0)
+            keys[own] = space.keys(queries[own], rows[own])
         return self.pool(keys)
 
     def pool(self, values: np.ndarray) -> np.ndarray:
@@ -169,8 +174,3 @@ class GalleryPlacement:
                     found = Pairs(received["query"] // peers.size, received["row"], received["key"]).best(k)
                 lists.append(found)
             yield queries[peers.rank :: peers.size], lists[0] if other is None else Pairs.join(lists)
-
-
-def _joined(vectors: Vectors) -> Tensor:
-    pieces = vectors.pieces
-    return pieces[0] if len(pieces) == 1 else torch.cat([piece.to(vectors.dtype) for piece in pieces])

@@ -9,8 +9,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ...search import Pairs, Probes, Space, count_ahead, positions_by_sorting
-from ...search.pairs import places
+from ...kernels.dispatch import is_host
+from ...search import Pairs, Probes, Space, count_ahead, positions_across_shards, positions_by_sorting, suits_sorting
+from ...search.pairs import places, places_among
+from ...search.vectors import spans
 from .formulas import Hits, Measure
 from .placement import GalleryPlacement
 from .relevance import Relevance, batches
@@ -68,7 +70,8 @@ class Ranking:
         probes = 1 if self.first_only else np.minimum(positives, depths)
         counting = product + positives * pair + np.minimum(0.4 * probes * rows, 80 * np.minimum(rows, 2 * depths))
         shortlist = product + 0.3 * rows + depths * (pair + 800 if may_shortlist else np.inf)
-        sorting = rows * (dim / 30 + 9) if placement.may_gather and not self.relevance.positives.graded else np.inf
+        may_sort = (placement.may_gather or is_host(placement.tuned_for)) and not self.relevance.positives.graded
+        sorting = rows * (dim / 30 + 9) if may_sort else np.inf
         # Queries with many positives use another strategy, if that saves more than a second search costs.
         saved = counting - np.minimum(shortlist, sorting)
         heavy = saved > 0
@@ -114,13 +117,41 @@ class Ranking:
 
     def by_sorting(self, chosen: np.ndarray) -> Blocks:
         relevance, placement = self.relevance, self.placement
+        if not placement.may_gather:
+            yield from self._across_shards(chosen)
+            return
         placement.gather()
-        exclusions = relevance.exclusions.within(chosen, placement.rows)
-        for block, place, position, tied in positions_by_sorting(
-            placement.space(chosen), lambda b: relevance.pairs(chosen[b]), exclusions, self.ties
-        ):
-            counts, self.tied[chosen[block]] = np.bincount(place, minlength=len(block)), tied
-            yield chosen[block], relevance.hits(chosen[block], place, position, counts, 1.0)
+        space, exclusions = placement.space(chosen), relevance.exclusions.within(chosen, placement.rows)
+        if not suits_sorting(space):
+            yield from self.by_counting(chosen)
+            return
+        for block, *found in positions_by_sorting(space, lambda b: relevance.pairs(chosen[b]), exclusions, self.ties):
+            yield self._sorted(chosen[block], *found)
+
+    def _across_shards(self, chosen: np.ndarray) -> Blocks:
+        """Sorts the positives alone. The queries for which that is not enough are counted afterwards."""
+        relevance, placement = self.relevance, self.placement
+        longest = max(np.diff(placement.table.starts).max(), 2 * relevance.positives.sizes(chosen).max())
+        step, done = max(1, placement.memory // (64 * int(longest))), np.zeros(len(self.tied), np.int64)
+        for span in spans(len(chosen), placement.most_queries()):
+            queries = chosen[span]
+
+            def marked(block: np.ndarray, queries: np.ndarray = queries) -> tuple[np.ndarray, np.ndarray]:
+                place, rows = relevance.pairs(queries[block])
+                return place, placement.local_numbers(rows)
+
+            space, exclusions = placement.space(queries), relevance.exclusions.within(queries, placement.rows)
+            for block, *found in positions_across_shards(space, marked, exclusions, placement.peers, step):
+                done[queries[block]] = 1
+                if len(block):
+                    yield self._sorted(queries[block], *found)
+        if len(rest := chosen[placement.peers.reduce(done[chosen]) == 0]):
+            yield from self.by_counting(rest)
+
+    def _sorted(self, queries: np.ndarray, *found: np.ndarray) -> tuple[np.ndarray, Hits]:
+        place, position, self.tied[queries] = found
+        counts = np.diff(np.searchsorted(place, np.arange(len(queries) + 1)))
+        return queries, self.relevance.hits(queries, place, position, counts, 1.0)
 
     def by_counting(self, chosen: np.ndarray) -> Blocks:
         relevance, placement = self.relevance, self.placement
@@ -175,7 +206,7 @@ class Ranking:
     def _ties(self, pairs: Pairs, number: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each pair, the local row below which an equal key counts as ahead, and the positives so counted."""
         if self.ties == "index":
-            return np.searchsorted(self.placement.rows, pairs.row), number
+            return places_among(self.placement.rows, pairs.row), number
         tie = np.cumsum((number == 0) | (np.diff(pairs.key, prepend=0) != 0))
         before = number - places(tie)
         if self.ties == "optimistic":

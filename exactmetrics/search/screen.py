@@ -1,0 +1,200 @@
+"""A first pass in int8, which leaves each query a few candidates. It needs the C extension, and affects only the time.
+
+It multiplies a tile and compares it with the queries' bounds in one go, so the tile is never stored. A query for which
+int8 is too coarse is *given up*, and its caller searches it again with a `sweep`.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..kernels import extension
+from ..kernels.arrays import host
+from ..kernels.dispatch import is_host
+from ..kernels.neighbors import LARGEST_CODE, Coded, Limits, Rows, quantize, screen_tile
+from ..kernels.threads import available_threads, in_threads
+from .distances import ROUNDING, Cosine
+from .estimates import Estimator, Side
+from .space import Space
+from .sweep import is_own_tile, tile_side
+from .tiles import Found
+
+_FEWEST_PAIRS = 2**18
+_DEEPEST = 256  # the most upper bounds that are kept for a query
+_WORTHWHILE = 1 / 100  # while less than this fraction of the pairs pass, rescoring them beats a product in float32
+
+Round = list[tuple[Coded, Coded]]  # tiles of which no two have a query in common
+Passed = tuple[np.ndarray, np.ndarray]  # (query, row) pairs, and the (lower, upper) bounds of their keys
+
+
+def can_screen(space: Space, depth: int = 0) -> bool:
+    """Whether a `Screen` is fast here and, if a depth is given, can keep that many upper bounds for each query."""
+    queries, rows = len(space.queries), len(space.gallery)
+    fits = space.dim <= 2**16 and max(queries, rows) < 2**31 and depth <= min(_DEEPEST, space.memory / (16 * queries))
+    return fits and is_host(space.device) and extension.level in LARGEST_CODE and queries * rows >= _FEWEST_PAIRS
+
+
+class Screen:
+    """Iterating yields, in no order, the pairs of this part whose keys may be within their query's final bound.
+
+    Args:
+        bounds: for each query, the largest key of interest, in the units of the estimates.
+        depths: for each query, a number of rows. Once so many are known to lie within a lower bound, that replaces it.
+        floors: a query whose bound falls below its floor has nothing left to find.
+
+    Attributes:
+        bounds: the bounds so far. They are NaN for the queries that were given up, whose pairs are incomplete.
+    """
+
+    def __init__(
+        self, estimator: Estimator, bounds: np.ndarray, depths: np.ndarray, floors: np.ndarray | float = -np.inf
+    ) -> None:
+        self.estimator, self.space, self.floors = estimator, estimator.space, floors
+        self.top, self.side = LARGEST_CODE[extension.level or ""], tile_side(self.space)
+        self.bounds = np.where(bounds > -np.inf, np.nextafter(bounds.astype(np.float32), np.float32(np.inf)), -np.inf)
+        self.depth = int(depths.max()) if can_screen(self.space, depths.max()) else 0
+        self.highs = np.where(np.arange(self.depth) < depths[:, None], self.bounds[:, None], -np.inf)
+        # While a bound is still falling, many pairs pass that it rules out later. Those cost little.
+        self.room = np.full(len(bounds), 32 + 64 * self.depth)
+        self.progress = 0.0
+
+    def __iter__(self) -> Iterator[Found]:
+        space = self.space
+        waiting: list[Passed] = []
+        most = 32 + 8 * self.depth + _WORTHWHILE * len(space.gallery)
+        passed = np.zeros(len(self.bounds), np.int64)
+        for tiles in itertools.chain(self._rounds(), [None]):
+            if tiles is not None:
+                waiting += itertools.chain(*in_threads(self._screen, tiles))
+                self.bounds[self.bounds < self.floors] = -np.inf
+                if not self.progress and self._mostly_fails(tiles[0][0]):
+                    self.bounds[:] = np.nan
+                    return
+                self._advance(tiles)
+            if waiting and (tiles is None or sum(len(pairs) for pairs, _ in waiting) > space.memory // 128):
+                waiting = [self._within_bounds(*each) for each in waiting]
+                pairs, keys = map(np.concatenate, zip(*waiting, strict=True))
+                waiting = []
+                passed += np.bincount(pairs[:, 0], minlength=len(passed))
+                self.bounds[passed > most] = np.nan
+                for start in range(0, len(pairs), step := max(1, space.memory // 1024)):
+                    some, known = self._within_bounds(pairs[start : start + step], keys[start : start + step])
+                    yield Found(*some.T.astype(np.int64, order="C"), *known.T.astype(np.float64, order="C"))
+        space.advance(-self.progress * np.isnan(self.bounds).mean())
+
+    def _within_bounds(self, pairs: np.ndarray, keys: np.ndarray) -> Passed:
+        kept = np.flatnonzero(keys[:, 0] <= self.bounds.take(pairs[:, 0]))
+        return pairs.take(kept, 0), keys.take(kept, 0)
+
+    def _mostly_fails(self, queries: Coded) -> bool:
+        bounds = self._limits(queries).bounds
+        return bool(np.isnan(bounds).sum() > 0.6 * len(bounds))
+
+    def _advance(self, tiles: Round) -> None:
+        space = self.space
+        pairs = sum(len(left.codes) * len(right.codes) * (1 + self._mirrors(left, right)) for left, right in tiles)
+        fraction = pairs * space.part[1] / (len(space.queries) * len(space.gallery))
+        self.progress += fraction
+        space.advance(fraction)
+
+    def _mirrors(self, left: Coded, right: Coded) -> bool:
+        return self.space.queries is self.space.gallery and left.start != right.start
+
+    def _limits(self, queries: Coded) -> Limits:
+        span = slice(queries.start, queries.start + len(queries.codes))
+        return Limits(self.bounds[span], self.highs[span], self.room[span])
+
+    def _screen(self, tile: tuple[Coded, Coded]) -> list[Passed]:
+        sides = [(*both, self._limits(both[0])) for both in [tile, tile[::-1]][: 1 + self._mirrors(*tile)]]
+        for _, rows, limits in sides:
+            limits.room[:] += math.ceil(_WORTHWHILE * len(rows.codes))
+        open_ = [(limits.bounds > -np.inf).mean() for _, _, limits in sides]
+        most = min(len(tile[0].codes) * (512 + 32 * self.depth), self.space.memory // (64 * available_threads()))
+        if len(sides) == 2 and sum(open_) > 0.9:
+            return [screen_tile(*sides[0], sides[1][2], self.top, most)]
+        return [screen_tile(*side, None, self.top, most) for side, share in zip(sides, open_, strict=True) if share]
+
+    def _rounds(self) -> Iterator[Round]:
+        """The tiles of this part, which cover the same pairs as those of its `sweep`."""
+        space, side = self.space, self.side
+        panel = side * max(1, space.memory // (8 * side * (space.dim + 24)))  # rows that are kept in int8 at a time
+        if space.queries is not space.gallery:
+            own, threads = space.own_queries(), available_threads()
+            for first in range(0, len(own), panel):
+                start, count = int(own[first]), min(panel, len(own) - first)
+                size = -(-count // (threads * -(-count // (threads * side))))  # as many blocks for each thread
+                lefts = self._blocks("queries", start, start + count, size)
+                for row in range(0, len(space.gallery), step := min(panel, 4 * side)):
+                    if (self.bounds[start : start + count] > -np.inf).any():
+                        right = _joined(self._blocks("gallery", row, row + step, -(-step // threads)))
+                        yield [(left, right) for left in lefts]
+            return
+        for first in range(0, len(space.gallery), panel):
+            lefts = self._blocks("gallery", first, first + panel, side)
+            for second in range(first, len(space.gallery), panel):
+                rights = lefts if second == first else self._blocks("gallery", second, second + panel, side)
+                rounds: list[Round] = [[] for _ in lefts]
+                for (i, left), (j, right) in itertools.product(enumerate(lefts), enumerate(rights)):
+                    if left.start <= right.start and is_own_tile(space, left.start // side, right.start // side):
+                        rounds[(i + j) % len(lefts)].append((left, right))
+                yield from filter(None, rounds)
+
+    def _blocks(self, side: Side, start: int, stop: int, size: int) -> list[Coded]:
+        stop = min(stop, len(getattr(self.space, side)))
+        return coded(self.estimator, side, start, stop, size, self.top)
+
+
+def _joined(blocks: list[Coded]) -> Coded:
+    codes, terms, starts = zip(*blocks, strict=True)
+    return Coded(np.concatenate(codes), np.concatenate(terms), starts[0])
+
+
+def coded(estimator: Estimator, side: Side, start: int, stop: int, size: int, top: int) -> list[Coded]:
+    """The rows from `start` to `stop` in blocks of `size`, as integers of at most `top` with the terms of their bound.
+
+    The bound. Rounding turns a centred point p into p' = s c, for a step s of its own and integers c, whose products
+    are exact. Let e >= |p - p'|, which is measured for each row, and n = |p| + e >= |p'|. Since
+    p·r - p'·r' = (p - p')·r + p'·(r - r'), the Cauchy-Schwarz inequality gives
+
+        |2 p·r - 2 p'·r'| <= 2 (e_p n_r + n_p e_r), the *spread*.
+
+    That holds whatever the rows' lengths or outlying elements. With the offsets a of `Estimator.operand`, the key
+    a_p + a_r - 2 p·r is thus within the spread of a_p + a_r - 2 s_p s_r c_p·c_r.
+
+    The lower bound subtracts the spread, in float32. The sizes of its terms add up to at most |a| + 3 n² for each
+    row, and none is rounded over 8 times, so each row takes 32 u (|a| + n²) off its a, besides the errors that
+    `operand` lists for float64. The upper bound adds twice the spread and four times each row's share: twice to undo
+    it, and twice for its own five roundings.
+
+    Under cosine, a unit vector here and that of `Distance.points` lie at most t = (d + 8) 2**-53 apart. That adds t
+    to e, and 2 n t to the error of |p|².
+    """
+    space, zoom = estimator.space, estimator.zoom
+    vectors, normalize = getattr(space, side), isinstance(space.distance, Cosine)
+    centre = np.ascontiguousarray(host(estimator.centres[side]))
+    axis = None if space.distance.euclidean else np.ascontiguousarray(host(estimator.other_centre(side)))
+    moved = normalize * (space.dim + 8) * ROUNDING * zoom
+
+    def block(job: tuple[int, Rows]) -> Coded:
+        codes, sizes = quantize(*job[1], normalize, centre, zoom, axis, top)
+        step, squares, lost, along, is_zero = sizes.T
+        error = np.sqrt(lost) + moved
+        length = np.sqrt(squares) + error
+        offset = squares + is_zero * zoom**2 if axis is None else -2 * zoom * along
+        share = estimator.error(length**2, offset, 2.0**-19, 2.0**-126) + 2 * length * moved
+        terms = [offset - share, math.sqrt(2) * step, 2 * error, length, 4 * share]
+        return Coded(codes, np.stack(terms, 1, dtype=np.float32), job[0])
+
+    def source(first: int) -> tuple[int, Rows]:
+        numbers = np.arange(first, min(first + size, stop))
+        if space.reads_stored_rows:
+            return first, vectors.stored(numbers)
+        return first, (space.distance.points(vectors.take(numbers)).contiguous().numpy(), numbers - first)
+
+    # Rows that have to be copied first are fetched a few blocks at a time.
+    firsts = range(start, stop, size)
+    step = max(1, space.memory // (64 * size * space.dim))
+    batches = (firsts[at : at + step] for at in range(0, len(firsts), step))
+    return [each for batch in batches for each in in_threads(block, list(map(source, batch)))]
