@@ -15,6 +15,7 @@ Labelled = list[tuple[np.ndarray, np.ndarray]]  # one class's scores and their i
 _RUN = 2**15  # thresholds that are searched for at a time, so that they stay in the cache
 _FEW = 2**9  # below this many thresholds, a plain binary search is the fastest
 _IN_CACHE = 2**15  # scores that are partitioned at a time, unless the thresholds are many
+_WORTH_PARTITIONING = 2**10  # scores
 _WORTH_A_THREAD = 2**18  # scores
 _MOST_THREADS = 8  # each reads all scores
 
@@ -28,23 +29,25 @@ def _select(into: np.ndarray, piece: tuple[np.ndarray, np.ndarray], label: int, 
     return extension.functions.select_scores(into, scores, labels, label, low, high)
 
 
-def _with_label_compiled(pieces: Labelled, label: int) -> np.ndarray:
+def _with_label(pieces: Labelled, label: int) -> np.ndarray:
     chosen, count = np.empty(sum(len(scores) for scores, _ in pieces), _dtype_of(pieces)), 0
     for piece in pieces:
         count += _select(chosen[count:], piece, label, -math.inf, math.nan)
     return chosen[:count]
 
 
-@kernel(compiled=_with_label_compiled)
-def with_label(pieces: Labelled, label: int) -> np.ndarray:
-    """A new array of the scores that have this label."""
+@kernel(compiled=lambda pieces: _with_label(pieces, 1))
+def positive_scores(pieces: Labelled) -> np.ndarray:
+    """A new array of the scores whose label is 1."""
+    return np.concatenate([scores.compress(labels == 1) for scores, labels in pieces])
 
-    def chosen(scores: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        # Indexing copies run by run, which is the faster way only if the runs are long.
-        return scores[mask] if np.count_nonzero(mask) > 0.95 * len(mask) else scores.compress(mask)
 
-    arrays = [chosen(scores, labels == label) for scores, labels in pieces]
-    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+@kernel(compiled=lambda pieces: sort_scores(_with_label(pieces, 0)))
+def sorted_negatives(pieces: Labelled) -> np.ndarray:
+    """A new array of the scores whose label is 0, ascending."""
+    scores, others = np.concatenate([each for each, _ in pieces]), np.concatenate([each != 0 for _, each in pieces])
+    np.putmask(scores, others, -np.inf)  # sorting moves these to the front, where they are cut off
+    return sort_scores(scores)[np.count_nonzero(others) :]
 
 
 def _trimmed(count: int, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -66,21 +69,29 @@ def distinct(ascending: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return ascending.take(starts), np.subtract(len(ascending), starts, out=starts)
 
 
-def _distinct_of_both_compiled(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, ...]:
-    size, dtype = len(first) + len(second), np.result_type(first, second)
+def _count_at_all_compiled(positives: np.ndarray, negatives: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, ...]:
+    size, dtype = len(positives) + len(others), np.result_type(positives, others)
     results = np.empty(size, dtype), np.empty(size, np.int64), np.empty(size, np.int64)
-    first, second = first.astype(dtype, copy=False), second.astype(dtype, copy=False)
-    return _trimmed(extension.functions.merge_distinct(first, second, *results), *results)
+    inputs = positives.astype(dtype, copy=False), others.astype(dtype, copy=False)
+    thresholds, tp, fp = _trimmed(extension.functions.merge_distinct(*inputs, *results), *results)
+    return thresholds, tp, fp if others is negatives else count_reaching(negatives, thresholds, ties=False)[:-1]
 
 
-@kernel(compiled=_distinct_of_both_compiled)
-def distinct_of_both(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The distinct values of two ascending arrays together, and how many values of each array reach them."""
-    both = np.concatenate([first, second])
-    order = np.argsort(both, kind="stable")  # it finds the two runs, and merges them in one pass
-    values, reaching = distinct(both.take(order))
-    of_first = np.cumsum((order < len(first))[::-1], out=order).take(reaching - 1)
-    return values, of_first, np.subtract(reaching, of_first, out=reaching)
+@kernel(compiled=_count_at_all_compiled)
+def count_at_all(positives: np.ndarray, negatives: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The distinct values of `positives` and `others`, and how many positives and how many negatives reach each.
+
+    All three are ascending. It is fastest if `others` is `negatives` itself.
+    """
+    both = np.concatenate([positives, others])
+    both.sort(kind="stable")  # it finds the two runs, and merges them in one pass
+    thresholds = distinct(both)[0]
+    return thresholds, *(count_reaching(each, thresholds, ties=False)[:-1] for each in (positives, negatives))
+
+
+def counts_without_sorting(rows: int) -> bool:
+    """Whether `count_negatives` is faster on so many scores than `count_reaching` after a sort."""
+    return rows >= _WORTH_PARTITIONING and extension.level not in (None, "portable")
 
 
 def _count_negatives_compiled(pieces: Labelled, thresholds: np.ndarray) -> np.ndarray:
@@ -131,7 +142,7 @@ def _even_cuts(pieces: Labelled, rows: int, thresholds: np.ndarray) -> list[int]
 @kernel(compiled=_count_negatives_compiled)
 def count_negatives(pieces: Labelled, thresholds: np.ndarray) -> np.ndarray:
     """`count_reaching`, with ties, of the scores whose label is 0. The thresholds are distinct."""
-    return count_reaching(sort_scores(with_label(pieces, 0)), thresholds, ties=True)
+    return count_reaching(sorted_negatives(pieces), thresholds, ties=True)
 
 
 def count_below(scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:

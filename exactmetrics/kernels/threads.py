@@ -30,6 +30,9 @@ def in_threads(function: Callable[[Any], Any], jobs: Sequence[Any]) -> list[Any]
 
 def sort(values: np.ndarray) -> np.ndarray:
     """Sorts a 1-D array in place and returns it. A large one is first partitioned into a piece for each thread."""
+    if len(values) <= _WORTH_SPLITTING:
+        values.sort()
+        return values
     pieces = [values]
     while len(pieces[0]) > _WORTH_SPLITTING and 2 * len(pieces) <= available_threads():
         in_threads(lambda piece: piece.partition(len(piece) // 2), pieces)

@@ -137,6 +137,9 @@ def test_blocks_and_threads_change_no_bit(name, options, samples, scores, monkey
     for module, constant, value in (
         (threshold_counts, "_BLOCK", 1200),
         (sorted_counts, "_RUN", 7),
+        (sorted_counts, "_IN_CACHE", 100),
+        (sorted_counts, "_WORTH_PARTITIONING", 1),
+        (sorted_counts, "_WORTH_A_THREAD", 100),
         (kept_scores, "_TILE", 64),
     ):
         monkeypatch.setattr(module, constant, value)

@@ -46,19 +46,16 @@ def labelled() -> Iterator[list[tuple[np.ndarray, np.ndarray]]]:
         yield [(scores[:0], labels[:0]), (scores[::2], labels[::2]), (other, (other > 1).view(np.int8))]
 
 
-def pieces_and_label() -> Iterator[tuple[Any, ...]]:
-    return itertools.product(labelled(), (0, 1))
-
-
 def pieces_and_thresholds() -> Iterator[tuple[Any, ...]]:
     for pieces in labelled():
         yield pieces, np.unique(np.concatenate([scores[labels == 1] for scores, labels in pieces]))
         yield pieces, np.array([-np.inf, -1e-60, 0.0, 0.1, 1.0, np.inf])
 
 
-def ascending_pairs() -> Iterator[tuple[Any, ...]]:
+def ascending_triples() -> Iterator[tuple[Any, ...]]:
     for first, second in itertools.pairwise(map(np.sort, vectors())):
-        yield from [(first, second), (first, first[::3].copy()), (second, first[:0])]
+        yield from [(first, second, second), (first, second[::2], second), (first, first, first[::3].copy())]
+        yield second, first[:0], first[:0]
 
 
 def rows_to_sum() -> Iterator[tuple[Any, ...]]:

@@ -1,11 +1,14 @@
 """What the drawn cases of the kernels for scores do not reach: threads, blocks, layouts and the choice of a sort."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 import exactmetrics as em
 from exactmetrics.kernels import cross_entropy, extension, sorted_counts, sorting
+from tests.helpers import bits
 from tests.kernels import score_cases
 
 LEVELS = [None, *extension.LEVELS]
@@ -33,8 +36,7 @@ def test_the_choice_of_a_sort_changes_no_bit(name, monkeypatch):
     results = []
     for slow in False, True:
         monkeypatch.setattr(sorting, "_numpy_is_slow", lambda *_, slow=slow: slow)
-        value = getattr(em, name)()(preds, target)
-        results.append([each.numpy().tobytes() for each in (value if isinstance(value, tuple) else [value])])
+        results.append(bits(getattr(em, name)()(preds, target)))
     assert results[0] == results[1]
 
 
@@ -95,3 +97,30 @@ def test_calibration_error_refuses_bad_batches_at_every_level(preds, target, mes
             em.CalibrationError(task, num_classes=2, from_logits=False).update(
                 torch.tensor(preds), torch.tensor(target)
             )
+
+
+@pytest.mark.parametrize("name", ["AUROC", "AveragePrecision", "ROC", "EER"])
+@pytest.mark.parametrize("task", ["binary", "multiclass", "multilabel"])
+def test_curves_have_the_same_bits_at_every_level_and_on_several_ranks(name, task):
+    generator = torch.Generator().manual_seed(0)
+    preds = torch.randn(6000, 3, generator=generator).round(decimals=2)
+    target = torch.randint(-1, 2, (6000, 3), generator=generator)
+    target = target.sum(1).clamp(-1, 2) if task == "multiclass" else target
+    averages = [{}, {"average": "micro"}] if task == "multiclass" and name == "EER" else [{}]
+
+    def evaluate(rank, ranks, options):
+        metric = getattr(em, name)(task=task, num_classes=3, num_labels=3, ignore_index=-1, **options)
+        first, second = torch.arange(rank, 6000, ranks).chunk(2)
+        metric.update(preds[first], target[first], index=first)
+        metric.update(preds[second].double(), target[second], index=second)
+        return bits(metric.compute())
+
+    for options in averages:
+        results = []
+        for level in LEVELS:
+            with extension.using(level):
+                results += [
+                    evaluate(0, 1, options),
+                    *em.testing.simulate(2, partial(evaluate, ranks=2, options=options)),
+                ]
+        assert results == results[:1] * len(results)

@@ -279,9 +279,10 @@ CASES = {
     "counted_nonzero": Case(lambda: ((mask, int(mask.sum())) for (mask,) in masks())),
     "square_roots": Case(squares),
     "quicksort": Case(lambda: zip(score_cases.vectors()), lambda scores: raw(scores + 0)),  # zeros have either sign
-    "with_label": Case(score_cases.pieces_and_label),
+    "positive_scores": Case(lambda: zip(score_cases.labelled())),
+    "sorted_negatives": Case(lambda: zip(score_cases.labelled()), lambda scores: raw(scores + 0)),
     "distinct": Case(lambda: zip(map(np.sort, score_cases.vectors()))),
-    "distinct_of_both": Case(score_cases.ascending_pairs, lambda found: raw((found[0] + 0, *found[1:]))),
+    "count_at_all": Case(score_cases.ascending_triples, lambda found: raw((found[0] + 0, *found[1:]))),
     "count_negatives": Case(score_cases.pieces_and_thresholds),
     "row_sums": Case(score_cases.rows_to_sum),
     "token_losses": Case(score_cases.token_batches, lambda loss: raw(loss.masked_fill(loss.isnan(), math.nan))),

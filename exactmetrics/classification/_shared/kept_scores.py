@@ -14,7 +14,8 @@ from torch import Tensor
 from ...core.state.columns import Chunk
 from ...errors import InputError
 from ...kernels.arrays import host, native, tensor, winners
-from ...kernels.sorted_counts import Labelled, with_label
+from ...kernels.sorted_counts import Labelled, positive_scores
+from ...kernels.sorting import sort_scores
 from . import logit_rules
 from .threshold_counts import HostScores
 
@@ -108,7 +109,7 @@ class LabelScores(_ScoreMatrices):
 
     def positives(self) -> list[np.ndarray]:
         if self.columns == 1:
-            return [with_label(self.labelled(range(1))[0], 1)]
+            return [positive_scores(self.labelled(range(1))[0])]
         places = [np.flatnonzero(target == 1) for target in self.targets]
         values = np.concatenate([scores.take(place) for scores, place in zip(self.scores, places, strict=True)])
         return _by_column(values, np.concatenate(places) % self.columns, self.columns)
@@ -166,15 +167,26 @@ class ClassScores(_ScoreMatrices):
 
     def ranked(self, columns: range) -> tuple[np.ndarray, np.ndarray]:
         """The entries that are ignored have been left out."""
+        labels = np.zeros((len(columns), self.rows), np.int8)
+        labels[_within(self.target, columns)] = 1
+        return self._ranking_keys(columns), labels
+
+    def _ranking_keys(self, columns: range) -> np.ndarray:
         block = self._transposed(self.scores, columns, None if self.keys is None else np.float64)
         if (keys := self.keys) is not None:
             block -= keys.top
             block -= keys.norm
             winners = _within(keys.winner, columns)
             block[winners] = keys.peak[winners[1]]
-        labels = np.zeros(block.shape, np.int8)
-        labels[_within(self.target, columns)] = 1
-        return block, labels
+        return block
+
+    def negatives(self, columns: range) -> list[np.ndarray]:
+        block = self._ranking_keys(columns)
+        # Sorting moves the positives to the front, where they are cut off without a copy.
+        positives = _within(self.target, columns)
+        block[positives] = -np.inf
+        cuts = np.bincount(positives[0], minlength=len(columns))
+        return [sort_scores(row)[cut:] for row, cut in zip(block, cuts, strict=True)]
 
     @staticmethod
     def probabilities(keys: np.ndarray) -> np.ndarray:

@@ -10,7 +10,15 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ...core import Job
-from ...kernels.sorted_counts import Labelled, count_negatives, count_reaching, distinct, distinct_of_both, with_label
+from ...kernels.sorted_counts import (
+    Labelled,
+    count_at_all,
+    count_negatives,
+    count_reaching,
+    counts_without_sorting,
+    distinct,
+    sorted_negatives,
+)
 from ...kernels.sorting import sort_scores
 from ...kernels.threads import in_threads
 
@@ -85,11 +93,14 @@ class HostScores(Scores):
 
     def negatives(self, columns: range) -> list[np.ndarray]:
         """The scores of the negatives of each of these classes, ascending."""
-        return [sort_scores(with_label(pieces, 0)) for pieces in self.labelled(columns)]
+        return list(map(sorted_negatives, self.labelled(columns)))
 
     def count_negatives(self, thresholds: list[np.ndarray]) -> list[np.ndarray]:
         def count_block(block: range) -> list[np.ndarray]:
-            return list(map(count_negatives, self.labelled(block), thresholds[block.start : block.stop]))
+            own = thresholds[block.start : block.stop]
+            if counts_without_sorting(self.rows):
+                return list(map(count_negatives, self.labelled(block), own))
+            return [count_reaching(*pair, ties=True) for pair in zip(self.negatives(block), own, strict=True)]
 
         return _flat(in_threads(count_block, blocks(self.rows, self.columns)))
 
@@ -110,13 +121,10 @@ def at_every_score(scores: HostScores, job: Job) -> list[ThresholdCounts]:
     positives = _from_all_ranks(scores.positives(), job)
     negatives = _flat(in_threads(scores.negatives, blocks(scores.rows, scores.columns)))
     others = negatives if job.peers.size == 1 else _from_all_ranks([distinct(own)[0] for own in negatives], job)
-    thresholds, tps, fps = zip(*map(distinct_of_both, positives, others), strict=True)
-    if job.peers.size > 1:  # `others` holds a score only once for each rank
-        own_counts = [count_reaching(own, at, ties=False)[:-1] for own, at in zip(negatives, thresholds, strict=True)]
-        fps = tuple(_summed(own_counts, job))
+    thresholds, tps, fps = zip(*map(count_at_all, positives, negatives, others), strict=True)
     return [  # every score reaches the lowest threshold
         ThresholdCounts(at, tp, fp, None, int(tp[:1].sum()), int(fp[:1].sum()))
-        for at, tp, fp in zip(thresholds, tps, fps, strict=True)
+        for at, tp, fp in zip(thresholds, tps, _summed(list(fps), job), strict=True)
     ]
 
 
