@@ -15,7 +15,7 @@
 
 from .comparison import compare
 from .intervals import interval
-from .results import Comparison, Comparisons, Estimate, Slices
+from .results import Comparison, Comparisons, Estimate, SliceComparisons, Slices
 from .samples import per_sample
 from .slices import by_slice
 from .statistic import Statistic
@@ -24,6 +24,7 @@ __all__ = [
     "Comparison",
     "Comparisons",
     "Estimate",
+    "SliceComparisons",
     "Slices",
     "Statistic",
     "by_slice",

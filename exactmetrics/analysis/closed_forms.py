@@ -30,7 +30,9 @@ class Bounds(NamedTuple):
     high: float
     stderr: float
     p_value: float = math.nan
-    trials: int = 0  # Wilson: how many samples the proportion is of
+    trials: float = 0  # Wilson: how many samples the proportion is of
+    wins: float = 0  # Wilson, paired: how many of those only the candidate has right
+    losses: float = 0  # and how many only the baseline
 
 
 class Outcomes(NamedTuple):
@@ -115,7 +117,7 @@ def mean_of(method: str, mean: float, parts: list[Bounds], level: float) -> Boun
     if not parts:
         return Bounds(math.nan, math.nan, math.nan)
     if method == "wilson":
-        return wilson(mean, len(parts) ** 2 / math.fsum(1 / each.trials for each in parts), level)
+        return wilson(mean, _equivalent_size(parts), level)
     return normal(mean, math.hypot(*(each.stderr for each in parts)) / len(parts), level)
 
 
@@ -127,7 +129,7 @@ def have_same_units(first: Outcomes, second: Outcomes) -> bool:
 
 def paired(baseline: Outcomes, candidate: Outcomes, difference: float, level: float) -> Bounds:
     """Collective. For two models with outcomes on the same units."""
-    peers, z = baseline.peers, _z(level)
+    peers = baseline.peers
     a, b = _by_key(baseline.records), _by_key(candidate.records)
     if not all(peers.gather(np.array_equal(a["key"], b["key"]))):  # the models were evaluated on different splits
         a, b = (_by_key(labels.to_homes(each, each["key"], peers)) for each in (a, b))
@@ -137,11 +139,36 @@ def paired(baseline: Outcomes, candidate: Outcomes, difference: float, level: fl
         p_value = 1.0 if len(gains) and not gains.any() else _two_sided(difference, stderr)
         return normal(difference, stderr, level, lowest=-1)._replace(p_value=p_value)
     wins, losses, n = peers.reduce(np.array([(gains > 0).sum(), (gains < 0).sum(), len(gains)])).tolist()
-    if not n:
+    return _mcnemar(wins, losses, n, level) if n else Bounds(math.nan, math.nan, math.nan)
+
+
+def paired_mean(method: str, difference: float, parts: list[Bounds], level: float) -> Bounds:
+    """For the plain mean of independent differences, each from `paired`.
+
+    Proportions get McNemar's test with each part's samples weighted by one over its size. They count as one table, of
+    the size at which it has that test's variance. Their own variances would be 0 wherever two models agree.
+    """
+    if not parts or math.isnan(difference):
         return Bounds(math.nan, math.nan, math.nan)
-    low, high = (_tango_bound(wins, losses, n, z, end) for end in (-1.0, 1.0))
-    stderr = math.sqrt((wins + losses) * n - (wins - losses) ** 2) / n**1.5
-    return Bounds(low, high, stderr, _two_sided(wins - losses, math.sqrt(wins + losses)))  # McNemar's test
+    if method == "delong":
+        stderr = mean_of(method, difference, parts, level).stderr
+        return normal(difference, stderr, level, lowest=-1)._replace(p_value=_two_sided(difference, stderr))
+    wins = math.fsum(each.wins / each.trials for each in parts) / len(parts)
+    losses = math.fsum(each.losses / each.trials for each in parts) / len(parts)
+    variance = math.fsum((each.wins + each.losses) / each.trials**2 for each in parts) / len(parts) ** 2
+    n = (wins + losses) / variance if variance else _equivalent_size(parts)
+    return _mcnemar(wins * n, losses * n, n, level)
+
+
+def _equivalent_size(parts: list[Bounds]) -> float:
+    return len(parts) ** 2 / math.fsum(1 / each.trials for each in parts)
+
+
+def _mcnemar(wins: float, losses: float, n: float, level: float) -> Bounds:
+    """McNemar's test, with Tango's interval."""
+    low, high = (_tango_bound(wins, losses, n, _z(level), end) for end in (-1.0, 1.0))
+    stderr = math.sqrt(max((wins + losses) * n - (wins - losses) ** 2, 0)) / n**1.5
+    return Bounds(low, high, stderr, _two_sided(wins - losses, math.sqrt(wins + losses)), n, wins, losses)
 
 
 def _by_key(records: np.ndarray) -> np.ndarray:
@@ -158,7 +185,7 @@ def _delong_stderr(values: np.ndarray, positive: np.ndarray) -> float:
     return math.sqrt(variance)
 
 
-def _tango_bound(wins: int, losses: int, n: int, z: float, end: float) -> float:
+def _tango_bound(wins: float, losses: float, n: float, z: float, end: float) -> float:
     """Towards `end`, the last difference that the score test accepts. That is Wilson's method for paired samples."""
     accepted, rejected = (wins - losses) / n, end
     for _ in range(80):

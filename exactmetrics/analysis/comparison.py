@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.nn import ModuleDict
@@ -11,13 +11,15 @@ from torchmetrics import MetricCollection
 
 from .._nested import leaves
 from ..core.compat.eager import without_compile_or_autocast
+from ..core.evaluation import Evaluation
 from ..errors import InputError
 from . import closed_forms
 from .bootstrap import check_resamplable
 from .pairing import check_paired, check_same_arguments
-from .results import Comparison, Comparisons
+from .results import Comparison, Comparisons, SliceComparisons
 from .run import Method, Run
-from .spread import Spread, Summary, spread_of
+from .slices import Doubts, Macro, checked_names, slice_rows, slice_value
+from .spread import Basis, Spread, Summary, spread_of
 from .subjects import Subject, evaluated, merged, population_or_none, subjects, without_affixes
 from .values import Field, Layout
 
@@ -36,21 +38,24 @@ def compare(
     replicates: int = 1000,
     seed: int = 0,
     *,
+    by: str | Sequence[str] | None = None,
     max_memory: int | str | None = None,
     progress: bool = True,
 ) -> Any:
     """Candidate minus baseline, with an interval and a paired, two-sided test. Collective, like `interval`.
 
     The metrics must have the same arguments, and have seen the same ids, targets, weights and clusters. Either may
-    have been restored from a snapshot. The keywords are those of `interval`.
+    have been restored from a snapshot. The keywords other than `by` are those of `interval`.
 
     | Call | Result |
     |---|---|
     | `compare(a, b)` | a `Comparison` |
     | `compare(a, {"b": b, "c": c})` | `Comparisons` of each with `a`, by name |
     | `compare({"a": a, "b": b, "c": c})` | `Comparisons` of all pairs, by (baseline, candidate) |
+    | `compare(a, b, by="task")` | `SliceComparisons`: one for each key of `slices={"task": ...}`, and their `macro` |
 
-    The p-values of `Comparisons` have Holm's correction. Collections give a dict with a result for each member.
+    Several names in `by` cross, as in `by_slice`. The p-values of several pairs or slices have Holm's correction.
+    Collections give a dict with a result for each member.
 
     Examples:
         >>> import exactmetrics as em
@@ -61,9 +66,10 @@ def compare(
         +0.0800 (95% interval +0.0143 to +0.1580; p = 0.021; wilson, 100 samples)
     """
     models, pairs = _models(baseline, candidate)
-    run = Run("compare", level, method, replicates, seed, max_memory, progress, details=list(map(str, models)))
-    found = {name: subjects(model, "compare") for name, model in models.items()}
     several = _is_dict_of_models(baseline) or _is_dict_of_models(candidate)
+    names = [] if by is None else _slice_names(by, several)
+    run = Run("compare", level, method, replicates, seed, max_memory, progress, details=[*map(str, models), *names])
+    found = {name: subjects(model, "compare") for name, model in models.items()}
     if len({frozenset(each) for each in found.values() if isinstance(each, dict)}) > 1:  # the prefixes name the models
         found = {name: without_affixes(each) for name, each in found.items()}
     first = next(iter(found.values()))
@@ -79,7 +85,9 @@ def compare(
             )
 
     def analyse(key: str) -> Any:
-        return _compared({name: each[key] for name, each in members.items()}, pairs, several, run)
+        metrics = {name: each[key] for name, each in members.items()}
+        check_same_arguments(metrics)
+        return _compared_by_slice(metrics, names, run) if names else _compared(metrics, pairs, several, run)
 
     if isinstance(first, Subject):
         return analyse("")
@@ -115,49 +123,76 @@ def _models(baseline: Any, candidate: Any) -> tuple[dict[Any, Any], Pairs]:
     return models, pairs
 
 
+def _slice_names(by: Any, several: bool) -> list[str]:
+    names = list(by) if isinstance(by, (list, tuple)) else [by]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise InputError(f"`by` takes a name from slices=, such as 'task', or a list of names, got {by!r}.")
+    if several:
+        raise InputError(
+            "compare() takes two models with by=, got a dict of models. Call "
+            f"compare(baseline, candidate, by={by!r}) for each pair."
+        )
+    return names
+
+
+class _Test(NamedTuple):
+    """The rows of two models' values, and the interval and p-values of their difference."""
+
+    baseline: np.ndarray
+    candidate: np.ndarray
+    summary: Summary
+    p_values: np.ndarray
+
+    @classmethod
+    def from_formula(cls, baseline: Spread, candidate: Spread, bounds: closed_forms.Bounds, method: str) -> "_Test":
+        summary = Summary.from_formula(bounds, method, baseline.basis)
+        return cls(baseline.value, candidate.value, summary, np.array([bounds.p_value]))
+
+    def comparison(self, field: Field, adjusted: np.ndarray, subject: Subject, run: Run) -> Comparison:
+        with np.errstate(invalid="ignore"):
+            rows = {"difference": self.candidate - self.baseline, "baseline": self.baseline}
+        rows.update(candidate=self.candidate, p_value=adjusted, unadjusted_p_value=self.p_values)
+        tensors: Any = {name: field.of(row) for name, row in rows.items()}
+        return Comparison(**tensors, **self.summary.details(field, subject, run))
+
+
+def _paired(
+    models: dict[Any, Subject], evaluations: list[Evaluation], by: list[str], run: Run
+) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """Collective. Each model's population, or None if it is empty, and its value. Refuses models that do not pair."""
+    populations, values = {}, {}
+    for (name, each), evaluation in zip(models.items(), evaluations, strict=True):
+        populations[name] = population_or_none(each, evaluation, run)
+        if (population := populations[name]) is not None:
+            check_resamplable(population, run)
+            if by:
+                checked_names(population, by)
+        values[name] = each.metric._value_of(evaluation.data)
+    values = next(iter(models.values())).metric._comparable(values)
+    check_paired(populations, values, by, run)
+    return populations, values
+
+
 def _compared(models: dict[Any, Subject], pairs: Pairs, several: bool, run: Run) -> Any:
-    check_same_arguments(models)
     subject = next(iter(models.values()))
     with evaluated(run, *models.values()) as evaluations:
-        populations, values = {}, {}
-        for (name, each), evaluation in zip(models.items(), evaluations, strict=True):
-            populations[name] = population_or_none(each, evaluation, run)
-            if (population := populations[name]) is not None:
-                check_resamplable(population, run)
-            values[name] = each.metric._value_of(evaluation.data)
-        values = subject.metric._comparable(values)
-        check_paired(populations, values, run)
+        populations, values = _paired(models, evaluations, [], run)
         run.expect(run.replicates * len(models))
         spreads = {name: spread_of(populations[name], values[name], run) for name in models}
-        if not _share_a_formula(list(spreads.values()), populations, run):
+        if _shared_formula([spread.outcomes for spread in spreads.values()], populations, run) is None:
             run.expect(run.replicates * sum(spread.outcomes is not None for spread in spreads.values()))
             for name in [name for name, spread in spreads.items() if spread.outcomes is not None]:
                 spreads[name] = spread_of(populations[name], values[name], run, closed_form=False)
         tests = {key: _tested(spreads[a], spreads[b], run) for key, (a, b) in pairs.items()}
         singles = {name: spread.summary(run) for name, spread in spreads.items()} if several else {}
-        summaries = [*(summary for summary, _ in tests.values()), *singles.values()]
+        summaries = [*(test.summary for test in tests.values()), *singles.values()]
         for doubt in max((summary.doubts(run) for summary in summaries), key=len):
             run.warn(doubt)
-        needed = math.ceil(2 * len(pairs) / (1 - run.level))
-        if len(pairs) > 1 and summaries[0].bounds is None and run.replicates < needed:
-            run.warn(
-                f"with {run.replicates:,} replicates, Holm's correction for {len(pairs)} pairs leaves no p-value below "
-                f"{1 - run.level:.2g}, however large a difference is. Pass replicates={5 * needed}, or compare each "
-                "model with one baseline."
-            )
-    adjusted = dict(zip(tests, holm(np.stack([p_values for _, p_values in tests.values()])), strict=True))
+        adjusted = _adjusted(tests, "pairs", "compare each model with one baseline", run)
     estimates = {name: dict(leaves(each.estimates(models[name], values[name], run))) for name, each in singles.items()}
 
     def result(field: Field) -> Any:
-        found = {}
-        for key, (a, b) in pairs.items():
-            summary, p_values = tests[key]
-            before, after = spreads[a].value, spreads[b].value
-            with np.errstate(invalid="ignore"):
-                rows = {"difference": after - before, "baseline": before, "candidate": after}
-            rows.update(p_value=adjusted[key], unadjusted_p_value=p_values)
-            tensors: Any = {name: field.of(row) for name, row in rows.items()}
-            found[key] = Comparison(**tensors, **summary.details(field, subject, run))
+        found = {key: test.comparison(field, adjusted[key], subject, run) for key, test in tests.items()}
         if not several:
             return found[_CANDIDATE]
         return Comparisons(found, pairs, {name: each[field.path] for name, each in estimates.items()})
@@ -165,29 +200,84 @@ def _compared(models: dict[Any, Subject], pairs: Pairs, several: bool, run: Run)
     return Layout(subject.present(next(iter(values.values())))).rebuilt(result)
 
 
-def _share_a_formula(spreads: list[Spread], populations: dict[Any, Any], run: Run) -> bool:
-    """Collective. Whether all models have outcomes on the same units."""
-    outcomes = [spread.outcomes for spread in spreads if spread.outcomes is not None]
-    if len(outcomes) < len(spreads):
-        return False
+def _compared_by_slice(models: dict[Any, Subject], by: list[str], run: Run) -> Any:
+    subject = models[_BASELINE]
+    with evaluated(run, *models.values()) as evaluations:
+        populations, values = _paired(models, evaluations, by, run)
+        tests, macro, left_out = _tested_by_slice(populations, values, by, run)
+        adjusted = _adjusted(tests, "slices", "use fewer slices", run)
+
+    def result(field: Field) -> SliceComparisons:
+        found = {key: test.comparison(field, adjusted[key], subject, run) for key, test in tests.items()}
+        undefined = [key for key, numbers in left_out.items() if numbers[field.numbers].all()]
+        return SliceComparisons(found, tuple(by), macro.comparison(field, macro.p_values, subject, run), undefined)
+
+    return Layout(subject.present(values[_BASELINE])).rebuilt(result)
+
+
+def _tested_by_slice(
+    populations: dict[Any, Any], values: dict[Any, Any], by: list[str], run: Run
+) -> tuple[dict[Any, _Test], _Test, dict[Any, np.ndarray]]:
+    """Collective. Each slice's test, that of the macro mean, and which of each slice's numbers the mean leaves out."""
+    before, after = populations.values()
+    if before is None or not before.size:
+        return {}, _tested(spread_of(None, values[_BASELINE], run), spread_of(None, values[_CANDIDATE], run), run), {}
+    layout = Layout(values[_BASELINE])
+    (keys, rows_before), (_, rows_after) = slice_rows(before, by), slice_rows(after, by)
+    # One method for all slices, or their mean would have no interval.
+    formula = _shared_formula(
+        [closed_forms.outcomes_of(each, layout, run) for each in (before, after)], populations, run
+    )
+    wholes = [layout.row(value) for value in values.values()]
+    macros, doubts = [Macro(whole) for whole in wholes], [Doubts(before), Doubts(after)]
+    run.expect(2 * len(keys) * run.replicates)
+
+    def slice_spread(part: Any, key: Any) -> Spread:
+        row = layout.row(slice_value(part, key, layout))  # only the entries that both models have
+        return spread_of(part, layout.rebuilt(lambda field: field.of(row)), run, closed_form=formula is not None)
+
+    tests: dict[Any, _Test] = {}
+    left_out: dict[Any, Any] = {}
+    for key, *parts in zip(keys, map(before.subset, rows_before), map(after.subset, rows_after), strict=True):
+        spreads = [slice_spread(part, key) for part in parts]
+        tests[key] = test = _tested(spreads[0], spreads[1], run)
+        undefined = np.isnan([layout.strict_row(part.metric, part.data) for part in parts]).any(0)
+        left_out[key] = undefined & ~np.isnan(wholes).any(0)  # a NaN among the samples makes the mean NaN instead
+        for part, spread, macro, doubt in zip(parts, spreads, macros, doubts, strict=True):
+            macro.add(np.where(left_out[key], np.nan, spread.value), spread, test.summary)
+            doubt.add(key, part.data._warnings, test.summary, run)
+    for doubt in doubts:
+        doubt.report(run)
+    baseline, candidate = (macro.spread(Basis.of(before)) for macro in macros)
+    if formula is None:
+        return tests, _tested(baseline, candidate, run), left_out
+    bounds = closed_forms.paired_mean(formula, candidate.value[0] - baseline.value[0], macros[0].bounds(), run.level)
+    return tests, _Test.from_formula(baseline, candidate, bounds, formula), left_out
+
+
+def _shared_formula(found: list[closed_forms.Outcomes | None], populations: dict[Any, Any], run: Run) -> str | None:
+    """Collective. The method's name, if all models have outcomes on the same units."""
+    outcomes = [each for each in found if each is not None]
+    if len(outcomes) < len(found):
+        return None
     for population in populations.values():
         population.require_ids(run, "Or pass cluster=.")
     if all(closed_forms.have_same_units(outcomes[0], other) for other in outcomes[1:]):
-        return True
+        return outcomes[0].method
     if run.method != "auto":
         raise InputError(
             f'method="{run.method}" pairs proportions of the same samples, but these are of different ones, as two '
             'precisions are. Use method="bootstrap".'
         )
-    return False
+    return None
 
 
-def _tested(baseline: Spread, candidate: Spread, run: Run) -> tuple[Summary, np.ndarray]:
-    """Collective. The interval of the difference, and its p-values."""
+def _tested(baseline: Spread, candidate: Spread, run: Run) -> _Test:
+    """Collective."""
     if baseline.outcomes is not None and candidate.outcomes is not None:
         difference = candidate.value[0] - baseline.value[0]
         bounds = closed_forms.paired(baseline.outcomes, candidate.outcomes, difference, run.level)
-        return Summary.from_formula(bounds, baseline.outcomes.method, baseline.basis), np.array([bounds.p_value])
+        return _Test.from_formula(baseline, candidate, bounds, baseline.outcomes.method)
     assert baseline.replicates is not None and candidate.replicates is not None
     with np.errstate(invalid="ignore"):
         differences = candidate.replicates - baseline.replicates
@@ -195,7 +285,19 @@ def _tested(baseline: Spread, candidate: Spread, run: Run) -> tuple[Summary, np.
         differences -= summary.offset
     # Twice the smaller tail. The observed data counts as one more replicate, so p is never 0.
     tail, count = np.minimum((differences <= 0).sum(0), (differences >= 0).sum(0)), (~np.isnan(differences)).sum(0)
-    return summary, np.where(np.isnan(summary.low), np.nan, np.minimum(2 * (tail + 1) / (count + 1), 1))
+    p_values = np.where(np.isnan(summary.low), np.nan, np.minimum(2 * (tail + 1) / (count + 1), 1))
+    return _Test(baseline.value, candidate.value, summary, p_values)
+
+
+def _adjusted(tests: dict[Any, _Test], what: str, or_else: str, run: Run) -> dict[Any, np.ndarray]:
+    """Each test's p-values with Holm's correction. Warns if there are too few replicates for so many tests."""
+    needed = math.ceil(2 * len(tests) / (1 - run.level))
+    if len(tests) > 1 and next(iter(tests.values())).summary.bounds is None and run.replicates < needed:
+        run.warn(
+            f"with {run.replicates:,} replicates, Holm's correction for {len(tests)} {what} leaves no p-value below "
+            f"{1 - run.level:.2g}, however large a difference is. Pass replicates={5 * needed}, or {or_else}."
+        )
+    return dict(zip(tests, holm(np.array([test.p_values for test in tests.values()])), strict=True))
 
 
 def holm(p_values: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core.identity.hashing import MODULUS, mix
 from ..core.state import columns
-from ..core.state.columns import DIGEST, Chunk
+from ..core.state.columns import DIGEST, SLICE, Chunk
 from ..core.subjobs import in_id_order
 from ..errors import InexactWarning, InputError
 from ..kernels.arrays import host
@@ -28,6 +28,7 @@ _ADVICE = {
     "targets": "Evaluate both on the same data.",
     "weights": "Pass the same sample_weight= to both.",
     "clusters": "Pass the same cluster= to both.",
+    "slices": "Give each sample the same keys in slices= for both.",
 }
 
 
@@ -46,8 +47,8 @@ def check_same_arguments(models: dict[Any, Subject]) -> None:
                 )
 
 
-def check_paired(populations: dict[Any, Population | None], values: dict[Any, Any], run: Run) -> None:
-    """Collective."""
+def check_paired(populations: dict[Any, Population | None], values: dict[Any, Any], by: list[str], run: Run) -> None:
+    """Collective. `by` has the names in `slices=` that must agree too."""
     present = {name: each for name, each in populations.items() if each is not None}
     if not present:
         return
@@ -59,7 +60,7 @@ def check_paired(populations: dict[Any, Population | None], values: dict[Any, An
     )
     # Rows without ids on several ranks can still be paired by their clusters.
     by_id = not any(each.lacks_ids for each in present.values())
-    (first, expected), *others = ((name, _checksums(each, digested, by_id)) for name, each in present.items())
+    (first, expected), *others = ((name, _checksums(each, digested, by_id, by)) for name, each in present.items())
     if not expected["targets"] and any(each.lost_ids and each.clusters is None for each in present.values()):
         run.warn(
             "these tracked rows have neither ids nor targets, so they are paired in the order in which they came. That "
@@ -82,7 +83,7 @@ def check_paired(populations: dict[Any, Population | None], values: dict[Any, An
             )
 
 
-def _checksums(population: Population, digested: bool, by_id: bool) -> dict[str, int | None]:
+def _checksums(population: Population, digested: bool, by_id: bool, by: list[str]) -> dict[str, Any]:
     """Collective. That of the targets is 0 if there are none."""
     job, rows, peers = population.job, population.rows, population.peers
 
@@ -93,6 +94,11 @@ def _checksums(population: Population, digested: bool, by_id: bool) -> dict[str,
     def checksum(keys: np.ndarray, values: np.ndarray) -> int:
         keys = (keys * by_id).view(np.uint64)
         return sum(peers.gather(int((mix(keys + mix(values)) - mix(keys + mix(0 * values))).sum()))) % MODULUS
+
+    def slices(name: str) -> np.ndarray:
+        keys, codes = population.coded(SLICE + name, f"slices[{name!r}]")
+        clusters = 0 if population.clusters is None else population.clusters  # which pair the rows that have no ids
+        return labels.hashed(keys)[codes] + clusters
 
     of_targets = labels.per_row(job, targets)
     if isinstance(population, DerivedUnits):  # the rows of a query may come in any order, and under any ids
@@ -105,4 +111,5 @@ def _checksums(population: Population, digested: bool, by_id: bool) -> dict[str,
         "targets": checksum(row_keys, of_targets),
         "weights": checksum(rows.keys, population.weights().view(np.int64) * rows.first),
         "clusters": None if population.clusters is None else checksum(rows.keys, population.clusters * rows.first),
+        "slices": [checksum(rows.keys, slices(name) * rows.first) for name in by],
     }

@@ -14,6 +14,8 @@ from . import tables
 from .forest import Line, forest
 from .tables import label
 
+_MACRO = "macro mean"
+
 
 class _Interval:
     """What an `Estimate` and a `Comparison` have in common."""
@@ -106,8 +108,8 @@ class Comparison(_Interval):
 
     Attributes:
         difference: candidate minus baseline. For a loss, a better candidate makes it negative.
-        p_value: two-sided, for the hypothesis that there is no difference. Within `Comparisons` it has Holm's
-            correction, which `unadjusted_p_value` and the bounds have not.
+        p_value: two-sided, for the hypothesis that there is no difference. Among several pairs or slices it has
+            Holm's correction, which `unadjusted_p_value` and the bounds have not.
         baseline: the baseline's value.
         candidate: the candidate's value.
     """
@@ -200,6 +202,51 @@ class Comparisons(dict[Any, Comparison]):
         return forest(lines, f"{label(first.name)}, with {first._interval_name()}", ax)
 
 
+class SliceComparisons(dict[Any, Comparison]):
+    """A dict from each slice's key to the `Comparison` of two models on it, with sorted keys. It prints as a table.
+
+    The slices' p-values have Holm's correction for the number of slices.
+
+    Attributes:
+        names: those in `slices=` that the keys are of.
+        macro: the `Comparison` of the models' plain means over the slices. It leaves out a slice on which either
+            model's value is undefined. Its p-value is a single test, and has no correction.
+    """
+
+    def __init__(
+        self, comparisons: Mapping[Any, Comparison], names: tuple[str, ...], macro: Comparison, undefined: list[Any]
+    ) -> None:
+        super().__init__(comparisons)
+        self.names, self.macro, self._undefined = names, macro, undefined
+
+    def _labelled(self) -> list[tuple[str, Comparison]]:
+        return [*((label(key), each) for key, each in self.items()), (_MACRO, self.macro)]
+
+    def __repr__(self) -> str:
+        rows = [
+            (name, tables.number(before), tables.number(after), *test, f"{each.samples:,}")
+            for key, each in self._labelled()
+            for (name, before, after), (_, *test) in zip(
+                each._numbers(key, each.baseline, each.candidate), each._rows(), strict=True
+            )
+        ]
+        header = [label(self.names), "baseline", "candidate", "difference", self.macro._interval_name(), "p", "samples"]
+        notes = [label(self.macro.name), *_left_out(self._undefined), self.macro.method]
+        return f"{tables.table(header, rows)}\n({'; '.join(notes)}; the slices' p-values have Holm's correction)"
+
+    def to_dict(self) -> dict[str, Any]:
+        """`"names"`, a list of `"slices"`, each with its `"key"`, and `"macro"`, for `json.dumps`."""
+        slices = [{"key": _plain(key), **each.to_dict()} for key, each in self.items()]
+        return {"names": list(self.names), "slices": slices, "macro": self.macro.to_dict()}
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draws each slice's difference and the macro mean's, with intervals. Returns the figure and the axes."""
+        lines = [
+            line._replace(is_summary=each is self.macro) for key, each in self._labelled() for line in each._lines(key)
+        ]
+        return forest(lines, self.macro._axis_name(), ax, reference=0)
+
+
 class Slices(dict[Any, Any]):
     """A dict from each slice's key to its value or `Estimate`, with sorted keys. It prints as a table.
 
@@ -269,7 +316,7 @@ class Slices(dict[Any, Any]):
         """Each with its number of samples."""
         entries = [(label(key), value, f"{self.samples[key]:,}", False) for key, value in self.items()]
         if self._macro is not None:
-            entries.append(("macro mean", self._macro, "", True))
+            entries.append((_MACRO, self._macro, "", True))
         return [
             (line._replace(is_summary=is_summary), samples)
             for key, value, samples, is_summary in entries
@@ -290,8 +337,7 @@ class Slices(dict[Any, Any]):
             for line, samples in self._lines()
         ]
         notes = [f"worst: {label(self.worst_key)}"] if self._has_worst() else []
-        if undefined := [label(key) for key, score in (self._scores or {}).items() if math.isnan(score)]:
-            notes.append(f"undefined, so left out: {', '.join(undefined[:10])}{' and more' * (len(undefined) > 10)}")
+        notes += _left_out([key for key, score in (self._scores or {}).items() if math.isnan(score)])
         notes += [estimate.method] if estimate else []
         return tables.table(header, rows) + (f"\n({'; '.join(notes)})" if notes else "")
 
@@ -312,6 +358,11 @@ class Slices(dict[Any, Any]):
             f", with {estimate._interval_name()}" if estimate else ""
         )
         return forest(lines, name, ax, reference=summaries[0] if len(summaries) == 1 else None)
+
+
+def _left_out(keys: list[Any]) -> list[str]:
+    """The note under a table, if the macro mean leaves out any slices."""
+    return [f"undefined, so left out: {', '.join(map(label, keys[:10]))}{' and more' * (len(keys) > 10)}"] * bool(keys)
 
 
 def _lines_of(value: Any, key: str) -> list[Line]:

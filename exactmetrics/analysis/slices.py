@@ -12,7 +12,7 @@ from ..core.state.columns import SLICE
 from ..errors import InputError
 from . import labels
 from .bootstrap import check_resamplable
-from .closed_forms import mean_of, outcomes_of
+from .closed_forms import Bounds, mean_of, outcomes_of
 from .population import Population
 from .results import Slices
 from .run import Method, Run
@@ -76,7 +76,7 @@ def by_slice(
         with evaluated(run, subject) as (evaluation,):
             whole = subject.metric._value_of(evaluation.data)
             population = population_or_none(subject, evaluation, run)
-            chosen = given if population is None else _checked_names(population, given)
+            chosen = given if population is None else checked_names(population, given)
             found, macro = ({}, None) if population is None else _sliced(population, chosen, whole, interval, run)
         partial = population is not None and population.job.partial
         return _as_slices(subject, chosen, whole, found, macro, higher, partial, run)
@@ -91,7 +91,7 @@ class _Slice(NamedTuple):
     summary: Summary | None
 
 
-def _checked_names(population: Population, given: list[str]) -> list[str]:
+def checked_names(population: Population, given: list[str]) -> list[str]:
     known = population.slice_names()
     if not given and len(known) == 1:
         return known
@@ -105,7 +105,7 @@ def _checked_names(population: Population, given: list[str]) -> list[str]:
     return given
 
 
-def _groups(population: Population, names: list[str]) -> tuple[list[Any], Iterator[np.ndarray]]:
+def slice_rows(population: Population, names: list[str]) -> tuple[list[Any], Iterator[np.ndarray]]:
     """Collective. The keys that occur on any rank, sorted, and for each the numbers of this rank's rows."""
     keys, codes = zip(*(population.coded(SLICE + name, f"slices[{name!r}]") for name in names), strict=True)
     for name, each in zip(names, codes, strict=True):
@@ -127,28 +127,19 @@ def _groups(population: Population, names: list[str]) -> tuple[list[Any], Iterat
 
 def _sliced(
     population: Population, names: list[str], whole: Any, interval: bool, run: Run
-) -> tuple[dict[Any, _Slice], "_Macro"]:
+) -> tuple[dict[Any, _Slice], "Macro"]:
     """Collective."""
     metric, layout = population.metric, Layout(whole)
-    keys, groups = _groups(population, names)
+    keys, groups = slice_rows(population, names)
     basis, closed_form = None, False
     if interval:  # one method for all slices, or their mean would have no interval
         check_resamplable(population, run)
         basis, closed_form = Basis.of(population), outcomes_of(population, layout, run) is not None
     run.expect(len(keys) * (1 + run.replicates * interval))
-    found, macro, doubts = {}, _Macro(layout.row(whole)), _Doubts(population)
+    found, macro, doubts = {}, Macro(layout.row(whole)), Doubts(population)
     for key, rows in zip(keys, groups, strict=True):
         part = population.subset(rows)
-        try:
-            data = part.data
-        except Exception as error:
-            error.args = (f"In the slice {key!r}: {error}",)
-            raise
-        try:
-            value = metric._value_of(data)
-        except UNDEFINED_ERRORS as error:
-            value = layout.rebuilt(lambda field: field.of(layout.row(None)))
-            data.warn(f"the value is NaN. {error}")
+        value, data = slice_value(part, key, layout), part.data
         row = layout.strict_row(metric, data) if layout.fits(value) else None
         spread = spread_of(part, value, run, closed_form) if interval else None
         found[key] = _Slice(
@@ -161,7 +152,21 @@ def _sliced(
     return found, macro.over(basis, run)
 
 
-class _Doubts:
+def slice_value(part: Population, key: Any, whole: Layout) -> Any:
+    """Collective. The metric's value on one slice. If that is undefined, NaN in the layout of the `whole` dataset's."""
+    try:
+        data = part.data
+    except Exception as error:
+        error.args = (f"In the slice {key!r}: {error}",)
+        raise
+    try:
+        return part.metric._value_of(data)
+    except UNDEFINED_ERRORS as error:
+        data.warn(f"the value is NaN. {error}")
+        return whole.rebuilt(lambda field: field.of(whole.row(None)))
+
+
+class Doubts:
     """The warnings of all slices. Those that differ only in their numbers are given once."""
 
     def __init__(self, population: Population) -> None:
@@ -182,7 +187,7 @@ class _Doubts:
             run.warn(f"in the slice {keys[0]!r}, {message}{others}", category)
 
 
-class _Macro:
+class Macro:
     """The plain mean over the slices on which the value is defined, and its interval.
 
     Where the `whole` dataset's value is NaN, a slice's NaN comes from the samples, and the mean is NaN too.
@@ -212,7 +217,17 @@ class _Macro:
                 drawn = np.where(defined, np.where(np.isnan(summary.low), np.nan, drawn), 0)
                 self._replicates = drawn if self._replicates is None else self._replicates + drawn
 
-    def over(self, basis: Basis | None, run: Run) -> "_Macro":
+    def spread(self, basis: Basis) -> Spread:
+        """The mean, with its replicates if the slices have any."""
+        with np.errstate(all="ignore"):
+            replicates = None if self._replicates is None else self._replicates / self._count
+            return Spread(self._sum / self._count, basis, replicates)
+
+    def bounds(self) -> list[Bounds]:
+        """Those of the slices in the mean, if they come from a formula."""
+        return [summary.bounds for summary in self._summaries if summary.bounds is not None]
+
+    def over(self, basis: Basis | None, run: Run) -> "Macro":
         """Finishes the sums. `basis` is that of the whole dataset, or None if no interval is wanted."""
         if not self._fits:
             return self
@@ -222,8 +237,7 @@ class _Macro:
                 self.summary = Summary.from_replicates(self._replicates / self._count, row, basis, run)
             elif basis is not None:
                 method = self._summaries[0].method if self._summaries else run.method
-                parts = [summary.bounds for summary in self._summaries if summary.bounds is not None]
-                self.summary = Summary.from_formula(mean_of(method, row[0], parts, run.level), method, basis)
+                self.summary = Summary.from_formula(mean_of(method, row[0], self.bounds(), run.level), method, basis)
         return self
 
 
@@ -232,7 +246,7 @@ def _as_slices(
     names: list[str],
     whole: Any,
     found: dict[Any, _Slice],
-    macro: "_Macro | None",
+    macro: "Macro | None",
     higher: Any,
     partial: bool,
     run: Run,
