@@ -23,7 +23,8 @@ from .rows import ROW_KEYWORDS
 
 FOR_STOCK = "Import the metric from exactmetrics instead of torchmetrics, or wrap it in em.Exact."
 
-_LOCK, _CHECKED = "_container_lock", "_last_checked"  # attributes that a copy does not get
+# Attributes that a copy does not get.
+_LOCK, _CHECKED, _REPORTED = _NOT_COPIED = "_container_lock", "_last_checked", "_reported_as_untracked"
 _CHANGED_BY_UPDATE = ("_state", "_update_count", "_window", "_num_vals_seen")
 _OTHER_NAMES = {"weight": "sample_weight", "weights": "sample_weight", "indices": "index"}
 
@@ -67,14 +68,15 @@ class Container(HoldsExactMetrics, Module):
                 f"Did you mean `{right}`?",
                 UserWarning,
             )
-        stock = [metric for metric in metrics if exact_part(metric) is None]
+        reported = vars(self).get(_REPORTED, ())
+        stock = [metric for metric in metrics if exact_part(metric) is None and id(metric) not in reported]
         if stock and world_size() > 1 and any(map(is_tracked, followers_within(self))):
             for name in {type(metric).__name__ for metric in stock}:
                 warn(f"The {name} in this {type(self).__name__} is not tracked, so it counts padding. {FOR_STOCK}")
         return {name: value for name, value in keywords.items() if name not in misspelt}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name not in (_LOCK, _CHECKED)}
+        return {name: value for name, value in super().__getstate__().items() if name not in _NOT_COPIED}
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return by_public_name(self, super().__reduce_ex__(protocol))
@@ -120,6 +122,13 @@ class Wrapper(Container, WrapperMetric):
         if not kwargs or not _passes_keywords_on(self):
             return super()._filter_kwargs(**kwargs)
         return {name: value for metric in held_metrics(self) for name, value in metric._filter_kwargs(**kwargs).items()}
+
+
+def warn_of_untracked_member(collection: Module, name: str, member: Module) -> None:
+    """Warns that `track` cannot follow this member. Our own collection then does not warn again in `update`."""
+    warn(f"The collection's {name!r} is not tracked, so it counts padding. {FOR_STOCK}")
+    if isinstance(collection, Container):
+        vars(collection).setdefault(_REPORTED, set()).update(map(id, innermost_metrics(member)))
 
 
 def held_metrics(holder: Module) -> Iterator[Metric]:

@@ -8,10 +8,10 @@ from typing import Any
 from torch.nn import Module
 from torchmetrics import Metric, MetricCollection
 
-from ..core.containers import FOR_STOCK
+from ..core.containers import FOR_STOCK, warn_of_untracked_member
 from ..core.options import flag
 from ..distributed.transport import world_size
-from ..errors import InputError, warn
+from ..errors import InputError
 from .layout import untrackable
 from .overlap import settle_overlap
 from .paths import exact_metrics, metrics_with_paths
@@ -60,7 +60,7 @@ def track(loader: Any, *metrics: Module, trim: bool = False, presharded: bool = 
         if isinstance(holder, MetricCollection) and world_size() > 1:
             for name, member in holder.items(keep_base=True, copy_state=False):
                 if not exact_metrics(member):
-                    warn(f"The collection's {name!r} is not tracked, so it counts padding. {FOR_STOCK}", UserWarning)
+                    warn_of_untracked_member(holder, name, member)
     return Tracked(loader, metrics, trim, presharded)
 
 

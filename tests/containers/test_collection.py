@@ -122,6 +122,18 @@ def test_a_stock_member_under_tracking_on_several_ranks_is_named():
     em.testing.simulate(2, lambda rank: evaluate(rank, em.MeanAbsoluteError))
 
 
+@pytest.mark.parametrize("collection", [em.MetricCollection, tm.MetricCollection])
+def test_a_stock_member_gets_one_warning_on_each_rank(collection):
+    def evaluate(rank):
+        scores = collection([em.MeanSquaredError(), tm.MeanAbsoluteError()])
+        for rows in em.track(DataLoader(range(2), sampler=[rank]), scores):
+            scores.update(PREDS[rows], TARGET[rows])
+
+    with pytest.warns(em.InexactWarning, match="is not tracked, so it counts padding") as caught:
+        em.testing.simulate(2, evaluate)
+    assert len(caught) == 2
+
+
 class Features(torch.nn.Module):
     num_features, images = 2, 0
 
