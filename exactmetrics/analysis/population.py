@@ -173,7 +173,7 @@ class Population:
         """For each of `rows`, the key by which the bootstrap draws it."""
         if self.clusters is not None:
             return self.clusters
-        self.require_ids(run, "cluster= does as well.")
+        self.require_ids(run, "Or pass cluster=: the bootstrap then draws whole clusters, and needs no sample ids.")
         return self.rows.keys
 
     @_once

@@ -87,8 +87,9 @@ def _table(subject: Subject, run: Run) -> tuple[Table, Any]:
         population.require_ids(run)
         if population.lost_ids:
             run.warn(
-                'the tracked rows did not line up with their batches, so "index" only numbers them as they came. For '
-                "the samples' own ids, pass owner= or index=.",
+                "the tracked rows have no sample ids, because an update did not have one row for each sample of its "
+                'batch. So the column "index" only numbers them as they came. To get the ids, pass owner= to update, '
+                "with the position in the batch of each row's sample, or pass the ids as index=.",
                 InexactWarning,
             )
         if subject.metric.lists_samples() or subject.metric._why_no_interval() == SAMPLEWISE:

@@ -75,8 +75,10 @@ class ExactMetric(Snapshots, AnalysisHints):
             in all or in each part.
         duplicates: `"first"` keeps the first copy of an id without asking whether the copies agree or are many.
         timeout: seconds to wait for the other ranks before a `SyncError`; by default the process group's own.
-        differentiable: whether `forward` attaches TorchMetrics' gradient to its value. By default it does where the
-            stock class is differentiable, except in `Exact` and the classes of version 0.1.0, which warn instead.
+        differentiable: whether the value that `forward` returns has a gradient, so that it can serve as a loss. By
+            default it has one if TorchMetrics' class of the same name does. These have one only with `True`, and by
+            default warn once if an input requires grad: `MeanSquaredError`, `MeanAbsoluteError`,
+            `MeanAbsolutePercentageError`, `R2Score`, `ExplainedVariance`, `PearsonCorrCoef`, `Perplexity` and `Exact`.
         **kwargs: TorchMetrics' `process_group`, `sync_on_compute`, `compute_on_cpu` and
             `distributed_available_fn`. With `compute_with_cache=False`, every `compute` calls `derive` again.
 
@@ -199,7 +201,7 @@ class ExactMetric(Snapshots, AnalysisHints):
         return float("nan")
 
     def lists_samples(self) -> bool:
-        """Whether the value has an entry for each sample. A tracked update must then say whose each row is."""
+        """Whether the value has an entry for each sample. Each tracked row then needs its sample's id."""
         return False
 
     def depends_on_order(self) -> bool | None:

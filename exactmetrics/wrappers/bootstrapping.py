@@ -145,7 +145,9 @@ def _within_0_and_1(shares: Tensor) -> bool:
 
 def _check_resampled(metric: Metric) -> None:
     if len(exact_within(metric)) < len(innermost_metrics(metric)):
-        raise InputError(f"BootStrapper holds exact metrics or stock ones, not both. {FOR_STOCK}")
+        raise InputError(
+            f"BootStrapper holds exact metrics or TorchMetrics' own, not both, but it got a mixture. {FOR_STOCK}"
+        )
     for each in metric.modules():
         if isinstance(each, (wrappers.MinMaxMetric, wrappers.Running, wrappers.BootStrapper)):
             raise InputError(

@@ -173,7 +173,9 @@ class Running(Wrapper, wrappers.Running):
 def _check_windowed(metric: Metric) -> None:
     """Refuses what TorchMetrics' `Running` refuses around its own classes, and what no window of exact states holds."""
     if len(exact_within(metric)) < len(innermost_metrics(metric)):
-        raise InputError(f"Running holds exact metrics or stock ones, not both. {FOR_STOCK}")
+        raise InputError(
+            f"Running holds exact metrics or TorchMetrics' own, not both, but it got a mixture. {FOR_STOCK}"
+        )
     for each in metric.modules():
         twin = getattr(torchmetrics, type(each).__name__, None)
         if isinstance(each, wrappers.Running) or getattr(twin, "full_state_update", None):

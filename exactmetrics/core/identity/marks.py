@@ -42,8 +42,10 @@ ERRORS = {
         "for training and another for validation."
     ),
     Mark.DROPPED: (
-        "It would have had to keep every training input, and has dropped them. Give it arguments with which it is "
-        "reduced, such as SSIM's data_range, or pass differentiable=False to keep them."
+        "It would have had to keep every training input, since it was used as a loss and computes its value from all "
+        "inputs at once. It dropped them to save memory, so it has no value. If the metric has an argument that lets "
+        "it keep running totals instead, such as SSIM's data_range, pass that. Otherwise, compute a separate metric "
+        "built with differentiable=False, which keeps its inputs."
     ),
 }
 

@@ -1,6 +1,6 @@
 """The rules for one tracked update: which of its rows are padding, and which samples the others belong to.
 
-An update *lines up* if it has one row for each sample of the batch in hand, or says with `owner=` whose each row is.
+An update *lines up* if it has one row for each sample of the batch in hand, or gives each row's sample in `owner=`.
 Its rows then have ids, and its padding is dropped row by row. Any other update is taken whole, without ids, or
 ignored whole if the batch is all padding. That is right unless a batch can be partly padding, and then it is refused.
 """
@@ -192,7 +192,10 @@ def _refusal(rows: int, size: int, fault: str | None, needs_ids: bool, missed_ba
     else:
         cause, fix = f"This update has {rows} rows, but the tracked batch has {size}", f"{owner}, or index="
     if needs_ids:
-        message = f"{cause}. This metric lists its samples in id order, so it must know whose each row is: {fix}."
+        message = (
+            f"{cause}. This metric lists its samples in id order, so it must know which sample each row belongs to: "
+            f"{fix}."
+        )
     else:
         message = f"{cause}, so the sampler's padding cannot be told from the samples. {USE_TRIM}; or {fix}."
     if fault is None and rows > size and rows % size == 0 and rows // size == world_size():
