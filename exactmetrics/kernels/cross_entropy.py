@@ -15,7 +15,12 @@ _WORTH_A_THREAD = 2**19  # logits
 
 
 def _compiled(logits: Tensor, target: Tensor, counted: Tensor) -> Tensor:
-    if not has_array(logits) or not logits.is_floating_point() or logits.stride(2) != 1:
+    if (
+        not has_array(logits)
+        or not logits.is_floating_point()
+        or logits.stride(2) != 1
+        or logits.data_ptr() % logits.itemsize
+    ):
         return NotImplemented
     values, is_bfloat = (
         (logits.view(torch.int16) if logits.dtype in HALVES else logits).numpy(),

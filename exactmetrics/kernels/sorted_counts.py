@@ -26,6 +26,7 @@ def _dtype_of(pieces: Labelled) -> np.dtype:
 
 def _select(into: np.ndarray, piece: tuple[np.ndarray, np.ndarray], label: int, low: float, high: float) -> int:
     scores, labels = np.ascontiguousarray(piece[0], into.dtype), np.ascontiguousarray(piece[1])
+    scores = scores if scores.flags.aligned else scores.copy()
     return extension.functions.select_scores(into, scores, labels, label, low, high)
 
 

@@ -124,3 +124,16 @@ def test_curves_have_the_same_bits_at_every_level_and_on_several_ranks(name, tas
                     *em.testing.simulate(2, partial(evaluate, ranks=2, options=options)),
                 ]
         assert results == results[:1] * len(results)
+
+
+def test_inputs_need_not_be_aligned():
+    def shifted(values):
+        raw = bytearray(1) + values.numpy().tobytes()
+        return torch.frombuffer(raw, dtype=values.dtype, offset=1).view(values.shape)
+
+    logits, target = torch.arange(24.0).view(2, 3, 4).sin(), torch.arange(6).view(2, 3) % 4
+    for make, inputs in (
+        (em.Perplexity, (logits, target)),
+        (partial(em.MulticlassCalibrationError, 4), (logits[0], target[0])),
+    ):
+        assert bits(make()(*map(shifted, inputs))) == bits(make()(*inputs))

@@ -32,7 +32,12 @@ def _compiled(preds: Tensor, target: Tensor, metric: Any) -> dict[str, Term]:
     shape, size = labels.shape, labels.size
     if scores.shape != (shape if classes is None else (size, classes)) or (classes and len(shape) != 1):
         return NotImplemented
-    if scores.dtype.kind != "f" or not size or n_bins > _MOST_BINS:
+    if (
+        scores.dtype.kind != "f"
+        or not size
+        or n_bins > _MOST_BINS
+        or not (scores.flags.aligned and labels.flags.aligned)
+    ):
         return NotImplemented
     if target.dtype is not torch.int64 and not np.array_equal(labels, labels := target.long().numpy()):
         return NotImplemented
