@@ -26,7 +26,7 @@ from ..kernels.dispatch import widest_float
 from ..metric import Metric
 from ._engine import averages, formulas
 from ._engine.formulas import EMPTY_ACTIONS, Hits
-from ._engine.judgments import numbered_integers
+from ._engine.packed_ids import numbered_integers
 from ._engine.scored_rows import ScoredRows
 from ._engine.ties import ORDER_DECIDES, TIES, TieCheck, Ties, trec_order
 

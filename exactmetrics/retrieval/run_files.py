@@ -1,7 +1,7 @@
 """Reads and writes the files in which runs and qrels are exchanged."""
 
 import gzip
-import math
+import itertools
 import os
 import re
 import uuid
@@ -19,7 +19,7 @@ from ..errors import InputError
 from ..kernels.arrays import host
 from ..search.pairs import places
 from ._engine import run_rows
-from ._engine.packed_ids import as_text, numbered, unpacked
+from ._engine.packed_ids import as_text, numbered, starts_of_runs, unpacked
 from ._engine.pair_file import SHORT, TREC_QRELS, TREC_RUN, PairFile
 from ._engine.run_inputs import as_scored_pairs
 from ._engine.run_rows import DOCUMENT, QUERY, SCORE, STATUS
@@ -36,20 +36,34 @@ def read_qrels(path: str | os.PathLike[str]) -> dict[str, dict[str, Any]]:
     """
     file, qrels = PairFile(path, TREC_QRELS), dict[str, dict[str, Any]]()
     for rows in file:
-        fields = as_text(rows.queries), as_text(rows.documents), rows.values
-        for line, query, document, grade in zip(rows.lines, *(each.tolist() for each in fields), strict=True):
-            if math.isinf(grade):
-                raise file.error(line, f"a grade must be finite, got {grade}.")
-            earlier = qrels.setdefault(query, {}).setdefault(document, int(grade) if grade.is_integer() else grade)
-            if earlier != grade:
-                raise file.error(
-                    line,
-                    f"the document {document!r} has the grade {grade:g} for the query {query!r}, but earlier it had "
-                    f"{earlier}. Keep one of the two.",
-                )
+        if np.isinf(rows.values).any():
+            row = int(np.isinf(rows.values).argmax())
+            raise file.error(rows.lines[row], f"a grade must be finite, got {rows.values[row]}.")
+        documents, grades = as_text(rows.documents).tolist(), _plain_grades(rows.values)
+        starts = starts_of_runs(rows.queries)
+        spans = itertools.pairwise([*starts.tolist(), len(documents)])
+        for query, (start, end) in zip(as_text(rows.queries[starts]).tolist(), spans, strict=True):
+            if query not in qrels:
+                qrels[query] = dict(zip(documents[start:end], grades[start:end], strict=True))
+                if len(qrels[query]) == end - start:
+                    continue
+                qrels[query] = {}  # a document repeats, so its grades have to be compared
+            for row in range(start, end):
+                if (earlier := qrels[query].setdefault(documents[row], grades[row])) != grades[row]:
+                    raise file.error(
+                        rows.lines[row],
+                        f"the document {documents[row]!r} has the grade {grades[row]:g} for the query {query!r}, but "
+                        f"earlier it had {earlier}. Keep one of the two.",
+                    )
     if not qrels:
         raise file.error(0, "the file holds no judgment.")
     return qrels
+
+
+def _plain_grades(grades: np.ndarray) -> list[float]:
+    """Python's numbers, of which the whole ones are integers."""
+    distinct, places = np.unique(grades, return_inverse=True)
+    return np.array([int(each) if each.is_integer() else each for each in distinct.tolist()], object)[places].tolist()
 
 
 def read_run(path: str | os.PathLike[str]) -> tuple[np.ndarray, np.ndarray, Tensor]:

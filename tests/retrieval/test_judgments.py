@@ -162,3 +162,13 @@ def test_a_snapshot_serves_another_class_if_it_holds_what_that_needs():
     with pytest.raises(em.InputError, match="distance='l2'"):
         em.RecallAtK(distance="cosine").restore(recall.snapshot())
     assert votes.compute() == alone(em.KNNAccuracy(4), inputs)
+
+
+@pytest.mark.parametrize("longest", [0, 9, 20, 90])
+def test_string_ids_are_in_pythons_order(longest):
+    ids = ["", "a\0"[: 1 + longest // 90], "\ud800", "\uffff", "😀"]
+    ids += ["x" * length + end for length in range(longest + 1) for end in ("b", "B", "é")]
+    qrels = {"q": dict(zip(ids, range(len(ids)), strict=True)), "p": dict.fromkeys(ids[::-2], 1)}
+    judgments = Judgments(qrels, "qrels")
+    assert judgments.documents == sorted(ids)
+    assert {query: dict(grades) for query, grades in judgments.items()} == qrels

@@ -173,3 +173,14 @@ def test_a_run_that_would_not_read_back_is_refused_and_leaves_the_old_file(tmp_p
     with pytest.raises(em.InputError):
         em.write_run(path, **{"query_ids": ["q", "q"], "doc_ids": ["a", "b"], "scores": [2.0, 1.0], **change})
     assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+
+
+def test_the_judgments_of_a_query_may_be_scattered_and_repeated(tmp_path):
+    path = tmp_path / "qrels"
+    path.write_text(text := "p 0 a 1\nq 0 a 1\nq 0 b 0.5\nq 0 a 1\np 0 b 2\nr 0 a 0\n")
+    qrels = em.read_qrels(path)
+    assert repr(qrels) == repr({"p": {"a": 1, "b": 2}, "q": {"a": 1, "b": 0.5}, "r": {"a": 0}})
+    for more, line in (("r 0 a 1\n", 7), ("s 0 a 1\ns 0 a 2\n", 8), ("p 0 a 3\n", 7)):
+        path.write_text(text + more)
+        with pytest.raises(em.InputError, match=f"line {line}: the document 'a' has the grade"):
+            em.read_qrels(path)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...core.identity.ids import as_id, id_kind, numbered
 from ...errors import InputError, warn
+from . import packed_ids
 
 _LARGEST_USUAL_GRADE = 10
 
@@ -176,24 +177,17 @@ def _numbered(parts: list[Any], name: str) -> tuple[list[Any], np.ndarray]:
     if all(kind is int or issubclass(kind, np.signedinteger) for kind in types):
         with contextlib.suppress(OverflowError):
             return _numbered_array(np.fromiter(ids, np.int64, len(ids)))
-    if types != {str}:
-        ids = [as_id(each, name) for each in ids]
-        _refuse_mixed_kinds(ids, name)
+    if types == {str}:
+        distinct, places = packed_ids.numbered(packed_ids.as_array(packed_ids.packed(ids)))
+        return packed_ids.as_text(distinct).tolist(), places
+    ids = [as_id(each, name) for each in ids]
+    _refuse_mixed_kinds(ids, name)
     return numbered(ids)
 
 
 def _numbered_array(ids: np.ndarray) -> tuple[list[int], np.ndarray]:
-    distinct, places = numbered_integers(ids.astype(np.int64, copy=False))
+    distinct, places = packed_ids.numbered_integers(ids.astype(np.int64, copy=False))
     return distinct.tolist(), places
-
-
-def numbered_integers(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct values, ascending, and the place of each value among them. Close values need no sort."""
-    if not len(values) or int(values.max()) - int(values.min()) > 4 * len(values):
-        return np.unique(values, return_inverse=True)
-    offsets = values - values.min()
-    present = np.bincount(offsets) > 0
-    return np.flatnonzero(present) + values.min(), (np.cumsum(present) - 1)[offsets]
 
 
 def _refuse_mixed_kinds(ids: list[Any], name: str) -> None:

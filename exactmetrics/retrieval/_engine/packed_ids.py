@@ -15,7 +15,6 @@ from torch import Tensor
 from ...core.identity import ids as plain_ids
 from ...core.state.columns import Column
 from ...kernels.arrays import host
-from .judgments import numbered_integers
 
 WIDEST = 64  # bytes; beyond that, padding all rows could cost far more than objects do
 ODD = 0x2545F4914F6CDD1D  # a factor for hashing
@@ -73,12 +72,43 @@ def hashed(ids: np.ndarray) -> np.ndarray:
     return hashes
 
 
+def starts_of_runs(ids: np.ndarray) -> np.ndarray:
+    """The rows whose id differs from that of the row before."""
+    return np.flatnonzero(np.append(len(ids) > 0, ids[1:] != ids[:-1]))
+
+
 def numbered(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct ids in order, and the place of each id among them. It is fastest if equal ids follow each other."""
-    starts = np.flatnonzero(np.append(len(ids) > 0, ids[1:] != ids[:-1]))
+    starts = starts_of_runs(ids)
     heads = ids[starts]
-    distinct, places = numbered_integers(heads) if ids.dtype == np.int64 else plain_ids.numbered(heads.tolist())
-    return np.array(distinct, ids.dtype), np.repeat(places, np.diff(starts, append=len(ids)))
+    distinct: Any
+    if ids.dtype == object:
+        distinct, places = plain_ids.numbered(heads.tolist())
+    else:
+        distinct, places = numbered_integers(heads) if ids.dtype == np.int64 else _numbered_bytes(heads)
+    return np.asarray(distinct, ids.dtype), np.repeat(places, np.diff(starts, append=len(ids)))
+
+
+def numbered_integers(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct values, ascending, and the place of each value among them. Close values need no sort."""
+    if not len(values) or int(values.max()) - int(values.min()) > 4 * len(values):
+        return np.unique(values, return_inverse=True)
+    offsets = values - values.min()
+    present = np.bincount(offsets) > 0
+    return np.flatnonzero(present) + values.min(), (np.cumsum(present) - 1)[offsets]
+
+
+def _numbered_bytes(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Sorts eight bytes at a time, as integers, which is several times as fast as comparing strings."""
+    width = -(-ids.itemsize // 8)
+    first, *others = ids.astype(f"S{8 * width}").view(">u8").reshape(len(ids), width).T.astype(np.uint64)
+    values, places = np.unique(first, return_inverse=True)
+    for word in others:
+        if len(values) < len(ids):
+            values, places = numbered_integers(places * len(ids) + np.unique(word, return_inverse=True)[1])
+    distinct = np.empty(len(values), ids.dtype)
+    distinct[places] = ids
+    return distinct, places
 
 
 def rows_among(keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
