@@ -38,6 +38,13 @@ class MetricCollection(Container, torchmetrics.MetricCollection):
         {'val/mae': 0.5, 'val/mse': 1.0}
     """
 
+    def add_module(self, name: str, module: Any) -> None:
+        """The names of a nested collection may hold a dot, as "tar@0.001" does, which torch would refuse."""
+        if isinstance(name, str) and "." in name and getattr(module, "_collection", None):
+            self._modules[name] = module
+        else:
+            super().add_module(name, module)
+
     def update(self, *args: Any, **kwargs: Any) -> None:
         """Adds a batch. Each member gets all positional arguments, and the keywords that it takes."""
         with self._one_batch():

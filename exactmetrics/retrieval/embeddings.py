@@ -107,6 +107,17 @@ class EmbeddingMetric(ExactMetric):
         self.max_memory = as_bytes(max_memory)
         self.progress, self.validate_args = progress, validate_args
 
+    @classmethod
+    def _for_each(cls: Any, names: list[str], dims: Any, options: dict[str, Any]) -> dict[str, Any]:
+        """The members of a collection by their keys: one for each name, and for each of several `dims`."""
+        options = options | {name: Judgments.of(options.get(name), name) for name in _LISTS}
+        if not isinstance(dims, Iterable):
+            return {name: cls(name, dims=dims, **options) for name in names}
+        # The widest comes first, since the first member checks each batch.
+        if not (cuts := sorted((whole_number(each, "dims") for each in dims), reverse=True)):
+            raise InputError("`dims` is empty. Pass the numbers of dimensions to search, such as [64, 256].")
+        return {f"{name}/dim{cut}": cls(name, dims=cut, **options) for cut in cuts for name in names}
+
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, Judgments.of(value, name) if name in _LISTS else value)
 
@@ -307,6 +318,8 @@ class EmbeddingMetric(ExactMetric):
             if isinstance(listed, Listed):
                 yield from mistakes.unmatched_ids(listed, getattr(self, name), name, table)
         yield from mistakes.queries_in_gallery(relevance, placement)
+        if self.distance == "hamming" and self.dims is not None:
+            yield from mistakes.unpacked_bits(job, self.dims)
 
     def _forget(self) -> None:
         super()._forget()

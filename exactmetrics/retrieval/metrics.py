@@ -1,7 +1,7 @@
 """Retrieval metrics by name, from one store of embeddings and one search."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,6 @@ from ..core.state import config
 from ..core.state.columns import WEIGHT, Column
 from ..errors import InputError
 from ._engine.formulas import Measure, hit, judged
-from ._engine.judgments import Judgments
 from ._engine.named import NamedMetric, NamedMetrics
 from ._engine.pictures import Picture, draw_grid, draw_recall
 from ._engine.placement import GalleryPlacement
@@ -38,17 +37,11 @@ class RankMetric(NamedMetric, QueryMetric):
     """One named retrieval metric: a member of `RetrievalMetrics`."""
 
     def __init__(self, measure: str, **options: Any) -> None:
-        named = Measure.named(measure)
+        named = Measure.named(measure, has_qrels=options.get("qrels") is not None)
         super().__init__(**options)
         if self.qrels is None and named.needs_qrels:
             fix = "" if named.formula.all_judged else " Without them, ask for 'hit_rate@k' or 'ir_recall@k'."
             raise InputError(f"{measure!r} needs relevance judgments: pass `qrels`.{fix}")
-        if self.qrels is not None and measure.startswith("recall@"):
-            k = measure.partition("@")[2]
-            raise InputError(
-                f"With `qrels`, {measure!r} is ambiguous. Ask RetrievalMetrics for 'ir_recall@{k}', the fraction of a "
-                f"query's positives in the top k, or for 'hit_rate@{k}', whether any is."
-            )
         self.measure = measure
         if named.formula.is_position:
             self._set(higher_is_better=False, plot_lower_bound=None, plot_upper_bound=None)
@@ -151,9 +144,10 @@ class RankMetric(NamedMetric, QueryMetric):
             worst = worst[~np.isnan(values[worst])]
             found = nearest_rows(relevance, placement, np.sort(worst), k)
         positive, rows = relevance.is_positive(found.query, found.row).tolist(), []
+        title = self._key or self.measure
         for query in worst.tolist():
             name = as_id(table.query_ids(np.array([query]))[0], "index")
-            rows.append([Picture(name, (query_image or image)(name), f"{self.measure} = {values[query]:.3g}")])
+            rows.append([Picture(name, (query_image or image)(name), f"{title} = {values[query]:.3g}")])
             for pair in np.flatnonzero(found.query == query):
                 name = as_id(table.gallery_ids(found.row[[pair]])[0], "index")
                 rows[-1].append(
@@ -215,20 +209,8 @@ class RetrievalMetrics(NamedMetrics):
         dims: int | Sequence[int] | None = None,
         **options: Any,
     ) -> None:
-        options |= {name: Judgments.of(options.get(name), name) for name in ("qrels", "ignore")}
         names = self._names(names, ["recall@1", "map@r"])
-        if not isinstance(dims, Iterable):
-            members = {name: RankMetric(name, dims=dims, **options) for name in names}
-        elif cuts := [whole_number(each, "dims") for each in dims]:
-            # The widest comes first, since the first member checks each batch.
-            members = {
-                f"{name}/dim{cut}": RankMetric(name, dims=cut, **options)
-                for cut in sorted(cuts, reverse=True)
-                for name in names
-            }
-        else:
-            raise InputError("`dims` is empty. Pass the numbers of dimensions to search, such as [64, 256].")
-        super().__init__(members, prefix, postfix)
+        super().__init__(RankMetric._for_each(names, dims, options), prefix, postfix)
 
     def per_query(self) -> dict[str, Tensor | list[str]]:
         """The last `compute` query by query, in id order: `"index"`, and a column per name; NaN where skipped."""
@@ -248,5 +230,6 @@ class RetrievalMetrics(NamedMetrics):
     def plot_worst(self, image: Callable[[Any], Any], *args: Any, by: str | None = None, **kwargs: Any) -> Any:
         """Draws the queries that are worst `by` a name, by default the first; see `RankMetric.plot_worst`."""
         self._store()
-        keys = list(self._modules)
-        return self[one_of(by or keys[0], keys, "by")].plot_worst(image, *args, **kwargs)  # type: ignore[operator]
+        members: dict[Any, Any] = {**self._modules, **dict(zip(self.keys(), self._members(), strict=True))}
+        keys = list(members)
+        return members[one_of(by or keys[0], keys, "by")].plot_worst(image, *args, **kwargs)

@@ -14,7 +14,6 @@ from ..core.repetition import repeats
 from ..core.state import columns, config
 from ..errors import InputError
 from ._engine.all_pairs import AllPairs
-from ._engine.judgments import Judgments
 from ._engine.named import NamedMetric, NamedMetrics
 from ._engine.placement import GalleryPlacement
 from ._engine.relevance import Relevance
@@ -94,6 +93,7 @@ class VerificationMetrics(NamedMetrics):
         names: the metrics, which are also the keys of the results.
         prefix: put before each key, as in any `MetricCollection`.
         postfix: put after each key.
+        dims: use only this many leading dimensions; or a list of such numbers, as in `RetrievalMetrics`.
         **options: those of `EmbeddingMetric`, which also has the arguments of `update`.
 
     Examples:
@@ -106,11 +106,16 @@ class VerificationMetrics(NamedMetrics):
     """
 
     def __init__(
-        self, names: Sequence[str], *, prefix: str | None = None, postfix: str | None = None, **options: Any
+        self,
+        names: Sequence[str],
+        *,
+        prefix: str | None = None,
+        postfix: str | None = None,
+        dims: int | Sequence[int] | None = None,
+        **options: Any,
     ) -> None:
-        options |= {name: Judgments.of(options.get(name), name) for name in ("qrels", "ignore")}
-        members = {name: PairMetric(name, **options) for name in self._names(names, ["tar@1e-3", "eer"])}
-        super().__init__(members, prefix, postfix)
+        names = self._names(names, ["tar@1e-3", "eer"])
+        super().__init__(PairMetric._for_each(names, dims, options), prefix, postfix)
 
     def details(self) -> dict[str, dict[str, float]]:
         """For each key of the last `compute`, the numbers of `"genuine_pairs"` and `"impostor_pairs"`.

@@ -96,3 +96,33 @@ def test_truncations_share_one_store():
     assert_close({key: values.mean() for key, values in metrics.per_query().items() if key != "index"}, result)
     with pytest.raises(em.InputError, match="`dims` is 65, but the embeddings have only 64"):
         em.RetrievalMetrics(["mrr"], dims=[16, 65]).update(**inputs)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("unpacked", [BITS.astype(np.uint8), BITS.astype(np.int64), BITS.astype(np.int8) * 2 - 1])
+def test_dims_of_an_integer_for_each_bit_warn(unpacked):
+    def recall(codes, **options):
+        metric = em.RecallAtK(distance="hamming", ties="index", **options)
+        metric.update(codes, LABELS)
+        return metric.compute()
+
+    with pytest.warns(UserWarning, match="integers are read as packed bits"):
+        recall(unpacked, dims=64)
+    assert recall(unpacked) == recall(BITS)
+    assert recall(PACKED, dims=64) == recall(BITS, dims=64)
+
+
+def test_verification_takes_several_dims_and_nests_with_dots_in_its_names():
+    options = {"distance": "hamming", "dims": [64, 256]}
+    faces = em.VerificationMetrics(["tar@0.01"], prefix="faces/", **options)
+    nested = em.MetricCollection([faces, em.RetrievalMetrics(["P.10"], ties="index", **options)])
+    nested.update(PACKED, LABELS)
+    found = pickle.loads(pickle.dumps(nested.clone(prefix="val/"))).compute()
+    assert len(found) == 4
+    for dims in (64, 256):
+        tar = em.VerificationMetrics(["tar@1e-2"], distance="hamming")(BITS[:, :dims], LABELS)
+        precision = em.RetrievalMetrics(["P_10"], distance="hamming", ties="index")(BITS[:, :dims], LABELS)
+        assert found[f"val/faces/tar@0.01/dim{dims}"] == tar["tar@1e-2"]
+        assert found[f"val/P.10/dim{dims}"] == precision["P_10"]
+    nested.compute()
+    assert faces.details().keys() == {"faces/tar@0.01/dim64", "faces/tar@0.01/dim256"}

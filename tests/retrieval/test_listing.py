@@ -79,3 +79,11 @@ def test_queries_may_have_their_own_images():
     assert asked == [1]
     with pytest.raises(em.InputError, match="image of id 1 must be a PIL image"):
         recall.plot_worst(lambda row: f"{row}.png")
+
+
+@pytest.mark.parametrize("by", ["mrr/dim1", "val/mrr/dim1"])
+def test_the_worst_by_a_key_with_or_without_its_prefix(by):
+    metrics = em.RetrievalMetrics(["mrr"], dims=[1, 2], prefix="val/")
+    metrics.update([[0.0, 0.0], [1.0, 0.0], [3.0, 9.0], [7.0, 9.0]], [0, 0, 1, 1])
+    _, axes = metrics.plot_worst(lambda row: IMAGES["grey"], queries=1, k=1, by=by)
+    assert axes[0, 0].get_title() == "2\nmrr/dim1 = 0.333"

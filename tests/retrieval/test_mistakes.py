@@ -1,6 +1,7 @@
 """Searches that are set up wrongly, yet would give a plausible number; and their correct relatives."""
 
 import pytest
+import scipy.sparse
 import torch
 
 import exactmetrics as em
@@ -74,7 +75,7 @@ def test_queries_and_documents_may_be_numbered_alike():
     assert searched(qrels={q: [q + 1] for q in range(20)}, asked=range(20), shown=range(70)).compute()
 
 
-@pytest.mark.parametrize("rows", [torch.zeros(2, 3, 4), torch.eye(2).to_sparse()])
+@pytest.mark.parametrize("rows", [torch.zeros(2, 3, 4), torch.eye(2).to_sparse(), scipy.sparse.eye(2, format="csr")])
 def test_tokens_and_sparse_rows_are_sent_to_run_metrics(rows):
     with pytest.raises(em.InputError, match="RunMetrics") as error:
         em.RecallAtK().update(rows, [0, 0])

@@ -260,7 +260,7 @@ class Measure(NamedTuple):
     needs_qrels: bool = False  # also for spellings such as "R@1", which mean the hit rate where labels are used
 
     @staticmethod
-    def named(name: Any) -> "Measure":
+    def named(name: Any, has_qrels: bool = False) -> "Measure":
         match = re.fullmatch(r"(\w+[@._])(-?\d+)(%?)", name) if isinstance(name, str) else None
         key = f"{match[1]}k" if match else name if isinstance(name, str) and not re.search("[@._]k$", name) else ""
         if found := FORMULAS.get(_SYNONYMS.get(key, key)):
@@ -271,6 +271,12 @@ class Measure(NamedTuple):
                 raise InputError(f"k must be at least 1, got {name!r}.")
             if match[3] and (found.value is not hit or int(match[2]) > 100):
                 raise InputError(f"Only recall, hit_rate and cmc take a percentage, from 1% to 100%; got {name!r}.")
+            if has_qrels and key == "recall@k":
+                k = match[2] + match[3]
+                raise InputError(
+                    f"With `qrels`, {name!r} is ambiguous. Ask RetrievalMetrics or RunMetrics for 'ir_recall@{k}', the "
+                    f"fraction of a query's positives in the top k, or for 'hit_rate@{k}', whether any is."
+                )
             return Measure(found, int(match[2]), bool(match[3]), needs_qrels)
         digits = re.search(r"[1-9]\d*", str(name))
         spelt = [known.replace("@k", f"@{digits[0] if digits else 10}") for known in FORMULAS]

@@ -17,13 +17,19 @@ from ...kernels.dispatch import accelerator_of, can_read
 from .table import GALLERY, QUERY
 
 
-def as_embeddings(values: Any, name: str, validate: ValidateArgs = True) -> Tensor:
-    values = as_tensor(values, name)
-    if values.layout != torch.strided:
+def _as_dense(values: Any, name: str) -> Tensor:
+    is_scipy = hasattr(values, "toarray")
+    if is_scipy or (values := as_tensor(values, name)).layout != torch.strided:
         raise InputError(
             f"`{name}` is sparse, and only dense vectors are searched. For a sparse retriever, such as SPLADE or BM25, "
-            f"give the scores of its best documents to em.RunMetrics. A few columns can go as {name}.to_dense()."
+            "give the scores of its best documents to em.RunMetrics. A few columns can go as "
+            f"{name}.{'toarray' if is_scipy else 'to_dense'}()."
         )
+    return values
+
+
+def as_embeddings(values: Any, name: str, validate: ValidateArgs = True) -> Tensor:
+    values = _as_dense(values, name)
     if values.is_floating_point() and values.itemsize == 1:  # torch has few operations for float8
         values = values.bfloat16()
     if values.shape == (0,):
@@ -49,8 +55,8 @@ def as_packed_bits(values: Any, name: str) -> tuple[Tensor, str]:
     """The bytes of integers of any width, or bools packed as `numpy.packbits` does, and the dtype that they came in."""
     if isinstance(values, np.ndarray) and values.dtype.kind == "u" and values.ndim == 2:  # torch lacks most of these
         return as_tensor(np.ascontiguousarray(values).view(np.uint8), name), str(values.dtype)
-    values = as_tensor(values, name)
-    if values.ndim != 2 or values.layout != torch.strided or not values.numel():
+    values = _as_dense(values, name)
+    if values.ndim != 2 or not values.numel():
         return values, ""  # for `as_embeddings` to refuse
     if values.is_floating_point():
         raise InputError(

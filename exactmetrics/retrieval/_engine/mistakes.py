@@ -4,9 +4,11 @@ Each function is collective and yields the same warnings on every rank.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from ...core import Job
 from ...core.identity.ids import as_id
 from .judgments import Judgments, spelt_differently
 from .placement import GalleryPlacement
@@ -66,6 +68,20 @@ def queries_in_gallery(relevance: Relevance, placement: GalleryPlacement) -> Ite
             "most queries have an exact copy in the gallery, so each finds itself first. To search a set against "
             "itself, feed it once, without is_query= and is_gallery=. For queries that are a part of the gallery, feed "
             "the gallery once, with is_query=mask and is_gallery=True."
+        )
+
+
+def unpacked_bits(job: Job, dims: int) -> Iterator[str]:
+    """Codes with an integer for each bit. Whole, they rank as packed ones would, but `dims` cuts them too short."""
+    if job.facts["dtype of the bits"] == "bool" or job.samples * job.facts["embedding size"] < _SAMPLE:
+        return
+    # 0, 1 and -1, in an integer of any width, consist of the bytes 0, 1 and 255.
+    stored: list[Any] = [chunk["embeddings"] for chunk in job.chunks()]
+    is_packed = any(((codes > 1) & (codes < 255)).any() for codes in stored)
+    if not any(job.gather(is_packed)):
+        yield (
+            f"the embeddings seem to hold 0 and 1, or -1 and 1, but integers are read as packed bits, so dims={dims} "
+            "keeps far fewer entries than that. Pass bools, such as embeddings > 0."
         )
 
 
