@@ -512,7 +512,8 @@ class ExactMetric(Snapshots, AnalysisHints):
         with self._exact_lock:
             state = self._state
             begins = cursor is not None and cursor.draw is not None and cursor.step < 0
-            if begins and state.mode in (None, "tracked") and state.number_of(cursor.origin) is None:  # type: ignore[union-attr]
+            is_judged = state.mode in (None, "tracked") or self._without_copies is not None
+            if begins and is_judged and state.number_of(cursor.origin) is None:  # type: ignore[union-attr]
                 state = state.begin(cursor.origin)  # type: ignore[union-attr]
             self._set(_cursor=cursor, _state=state, _tracked_path=path or self._tracked_path)
 

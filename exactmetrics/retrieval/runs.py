@@ -1,6 +1,5 @@
 """Retrieval metrics by name, from a run: the scores that any retriever or reranker gave to pairs."""
 
-import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from typing_extensions import Unpack
 from ..core import Data, Job, RowKeywords, Units
 from ..core.checks import ValidateArgs
 from ..core.hints import FEW_ROWS, UnitValues
+from ..core.identity.cursor import Placement
 from ..core.identity.ids import id_kind
 from ..core.inputs import as_ids, as_owner, as_sample_ids, check_nan, same_rows
 from ..core.members import with_weights
@@ -30,12 +30,12 @@ from ._engine.formulas import Measure, hit, judged
 from ._engine.named import NamedMetric, NamedMetrics
 from ._engine.positives import runs_of
 from ._engine.run_inputs import ScoredPairs, as_scored_pairs
-from ._engine.run_ranking import RunQrels, RunRanking
+from ._engine.run_ranking import LARGE_TIE, RunQrels, RunRanking
 from ._engine.run_rows import DOCUMENT, NO_DOCUMENT, PADDING, QUERY, SCORE, SCORED, STATUS
-from ._engine.ties import TIES, Ties
+from ._engine.ties import MANY, TIES, Ties
 
 _KINDS = ("kind of query id", "kind of document id")  # facts
-_ENOUGH_QUERIES = 10  # to doubt the ids of a run in which no document is judged
+_ENOUGH_QUERIES = 10  # for a doubt about a run's ids, which in fewer could be chance
 
 
 class _Evaluated(NamedTuple):
@@ -44,8 +44,10 @@ class _Evaluated(NamedTuple):
     queries: np.ndarray  # the places of the judged ones in `qrels.queries`
     values: np.ndarray  # a row for each name
     unjudged: int
-    answered: int  # this and the next as in `RunRanking`
+    answered: int  # this and the next three count queries; see `RunRanking`
     collapsed: int
+    saturated: int
+    found_themselves: int
     found_judged: bool  # whether any retrieved a document that is judged for it
     first_query: list[Any]  # for messages, one id
     a_document: list[Any]  # one id, or none
@@ -120,13 +122,22 @@ class RunMetric(NamedMetric):
             documents = packed_ids.packed([""] * len(empty)) if isinstance(self.qrels.documents[0], str) else zeros
             self._store({**chunk, STATUS: (zeros + NO_DOCUMENT).byte()}, documents, zeros.bool())
 
+    def _placement(self) -> Placement | None:
+        """The samples of the tracked batch, if any. It notes the pass, so that `compute` checks that it was whole."""
+        if (cursor := self._cursor) is None or cursor.draw is None:
+            return None
+        try:
+            placement = cursor.placement()
+        except InputError:  # the pairs do not need a loader that can be tracked
+            return None
+        cursor.origin.fed.update(map(id, self._siblings()))
+        if cursor.step == 0 and self._state.number_of(cursor.origin) is None:  # reset since the loop began
+            self._set(_state=self._state.begin(cursor.origin))
+        return placement
+
     def _statuses(self, count: int, owner: np.ndarray | None) -> np.ndarray:
         """Marks the padding of a tracked batch; or, where the rows do not line up with it, all that may be padding."""
-        placement = None
-        if self._cursor is not None and self._cursor.draw is not None:
-            with contextlib.suppress(InputError):  # the pairs do not need a loader that can be tracked
-                placement = self._cursor.placement()
-        if placement is None or placement.real is None:
+        if (placement := self._placement()) is None or placement.real is None:
             return np.full(count, SCORED, np.uint8)
         if owner is None and count != len(placement.indices):
             return np.full(count, PADDING, np.uint8)
@@ -220,12 +231,17 @@ class RunMetric(NamedMetric):
             query, documents, scores = query[ranks], documents[ranks], scores[ranks]
         ranking = RunRanking(self.qrels, asked, query, documents, scores, self.relevance_level, self.ties or "trec")
         hits = ranking.hits
+        # The scores of a query of weight 0 were stored as zeros, and are no sign of a collapse.
+        weightless = [host(few[ID])[columns.weights(few) == 0] for few in few_rows]
+        counts = ~np.isin(asked, np.concatenate([asked[:0], *weightless]))
         evaluated = _Evaluated(
             queries=asked,
             values=np.stack([np.where(each.empty(hits), 0.0, each(hits)) for each in map(Measure.named, names)]),
             unjudged=len(ids) - len(asked),
-            answered=ranking.answered,
-            collapsed=ranking.collapsed,
+            answered=int(counts[ranking.answered].sum()),
+            collapsed=int(counts[ranking.collapsed].sum()),
+            saturated=int(counts[ranking.saturated].sum()),
+            found_themselves=ranking.found_themselves,
             found_judged=bool(hits.judged and len(hits.judged.query)),
             first_query=packed_ids.unpacked(ids[:1]),
             a_document=packed_ids.unpacked(documents[:1]),
@@ -254,6 +270,11 @@ class RunMetric(NamedMetric):
                 "Check their ids. If the run lacks them on purpose, pass complete=True to score them 0, or "
                 "complete=False to leave them out."
             )
+        if 2 * (found_themselves := sum(part.found_themselves for part in parts)) > max(arrived, _ENOUGH_QUERIES):
+            doubts.append(
+                f"{found_themselves:,} of the {arrived:,} queries retrieved their own id first, so they seem to be in "
+                "the corpus. Drop those rows, as BEIR does; or, if they are meant to count, judge them in `qrels`."
+            )
         retrieved = [each for part in parts for each in part.a_document]
         if arrived >= _ENOUGH_QUERIES and retrieved and not any(part.found_judged for part in parts):
             doubts.append(
@@ -266,6 +287,12 @@ class RunMetric(NamedMetric):
                 f"in {collapsed:,} of the {answered:,} queries that retrieved a positive, it has the same score as "
                 "nearly all other documents, so their ids decide the value. Check the scores, which are compared as "
                 'float32. To accept that, pass ties="trec"; ties="pessimistic" gives a lower bound.'
+            )
+        elif self.ties is None and (saturated := sum(part.saturated for part in parts)) > MANY * answered:
+            doubts.append(
+                f"in {saturated:,} of the {answered:,} queries that retrieved a positive, it shares the top score in a "
+                f"tie of {LARGE_TIE} or more documents, so their ids decide the value. If a sigmoid has saturated, "
+                'pass the logits. To accept the ties, pass ties="trec"; ties="pessimistic" gives a lower bound.'
             )
         return doubts
 
@@ -300,7 +327,7 @@ class RunMetrics(NamedMetrics):
             left out with a warning.
         ties: equal scores go to the higher document id as a string, and scores are compared as float32 (`"trec"`);
             or to the lower id (`"index"`); against the positives (`"pessimistic"`) or for them (`"optimistic"`). The
-            default is `"trec"`, with a warning if nearly all scores are equal.
+            default is `"trec"`, with a warning if the scores have collapsed or saturated.
         prefix: put before each key, as in any `MetricCollection`.
         postfix: put after each key.
         **kwargs: `validate_args`, and the keywords of every `ExactMetric`. Two scores for one pair that differ by more
@@ -341,14 +368,9 @@ def _as_qrels(qrels: Any) -> RunQrels:
 
 
 def _check_measure(name: str, qrels: RunQrels, level: float) -> None:
-    measure = Measure.named(name)
+    measure = Measure.named(name, has_qrels=True)
     if measure.percent or measure.formula.is_position:
         raise InputError(f"{name!r} needs the ranking of the whole corpus, which a run lacks. Use mrr or hit_rate@k.")
-    if name.startswith("recall@"):
-        raise InputError(
-            f"With `qrels`, {name!r} is ambiguous. Ask for 'ir_recall@{measure.k}', the fraction of a query's "
-            f"positives in the top k, or for 'hit_rate@{measure.k}', whether any is."
-        )
     if (best := qrels.grade.max()) < level and not (measure.formula.graded or measure.formula.value is judged):
         warn(
             f"No grade in `qrels` reaches relevance_level={level:g}, so {name} is 0. The highest is {best:g}.",

@@ -463,3 +463,114 @@ def test_the_neighbours_of_embeddings_are_a_run_with_the_same_values(tmp_path):
 def test_a_very_long_id_on_one_side_only(side):
     qrels = {"q": {"a": 1, "b" * (100 if side == "qrels" else 9): 1}}
     assert values(qrels, "q", ["c" * (100 if side == "run" else 1), "a"], [2, 1], names=["map"]) == {"map": 0.25}
+
+
+def test_a_saturated_scorer_warns_and_an_oracle_does_not():
+    qrels, run = {query: {99: 1} for query in range(20)}, (range(20), torch.arange(100).expand(20, 100))
+    logits = torch.linspace(-20, 20, 100).repeat(20, 1)
+    logits[2:] /= 10
+    with pytest.warns(UserWarning, match="in 2 of the 20 queries.*shares the top score"):
+        values(qrels, *run, logits.half().sigmoid())
+    values(qrels, *run, logits.half().sigmoid(), ties="trec")
+    values(qrels, *run, logits)
+    values({query: range(60, 100) for query in range(20)}, *run, (run[1] >= 60).float())
+
+
+@pytest.mark.parametrize("spell", [str, int, some_long])
+def test_queries_that_retrieve_themselves_warn(spell):
+    ids = [*map(spell, range(30))]
+    qrels, run = {ids[query]: {ids[query - 1]: 1} for query in range(30)}, (ids, [ids] * 30)
+    scores = torch.rand(30, 30, generator=torch.Generator().manual_seed(0))
+    with pytest.warns(UserWarning, match="30 of the 30 queries retrieved their own id first"):
+        values(qrels, *run, scores + torch.eye(30))
+    values(qrels, *run, scores)
+    values(qrels, *run, torch.ones(30, 30), ties="trec")
+    values({each: {each: 1} for each in ids}, *run, scores + torch.eye(30))
+
+
+def test_queries_of_weight_zero_are_no_sign_of_a_collapse():
+    run = range(20), torch.arange(30).expand(20, 30), torch.arange(30.0).expand(20, 30)
+    weights = {"sample_weight": [1] + [0] * 19}
+    assert values({query: [29] for query in range(20)}, *run, names=["mrr"], keywords=weights) == {"mrr": 1.0}
+
+
+# Tracked loops that lose samples.
+
+PAIRS = [(row % 3, row, float(row)) for row in range(46)]
+
+
+def pairs_of(rank, **options):
+    return DataLoader(PAIRS, 5, sampler=DistributedSampler(PAIRS, 2, rank, shuffle=False), **options)
+
+
+def after_loops(rank, *loops, **options):
+    metrics = em.MetricCollection([em.RunMetrics(["map", "P.5"], {query: [40 + query] for query in range(3)})])
+    for loop in loops:
+        loop(rank, metrics, **options)
+    return metrics.compute()
+
+
+def loop_over(loader, feeds=lambda rank: True, leaves=lambda rank, step: False, resets=False):
+    def loop(rank, metrics, **options):
+        for step, batch in enumerate(em.track(loader(rank), metrics, **options)):
+            if leaves(rank, step):
+                break
+            if resets and step == 0:
+                metrics.reset()
+            if feeds(rank):
+                metrics.update(*batch)
+
+    return loop
+
+
+def sampled(rows):
+    return lambda rank: DataLoader(PAIRS, 5, sampler=rows(rank))
+
+
+def dropping(rank):
+    return pairs_of(rank, drop_last=True)
+
+
+def first_three(rank):
+    return DataLoader(PAIRS[:3], 3)
+
+
+LOSING = {
+    "drop_last": ([loop_over(dropping)], "40 of the sampler's 46"),
+    "reset in the first step": ([loop_over(dropping, resets=True)], "40 of the sampler's 46"),
+    "a second loader": ([loop_over(first_three), loop_over(dropping)], "40 of the sampler's 46"),
+    "left early": ([loop_over(pairs_of, leaves=lambda rank, step: rank and step == 2)], "Rank 1 left the loop"),
+    "left at once": ([loop_over(pairs_of, leaves=lambda rank, step: rank)], "Rank 1 left the loop"),
+    "short shards": ([loop_over(sampled(lambda rank: range(rank, 40, 2)))], "40 rows of a dataset of 46"),
+    "overlap": ([loop_over(sampled(lambda rank: range(10 * rank, 10 * rank + 23)))], "miss other samples"),
+}
+WHOLE = {
+    "replicas": [loop_over(sampled(lambda rank: range(46)))],
+    "shards that overlap": [loop_over(sampled(lambda rank: range(16 * rank, 16 * rank + 30)))],
+    "own datasets": [loop_over(lambda rank: DataLoader(PAIRS[20:] if rank else PAIRS[:20], 5))],
+    "a retry": [loop_over(dropping), loop_over(pairs_of)],
+    "a loader for other metrics": [loop_over(pairs_of), loop_over(dropping, feeds=lambda rank: False)],
+    "one rank feeds": [loop_over(sampled(lambda rank: range(46)), feeds=lambda rank: rank == 0)],
+}
+
+
+@pytest.mark.parametrize(("loops", "message"), LOSING.values(), ids=LOSING)
+def test_a_tracked_loop_that_loses_samples_warns(loops, message):
+    with pytest.warns(em.InexactWarning, match=message):
+        em.testing.simulate(2, lambda rank: after_loops(rank, *loops))
+
+
+def test_presharded_loaders_warn_of_drop_last_only():
+    def evaluate(drop_last):
+        loop = loop_over(lambda rank: DataLoader(PAIRS[rank::2], 5, drop_last=drop_last))
+        return em.testing.simulate(2, lambda rank: after_loops(rank, loop, presharded=True))[0]
+
+    assert evaluate(False) == after_loops(0, *WHOLE["replicas"])
+    with pytest.warns(em.InexactWarning, match="drop_last=True"):
+        evaluate(True)
+
+
+@pytest.mark.parametrize("loops", WHOLE.values(), ids=WHOLE)
+def test_a_tracked_loop_with_all_pairs_is_silent(loops):
+    expected = after_loops(0, *WHOLE["replicas"])
+    assert em.testing.simulate(2, lambda rank: after_loops(rank, *loops)) == [expected] * 2

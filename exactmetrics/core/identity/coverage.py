@@ -22,6 +22,10 @@ _RESUMED = (
     "The loader resumed from a checkpoint: keep the world size and the batch size, and restore the metric from the "
     "same moment, with snapshot() and restore()."
 )
+_OVERLAP = (
+    "The ranks' shards overlap, and so miss other samples of the dataset. Seed a random sampler alike on every rank, "
+    "or shard with DistributedSampler."
+)
 
 
 def judge(
@@ -52,6 +56,29 @@ def judge(
             views = len({stream.key for stream in counted}) if all(feed.has_ids for feed in part) else 1
             verdict.expected = None if count is None or verdict.expected is None else verdict.expected + views * count
     return verdict
+
+
+def missing_samples(passes: list[tuple[int, int, PassReport]]) -> list[str]:
+    """The warnings for rows that identify themselves. Their copies do no harm, so only lost samples are a fault.
+
+    A pass may make up for an earlier one over its dataset, so only the last is judged, and not if it was resumed.
+    """
+    verdict = Verdict()
+    latest = {origin.source.dataset: origin.number for _, _, origin in passes if origin.source}
+    for dataset, number in latest.items():
+        origins = [(rank, origin) for rank, _, origin in passes if origin.number == number]
+        if any(origin.start for _, origin in origins):
+            continue
+        verdict.warnings += [uneven] if (uneven := _uneven_progress(origins)) else []
+        alike = [origin for _, origin in origins if not origin.source or origin.source.dataset == dataset]
+        if not (sources := [origin.source for origin in alike if origin.source and origin.source.rows]):
+            continue
+        try:
+            _check_complete(sources[0], alike, verdict)
+        except CoverageError:  # the shards overlap
+            if sum(origin.handed[0] for origin in alike) <= sources[0].size:
+                verdict.warnings.append(_OVERLAP)
+    return list(dict.fromkeys(verdict.warnings))
 
 
 def _check_one_dataset(feeds: list[Feed]) -> None:

@@ -106,6 +106,8 @@ class Pass:
     began_late: bool = False  # whether no metric was updated with its first batch, as when a prefetcher reads ahead
     broke_off: bool = False  # whether the loop ended without asking for another batch
     filtered: bool = False  # whether an update came without any row
+    # The `id` of each metric that it fed with rows that identify themselves, as the pairs of a run do. Not stored.
+    fed: set[int] = field(default_factory=set)
 
     def note_result(self, metric: int) -> None:
         if self.status != "running":

@@ -11,7 +11,8 @@ from ..state.reduction import local_totals, reduced
 from ..state.state import State
 from ..state.streams import NO_IDS, Mode, Stream, StreamState
 from ..state.totalling import Spec
-from . import duplicates
+from . import duplicates, reports
+from .coverage import missing_samples
 from .marks import ERRORS, Mark, warnings_for
 from .spot_checks import spot_check
 from .summary import JobSummary, Request, summarise_job
@@ -82,7 +83,10 @@ def reconcile(state: State, peers: Peers, request: Request, earlier: Ledger | No
     copies = summary.arrived - sum(ledger.samples)
     if summary.mode == "tracked":
         marks |= spot_check(streams, summary, peers, request.keep_first)
-    elif summary.mode == "indexed" and copies and not (request.keep_first or request.without_copies):
+    elif request.without_copies:
+        if request.whole_job and marks.isdisjoint((Mark.PARTIAL, Mark.MERGED)):  # merged rows may fill any gap
+            warnings += missing_samples(reports.read(peers.gather(reports.describe_passes(state, request.metric)))[0])
+    elif summary.mode == "indexed" and copies and not request.keep_first:
         warnings += duplicates.too_many(streams, summary, copies, peers)
     if request.whole_job and Mark.DISTRIBUTED in marks and world_size() == peers.size == 1:
         warnings.append(

@@ -59,6 +59,16 @@ def describe(state: State, metric: int) -> list[Any]:
     return [state.begun, passes, [_describe_stream(stream, places) for stream in state.streams]]
 
 
+def describe_passes(state: State, metric: int) -> list[Any]:
+    """As `describe`, for a state whose rows belong to no pass. An empty stream stands for each pass that fed it."""
+    streams = tuple(
+        StreamState.of("tracked", (number, None, NO_IDS), 0, 0, {}, origin=origin)
+        for number, origin in state.passes
+        if metric in origin.fed
+    )
+    return describe(State("tracked", closed=streams, passes=state.passes, begun=state.begun), metric)
+
+
 def _status(origin: Pass, state: State) -> Status:
     """A loop that broke off within its last batch is finished only for the metrics that got that batch."""
     if origin.broke_off and origin.status == "finished":

@@ -16,6 +16,7 @@ from .scored_rows import ScoredRows
 
 _STRAY = [each.encode() for each in " \t\n\r\xa0\ufeff"]
 _NEARLY_ALL = 0.9
+LARGE_TIE = 20  # documents; BM25's ties at the top are smaller
 
 
 class Matches(NamedTuple):
@@ -41,11 +42,16 @@ class JudgedIds:
             hashes = np.sort(hashed(table := table.astype(object)))
         ids = ids.astype(object, copy=False) if table.dtype == object else ids
         rows = rows_among(hashed(ids), hashes)
-        place = table.searchsorted(ids[rows]).clip(max=len(table) - 1)
+        distinct, at = numbered(ids[rows])  # a search for sorted ids is several times as fast
+        place = table.searchsorted(distinct).clip(max=len(table) - 1)[at]
         is_equal, near_miss = table[place] == ids[rows], None
         if self._has_stray or _has_stray_characters(ids):
             near_miss = spelt_differently(self._ids, unpacked(np.delete(ids, rows[is_equal])))
         return Matches(rows[is_equal], place[is_equal], near_miss)
+
+    def equal(self, places: np.ndarray, ids: np.ndarray) -> np.ndarray | bool:
+        """Whether each of `ids` is the id at that place."""
+        return (ids.dtype == np.int64) == (self._table.dtype == np.int64) and self._table[places] == ids
 
 
 class RunQrels(Judgments):
@@ -83,8 +89,10 @@ class RunRanking:
     Attributes:
         hits: those of the queries.
         near_miss: among the documents; see `Matches`.
-        answered: how many queries retrieved a positive.
-        collapsed: in how many the best positive ties with nearly all documents, of which some are not positives.
+        answered: the queries that retrieved a positive, as places in `asked`.
+        collapsed: those whose best positive ties with nearly all documents, of which some are not positives.
+        saturated: those in which a large tie at the top holds a positive, and mostly other documents.
+        found_themselves: in how many queries the first document has the query's own id, and no judgment.
     """
 
     def __init__(
@@ -117,8 +125,21 @@ class RunRanking:
         positives = np.flatnonzero(scale[steps[rows.relevant] - 1] >= level)
         best = positives[places(rows.query[positives]) == 0]
         tied, answered = (rows.last - rows.first + 1)[best], rows.query[best]
-        is_collapsed = (tied >= _NEARLY_ALL * rows.sizes[answered]) & (tied > self.hits.sum(1.0)[answered])
-        self.answered, self.collapsed = len(answered), int(is_collapsed.sum())
+        retrieved = self.hits.sum(1.0)[answered]
+        self.answered = answered
+        self.collapsed = answered[(tied >= _NEARLY_ALL * rows.sizes[answered]) & (tied > retrieved)]
+        self.saturated = answered[(rows.first[best] == 1) & (tied >= LARGE_TIE) & (tied > 2 * retrieved)]
+        own = np.flatnonzero((steps == 0) & qrels.query_ids.equal(asked[query], documents))
+        self.found_themselves = _first_alone(own, query, scores)
+
+
+def _first_alone(rows: np.ndarray, query: np.ndarray, scores: np.ndarray) -> int:
+    """How many of these rows, each of another query, have a higher score than all other rows of their query."""
+    if not len(rows):
+        return 0
+    own = np.zeros(query.max() + 1, scores.dtype)
+    own[query[rows]] = scores[rows]
+    return int((np.bincount(query[scores >= own[query]])[query[rows]] == 1).sum())
 
 
 def _by_id(documents: np.ndarray, tied: np.ndarray, ties: str) -> np.ndarray:

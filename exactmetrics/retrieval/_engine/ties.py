@@ -15,7 +15,7 @@ TIES = ("index", "trec", "pessimistic", "optimistic")
 ORDER_DECIDES = f"some scores or distances are tied, so the value depends on the order of the rows. {NO_SAMPLE_IDS}"
 
 _NOTICEABLE = 0.01  # the least change of a query's value that counts; a deep `map` moves a little with any tie
-_MANY = 0.05  # of the queries
+MANY = 0.05  # of the queries
 _SAMPLE = 256  # queries
 
 
@@ -52,19 +52,19 @@ class TieCheck:
     def warn_if_decisive(self, job: Job, counted: np.ndarray, name: str) -> None:
         """Warns if ties decide a value of many of the `counted` queries. For a user who has not chosen `ties=`."""
         queries = np.flatnonzero(counted)
-        if job.is_batch or job.partial or self.tied[queries].sum() <= _MANY * len(queries):
+        if job.is_batch or job.partial or self.tied[queries].sum() <= MANY * len(queries):
             return
 
         def share_of(some: np.ndarray) -> float:
             return (self._changes(some) > _NOTICEABLE).any(1).sum() / len(some)
 
         # A sample settles a clear case: at a true 5%, it falls outside these limits less than once in 10,000 times.
-        share = _MANY
+        share = MANY
         if len(queries) > 2 * _SAMPLE:
             share = share_of(np.random.default_rng(0).choice(queries, _SAMPLE, replace=False))
-        if _MANY / 10 < share < _MANY * 2.5:
+        if MANY / 10 < share < MANY * 2.5:
             share = share_of(queries)
-        if share > _MANY:
+        if share > MANY:
             warn(
                 f"{name}: ties decide the values of about {share:.0%} of the queries, and they went to the lower id. "
                 'If the model has collapsed, ties="pessimistic" shows it. If such ties are expected, as with binary '
