@@ -45,6 +45,13 @@ class MetricCollection(Container, torchmetrics.MetricCollection):
         else:
             super().add_module(name, module)
 
+    def _load_from_state_dict(self, *args: Any) -> None:
+        """torch ends a member's name at the first dot, and so takes the keys of such members for unexpected ones."""
+        super()._load_from_state_dict(*args)
+        _, prefix, _, _, _, unexpected, _ = args
+        dotted = tuple(f"{prefix}{name}." for name in self._modules if "." in name)
+        unexpected[:] = [key for key in unexpected if not key.startswith(dotted)]
+
     def update(self, *args: Any, **kwargs: Any) -> None:
         """Adds a batch. Each member gets all positional arguments, and the keywords that it takes."""
         with self._one_batch():

@@ -124,5 +124,10 @@ def test_verification_takes_several_dims_and_nests_with_dots_in_its_names():
         precision = em.RetrievalMetrics(["P_10"], distance="hamming", ties="index")(BITS[:, :dims], LABELS)
         assert found[f"val/faces/tar@0.01/dim{dims}"] == tar["tar@1e-2"]
         assert found[f"val/P.10/dim{dims}"] == precision["P_10"]
+    nested.persistent(True)
+    loaded = nested.clone(prefix="val/")
+    loaded.reset()
+    loaded.load_state_dict(nested.state_dict())
+    assert loaded.compute() == found
     nested.compute()
     assert faces.details().keys() == {"faces/tar@0.01/dim64", "faces/tar@0.01/dim256"}

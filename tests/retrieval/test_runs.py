@@ -504,7 +504,7 @@ def pairs_of(rank, **options):
 
 
 def after_loops(rank, *loops, **options):
-    metrics = em.MetricCollection([em.RunMetrics(["map", "P.5"], {query: [40 + query] for query in range(3)})])
+    metrics = em.MetricCollection([em.RunMetrics(["map", "P.5"], {query: [39 + query] for query in range(3)})])
     for loop in loops:
         loop(rank, metrics, **options)
     return metrics.compute()
