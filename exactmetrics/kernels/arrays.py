@@ -1,12 +1,14 @@
 """Lets one piece of code run on NumPy arrays on the host, where they are several times faster, and else on tensors."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .dispatch import can_read, send
+from .dispatch import can_read, is_host, send
 
 Array = Any  # an ndarray or a Tensor; use only the operators and methods that they share
 
@@ -75,6 +77,17 @@ def largest(values: Array) -> Any:
     if 0 < values.size < SMALL:
         return values.item(values.argmax())  # a third of the overhead of a reduction
     return values.max().item() if values.size else 0
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`, but on the host with memory from NumPy, for large tensors.
+
+    Torch asks for aligned memory, for which glibc cannot reuse a freed block of the same size. A loop that keeps one
+    such tensor from each batch can therefore take twice the memory that it keeps. NumPy also asks for huge pages.
+    """
+    if not is_host(device) or not math.prod(shape):
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.empty(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
 
 
 def host(tensor: Any) -> np.ndarray:

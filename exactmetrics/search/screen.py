@@ -111,7 +111,7 @@ class Screen:
         for _, rows, limits in sides:
             limits.room[:] += math.ceil(_WORTHWHILE * len(rows.codes))
         open_ = [(limits.bounds > -np.inf).mean() for _, _, limits in sides]
-        most = min(len(tile[0].codes) * (512 + 32 * self.depth), self.space.memory // (64 * available_threads()))
+        most = min(len(tile[0].codes) * (512 + 32 * self.depth), self.space.memory // (64 * min(available_threads(), 8)))
         if len(sides) == 2 and sum(open_) > 0.9:
             return [screen_tile(*sides[0], sides[1][2], self.top, most)]
         return [screen_tile(*side, None, self.top, most) for side, share in zip(sides, open_, strict=True) if share]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.arrays import allocate
 from ..kernels.dispatch import tuned
 from ..kernels.sorting import kth_smallest, nonzero
 from .estimates import Estimator, Operand
@@ -40,7 +41,7 @@ class Tile(NamedTuple):
     @staticmethod
     def of(left: Operand, right: Operand, buffer: Tensor | None = None) -> "Tile":
         shape = len(left.numbers), len(right.numbers)
-        out = left.matrix.new_empty(shape) if buffer is None else buffer[: math.prod(shape)].view(shape)
+        out = allocate(shape, left.matrix.dtype, left.matrix.device) if buffer is None else buffer[: math.prod(shape)].view(shape)
         return Tile(
             left.numbers, right.numbers, torch.mm(left.matrix, right.matrix.T, out=out), left.slack, right.slack
         )

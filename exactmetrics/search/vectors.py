@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.arrays import allocate
 from ..kernels.dispatch import send, tuned
 from ..kernels.neighbors import Rows
 from .pairs import places_among, without_repeats
@@ -47,8 +48,11 @@ class Vectors:
 
     def joined(self) -> "Vectors":
         """The same rows in one piece."""
-        pieces = self.pieces if len(self.pieces) == 1 else [torch.cat([each.to(self.dtype) for each in self.pieces])]
-        return self._with_extent(type(self)(pieces, self.rows))
+        if len(self.pieces) == 1:
+            return self
+        whole = allocate((int(self.starts[-1]), self.pieces[0].shape[1]), self.dtype, self.device)
+        torch.cat([piece.to(self.dtype) for piece in self.pieces], out=whole)
+        return self._with_extent(type(self)([whole], self.rows))
 
     def _with_extent(self, other: "Vectors") -> "Vectors":
         """Spares other vectors of the same elements a pass over them."""
@@ -79,7 +83,7 @@ class Vectors:
     def stored(self, numbers: np.ndarray) -> Rows:
         """On the host, the given rows in a matrix of `float_dtype`, which may be the stored one."""
         if self.is_one_matrix:
-            return self.pieces[0].numpy(), self.rows[numbers].astype(np.int64)
+            return self.pieces[0].numpy(), self.rows[numbers].astype(np.int64, copy=False)
         return self.copied(numbers)
 
     def copied(self, numbers: np.ndarray) -> Rows:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...kernels.arrays import allocate
 from ...errors import InputError
 from ...kernels.arrays import beside
 from ...kernels.histograms import add_by_bin
@@ -190,6 +191,8 @@ class Batch:
 def _owned(value: Any) -> Any:
     if isinstance(value, Tensor):
         value = value.detach() if value.requires_grad else value
+        if value.nbytes >= 2**16 and type(value) is Tensor:
+            return allocate(value.shape, value.dtype, value.device).copy_(value)
         return value.clone() if value.is_contiguous() else value.contiguous()
     return [_owned(row) if isinstance(row, Tensor) else row for row in value]
 

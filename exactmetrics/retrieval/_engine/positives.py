@@ -175,5 +175,7 @@ class _Rows:
 
 def runs_of(values: np.ndarray, ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Where each value's run starts in a sorted array, and its length."""
-    starts = np.searchsorted(ordered, values)
-    return starts, np.searchsorted(ordered, values, side="right") - starts
+    order, (starts, ends) = np.argsort(values), np.empty((2, len(values)), np.int64)
+    for found, side in (starts, "left"), (ends, "right"):  # searching for sorted values is several times faster
+        found[order] = ordered.searchsorted(values[order], side)  # type: ignore[call-overload]
+    return starts, ends - starts
