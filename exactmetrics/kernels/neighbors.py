@@ -14,6 +14,7 @@ Rows = tuple[np.ndarray, np.ndarray]  # a float32 or float64 matrix, and the int
 
 # With AVX2, two products of a code and a code made positive must add up within an int16: 2 * 90 * 180 < 2**15.
 LARGEST_CODE = {"avx2": 90, "avx512": 90, "avx512_vnni": 127}  # for the levels at which `screen_tile` is fast
+MOST_OUTLYING = 8
 
 
 def _sums(rows: np.ndarray) -> np.ndarray:
@@ -47,40 +48,49 @@ def squared_lengths(rows: Rows) -> np.ndarray:
     return squared_lengths((matrix, np.arange(len(matrix))))[places]
 
 
-def _quantize_in_c(rows: np.ndarray, i: np.ndarray, *settings: Any) -> tuple[np.ndarray, np.ndarray]:
-    codes, sizes = np.empty((len(i), -(-rows.shape[1] // 4) * 4), np.int8), np.empty((len(i), 5))
-    extension.functions.quantize(codes, sizes, rows, i, *settings)
+class Rounding(NamedTuple):
+    """Turns a row into the point `p = (row - centre) * zoom`, and that into a step times integers of at most `top`."""
+
+    normalize: bool  # whether the row is first scaled to length 1
+    centre: np.ndarray
+    zoom: float
+    axis: np.ndarray | None
+    top: int
+    outlying: np.ndarray  # columns that are taken out before the rounding, since they would make the step coarse
+
+
+def _quantize_in_c(rows: np.ndarray, i: np.ndarray, rounding: Rounding) -> tuple[np.ndarray, np.ndarray]:
+    codes = np.empty((len(i), -(-rows.shape[1] // 4) * 4), np.int8)
+    sizes = np.empty((len(i), 5 + len(rounding.outlying)))
+    extension.functions.quantize(codes, sizes, rows, i, *rounding)
     return codes, sizes
 
 
 @kernel(compiled=_quantize_in_c)
-def quantize(
-    rows: np.ndarray, i: np.ndarray, normalize: bool, centre: np.ndarray, zoom: float, axis: np.ndarray | None, top: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Rounds each point `p = (rows[i] - centre) * zoom` to a step of its own times integers of at most `top`.
+def quantize(rows: np.ndarray, i: np.ndarray, rounding: Rounding) -> tuple[np.ndarray, np.ndarray]:
+    """The integers of `rows[i]`, padded with zeros to a multiple of four, and some float64 sizes of each row.
 
-    With `normalize`, rows are first scaled to length 1.
-
-    Returns:
-        The integers, padded with zeros to a multiple of four. And five numbers for each row: its step, which a float32
-        holds; `|p|²`; the squared length of what the rounding lost; `p·axis`; and 1 if it was too short to normalise.
+    Those are: its step, which a float32 holds; the squared lengths of what was rounded and of what that lost;
+    `p·axis`; 1 for a zero row that could not be normalised; and its outlying elements.
     """
+    normalize, centre, zoom, axis, top, outlying = rounding
     points, zeros = rows[i].astype(np.float64), np.zeros(len(i))
     lengths = np.sqrt(_sums(points * points)) if normalize else zeros + 1
     points = (points * (1 / np.where(lengths == 0, 1, lengths))[:, None] - centre) * zoom
+    along, taken_out = zeros if axis is None else _sums(points * axis), points[:, outlying]
+    points[:, outlying] = 0
     steps = np.maximum(np.abs(points).max(1) / top, 2.0**-60).astype(np.float32).astype(np.float64)
     codes = np.rint(points * (1 / steps)[:, None])
     lost = _sums(np.square(points - codes * steps[:, None]))
-    along = zeros if axis is None else _sums(points * axis)
     padded = np.pad(codes.astype(np.int8), [(0, 0), (0, -rows.shape[1] % 4)])
-    return padded, np.stack([steps, _sums(points * points), lost, along, lengths == 0], 1)
+    return padded, np.column_stack([steps, _sums(points * points), lost, along, lengths == 0, taken_out])
 
 
 class Coded(NamedTuple):
     """A block of quantized rows. `search/screen.py` explains their float32 terms."""
 
     codes: np.ndarray
-    terms: np.ndarray  # for each row: offset, scale, error, length, slack
+    terms: np.ndarray  # for each row: offset, scale, error, length, slack, and up to `MOST_OUTLYING` elements
     start: int  # the number of the first row
 
 
@@ -112,10 +122,11 @@ def screen_tile(
     The pairs come in any order. The C version gives a query up, by setting its bound to NaN, if it runs out of room or
     does not fit into `most` pairs in all. No code is larger than `top`.
     """
-    (offset, scale, error, length, slack), other = left.terms.T[..., None], right.terms.T
+    (offset, scale, error, length, slack, *outlying), other = left.terms.T[..., None], right.terms.T
     products = (left.codes.astype(np.float64) @ right.codes.T.astype(np.float64)).astype(np.float32)
+    products = sum((a * b for a, b in zip(outlying, other[5:], strict=True)), products * other[1] * scale)
     spread = error * other[3] + length * other[2]
-    low = offset + other[0] - (products * other[1] * scale + spread)
+    low = offset + other[0] - (products + spread)
     high = low + (2 * spread + (slack + other[4]))
     pairs, keys = [], []
     for limits, queries, rows, lows, highs in [(own, left, right, low, high), (mirrored, right, left, low.T, high.T)]:

@@ -51,7 +51,8 @@ class Estimator:
         self.shift = 0.0 if distance.euclidean else -2 * float(centres[0] @ centres[1])  # what centring removes
         self.centre_squares = 0.0 if distance.euclidean else float(torch.cat(centres).square().sum())
         # A power of two brings the points to about 1, and none beyond 2**50: its square must fit float32.
-        radius = max(float((sample - centre).abs().max()) for sample, centre in zip(samples, centres, strict=True))
+        away = torch.cat([sample.sub_(centre) for sample, centre in zip(samples, centres, strict=True)]).abs_()
+        self.deviations, radius = away.mean(0), float(away.max())
         largest = distance.element_bound(max(abs(end) for side in sides for end in side.extent) / distance.unit)
         self.zoom = 2.0 ** -math.frexp(max(radius, largest * 2.0**-48, 2.0**-400))[1]
 

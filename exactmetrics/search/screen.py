@@ -11,11 +11,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..kernels import extension
-from ..kernels.arrays import host
 from ..kernels.dispatch import is_host
-from ..kernels.neighbors import LARGEST_CODE, Coded, Limits, Rows, quantize, screen_tile
+from ..kernels.neighbors import LARGEST_CODE, Coded, Limits, screen_tile
 from ..kernels.threads import available_threads, in_threads
-from .distances import ROUNDING, Cosine
+from .codes import Coder
 from .estimates import Estimator, Side
 from .space import Space
 from .sweep import is_own_tile, tile_side
@@ -51,8 +50,7 @@ class Screen:
     def __init__(
         self, estimator: Estimator, bounds: np.ndarray, depths: np.ndarray, floors: np.ndarray | float = -np.inf
     ) -> None:
-        self.estimator, self.space, self.floors = estimator, estimator.space, floors
-        self.top, self.side = LARGEST_CODE[extension.level or ""], tile_side(self.space)
+        self.coder, self.space, self.floors = Coder(estimator), estimator.space, floors
         self.bounds = np.where(bounds > -np.inf, np.nextafter(bounds.astype(np.float32), np.float32(np.inf)), -np.inf)
         self.depth = int(depths.max()) if can_screen(self.space, depths.max()) else 0
         self.highs = np.where(np.arange(self.depth) < depths[:, None], self.bounds[:, None], -np.inf)
@@ -111,15 +109,19 @@ class Screen:
         for _, rows, limits in sides:
             limits.room[:] += math.ceil(_WORTHWHILE * len(rows.codes))
         open_ = [(limits.bounds > -np.inf).mean() for _, _, limits in sides]
-        most = min(len(tile[0].codes) * (512 + 32 * self.depth), self.space.memory // (64 * min(available_threads(), 8)))
+        most = min(
+            len(tile[0].codes) * (512 + 32 * self.depth), self.space.memory // (64 * min(available_threads(), 8))
+        )
         if len(sides) == 2 and sum(open_) > 0.9:
-            return [screen_tile(*sides[0], sides[1][2], self.top, most)]
-        return [screen_tile(*side, None, self.top, most) for side, share in zip(sides, open_, strict=True) if share]
+            return [screen_tile(*sides[0], sides[1][2], self.coder.top, most)]
+        return [
+            screen_tile(*side, None, self.coder.top, most) for side, share in zip(sides, open_, strict=True) if share
+        ]
 
     def _rounds(self) -> Iterator[Round]:
         """The tiles of this part, which cover the same pairs as those of its `sweep`."""
-        space, side = self.space, self.side
-        panel = side * max(1, space.memory // (8 * side * (space.dim + 24)))  # rows that are kept in int8 at a time
+        space, side = self.space, tile_side(self.space)
+        panel = side * max(1, space.memory // (8 * side * (space.dim + 56)))  # rows that are kept in int8 at a time
         if space.queries is not space.gallery:
             own, threads = space.own_queries(), available_threads()
             for first in range(0, len(own), panel):
@@ -142,59 +144,9 @@ class Screen:
                 yield from filter(None, rounds)
 
     def _blocks(self, side: Side, start: int, stop: int, size: int) -> list[Coded]:
-        stop = min(stop, len(getattr(self.space, side)))
-        return coded(self.estimator, side, start, stop, size, self.top)
+        return self.coder.blocks(side, start, min(stop, len(getattr(self.space, side))), size)
 
 
 def _joined(blocks: list[Coded]) -> Coded:
     codes, terms, starts = zip(*blocks, strict=True)
     return Coded(np.concatenate(codes), np.concatenate(terms), starts[0])
-
-
-def coded(estimator: Estimator, side: Side, start: int, stop: int, size: int, top: int) -> list[Coded]:
-    """The rows from `start` to `stop` in blocks of `size`, as integers of at most `top` with the terms of their bound.
-
-    The bound. Rounding turns a centred point p into p' = s c, for a step s of its own and integers c, whose products
-    are exact. Let e >= |p - p'|, which is measured for each row, and n = |p| + e >= |p'|. Since
-    p·r - p'·r' = (p - p')·r + p'·(r - r'), the Cauchy-Schwarz inequality gives
-
-        |2 p·r - 2 p'·r'| <= 2 (e_p n_r + n_p e_r), the *spread*.
-
-    That holds whatever the rows' lengths or outlying elements. With the offsets a of `Estimator.operand`, the key
-    a_p + a_r - 2 p·r is thus within the spread of a_p + a_r - 2 s_p s_r c_p·c_r.
-
-    The lower bound subtracts the spread, in float32. The sizes of its terms add up to at most |a| + 3 n² for each
-    row, and none is rounded over 8 times, so each row takes 32 u (|a| + n²) off its a, besides the errors that
-    `operand` lists for float64. The upper bound adds twice the spread and four times each row's share: twice to undo
-    it, and twice for its own five roundings.
-
-    Under cosine, a unit vector here and that of `Distance.points` lie at most t = (d + 8) 2**-53 apart. That adds t
-    to e, and 2 n t to the error of |p|².
-    """
-    space, zoom = estimator.space, estimator.zoom
-    vectors, normalize = getattr(space, side), isinstance(space.distance, Cosine)
-    centre = np.ascontiguousarray(host(estimator.centres[side]))
-    axis = None if space.distance.euclidean else np.ascontiguousarray(host(estimator.other_centre(side)))
-    moved = normalize * (space.dim + 8) * ROUNDING * zoom
-
-    def block(job: tuple[int, Rows]) -> Coded:
-        codes, sizes = quantize(*job[1], normalize, centre, zoom, axis, top)
-        step, squares, lost, along, is_zero = sizes.T
-        error = np.sqrt(lost) + moved
-        length = np.sqrt(squares) + error
-        offset = squares + is_zero * zoom**2 if axis is None else -2 * zoom * along
-        share = estimator.error(length**2, offset, 2.0**-19, 2.0**-126) + 2 * length * moved
-        terms = [offset - share, math.sqrt(2) * step, 2 * error, length, 4 * share]
-        return Coded(codes, np.stack(terms, 1, dtype=np.float32), job[0])
-
-    def source(first: int) -> tuple[int, Rows]:
-        numbers = np.arange(first, min(first + size, stop))
-        if space.reads_stored_rows:
-            return first, vectors.stored(numbers)
-        return first, (space.distance.points(vectors.take(numbers)).contiguous().numpy(), numbers - first)
-
-    # Rows that have to be copied first are fetched a few blocks at a time.
-    firsts = range(start, stop, size)
-    step = max(1, space.memory // (64 * size * space.dim))
-    batches = (firsts[at : at + step] for at in range(0, len(firsts), step))
-    return [each for batch in batches for each in in_threads(block, list(map(source, batch)))]

@@ -41,7 +41,11 @@ class Tile(NamedTuple):
     @staticmethod
     def of(left: Operand, right: Operand, buffer: Tensor | None = None) -> "Tile":
         shape = len(left.numbers), len(right.numbers)
-        out = allocate(shape, left.matrix.dtype, left.matrix.device) if buffer is None else buffer[: math.prod(shape)].view(shape)
+        out = (
+            allocate(shape, left.matrix.dtype, left.matrix.device)
+            if buffer is None
+            else buffer[: math.prod(shape)].view(shape)
+        )
         return Tile(
             left.numbers, right.numbers, torch.mm(left.matrix, right.matrix.T, out=out), left.slack, right.slack
         )

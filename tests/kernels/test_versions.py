@@ -22,7 +22,7 @@ from exactmetrics.core.terms import Max, Sum, moments, weighted
 from exactmetrics.kernels import floats
 from exactmetrics.kernels.dispatch import KERNELS
 from exactmetrics.kernels.floats import ONE, X, Y
-from exactmetrics.kernels.neighbors import Coded, Limits
+from exactmetrics.kernels.neighbors import Coded, Limits, Rounding
 from tests.kernels import score_cases
 
 for module in pkgutil.iter_modules(exactmetrics.kernels.__path__):
@@ -213,8 +213,9 @@ def row_pairs() -> Iterator[tuple[Any, ...]]:
 def rows_to_quantize() -> Iterator[tuple[Any, ...]]:
     for rows, i, other, _, flag in row_pairs():
         rows = np.tanh(rows / 1e9) * 1e9
-        yield rows, i, flag, np.zeros(rows.shape[1]), 0.5, None, 127
-        yield rows, i, not flag, rows[2].astype(np.float64), 4.0, other[3].astype(np.float64), 90
+        yield rows, i, Rounding(flag, np.zeros(rows.shape[1]), 0.5, None, 127, np.arange(0))
+        centre, axis = rows[2].astype(np.float64), other[3].astype(np.float64)
+        yield rows, i, Rounding(not flag, centre, 4.0, axis, 90, np.arange(0, len(axis), 40))
 
 
 def coded_tiles() -> Iterator[tuple[Any, ...]]:
@@ -223,13 +224,14 @@ def coded_tiles() -> Iterator[tuple[Any, ...]]:
     def side(count: int, width: int, start: int) -> tuple[Coded, Limits]:
         codes = rng.integers(-top, top + 1, (count, width), np.int8)
         codes[:2] = np.array([[top], [-top]])[:count]  # the largest sums
-        terms = rng.random((count, 5), np.float32) * np.float32([1, 1 / top / width**0.25, 0.1, 1, 0.1])
+        sizes = np.float32([1, 1 / top / width**0.25, 0.1, 1, 0.1] + [0.2] * (width % 9))
+        terms = rng.random((count, len(sizes)), np.float32) * sizes
         bounds = rng.choice(np.float32([-np.inf, np.nan, 0.5, 1, np.inf]), count)
         highs = np.repeat(np.where(np.isnan(bounds), 0, bounds)[:, None], depth, 1)
         return Coded(codes, terms, start), Limits(bounds, highs, np.full(count, 1000))
 
     for top, depth in itertools.product([90, 127], [0, 1, 6]):
-        for queries, rows, width in (1, 1, 4), (21, 500, 12), (50, 49, 132), (9, 50, 6000):
+        for queries, rows, width in (1, 1, 4), (21, 500, 8), (50, 49, 108), (9, 50, 6000):
             (left, own), (right, mirrored) = side(queries, width, 7), side(rows, width, 1000)
             yield left, right, own, mirrored if depth != 1 else None, top, 2 * queries * rows
 

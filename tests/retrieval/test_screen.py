@@ -10,6 +10,7 @@ import exactmetrics as em
 from exactmetrics.kernels import extension, neighbors
 from exactmetrics.retrieval._engine.strategies import Ranking
 from exactmetrics.search import DISTANCES, Space, Vectors, screen
+from exactmetrics.search.codes import Coder
 from exactmetrics.search.estimates import Estimator
 from tests.helpers import alone, assert_close, bits, feed
 from tests.retrieval import embeddings, naive
@@ -56,10 +57,10 @@ def test_estimates_in_int8_keep_their_bound(dim, distance):
         sides = Vectors([x[:20]]), Vectors([x[20:27], x[27:]])
         metric = DISTANCES[distance]([(*side.extent, side.signs_only) for side in sides])
         space = Space(*sides, metric, 2**26, x.device)
-        estimator, top = Estimator(space), neighbors.LARGEST_CODE[extension.level]
-        left, right = (screen.coded(estimator, side, 0, 20, 20, top)[0] for side in ("queries", "gallery"))
+        coder = Coder(estimator := Estimator(space))
+        left, right = (coder.blocks(side, 0, 20, 20)[0] for side in ("queries", "gallery"))
         limits = neighbors.Limits(np.full(20, np.inf, np.float32), np.empty((20, 0), np.float32), np.full(20, 20))
-        pairs, estimates = neighbors.screen_tile(left, right, limits, None, top, 400)
+        pairs, estimates = neighbors.screen_tile(left, right, limits, None, coder.top, 400)
         true = space.keys(*pairs.T.astype(np.int64))
         with extension.using(None):
             assert true.tobytes() == space.keys(*pairs.T.astype(np.int64)).tobytes()
@@ -134,8 +135,8 @@ def test_ranks_with_and_without_the_screen_share_a_search(monkeypatch):
 
 def test_ordinary_queries_are_not_given_up(given_up):
     x = embeddings.make("ordinary", 3000, 96)
-    x[:, 0] += 1000
-    em.nearest_neighbors(x, x, 10)
+    outlying = 1000 + x * torch.tensor([30.0, 100] + [1] * 94)
+    em.nearest_neighbors(outlying, outlying, 10)
     lengths = torch.logspace(-3, 0, 3000)[:, None]
-    em.nearest_neighbors(x[:, 1:], x[:, 1:] * lengths, 10, "dot")
+    em.nearest_neighbors(x, x * lengths, 10, "dot")
     assert max(given_up) < 0.01

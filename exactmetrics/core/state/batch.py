@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.arrays import allocate
 from ...errors import InputError
-from ...kernels.arrays import beside
+from ...kernels.arrays import allocate, beside
 from ...kernels.histograms import add_by_bin
 from ..checks import Invalid
 from ..identity.fingerprints import Fingerprints, fingerprints

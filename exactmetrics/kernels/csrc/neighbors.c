@@ -97,19 +97,21 @@ INLINE void quantize_row(const Argument *arguments, double *restrict point, doub
     double length = 1;
     if (arguments[4].integer) SUM(length, SQUARE, dim, scratch);
     double factor = length == 0 ? 1 : 1 / sqrt(length), largest;
+    for (int64_t k = 0; k < dim; k++) point[k] = (point[k] * factor - centre[k]) * zoom;
+#define ALONG(k) (point[k] * axis[k])
+    sizes[3] = 0;
+    if (axis) SUM(sizes[3], ALONG, dim, scratch);
+    const int64_t *outlying = arguments[9].data;
+    for (int64_t k = 0; k < arguments[9].shape[0]; k++) sizes[5 + k] = point[outlying[k]], point[outlying[k]] = 0;
     int64_t most = 0;  /* floats without a sign order as their bits do, and a maximum of integers is vectorized */
     for (int64_t k = 0; k < dim; k++) {
         int64_t bits;
-        double value = point[k] = (point[k] * factor - centre[k]) * zoom;
-        memcpy(&bits, &value, 8);
+        memcpy(&bits, &point[k], 8);
         most = MAX(most, bits & INT64_MAX);
     }
     memcpy(&largest, &most, 8);
     double step = sizes[0] = (float)MAX(largest / arguments[8].integer, 0x1p-60), inverse = 1 / step;
     SUM(sizes[1], SQUARE, dim, scratch);
-#define ALONG(k) (point[k] * axis[k])
-    sizes[3] = 0;
-    if (axis) SUM(sizes[3], ALONG, dim, scratch);
     for (int64_t k = 0; k < dim; k++) {
         double code = rint(point[k] * inverse);
         codes[k] = (int32_t)code;
@@ -123,7 +125,8 @@ INLINE int64_t quantize(Call *call, Level level) {
     const Argument *arguments = call->arguments, *rows = &arguments[2];
     const int64_t *i = arguments[3].data, count = arguments[3].shape[0], dim = rows->shape[1], width = arguments[0].shape[1];
     if (!dim || width < dim || arguments[8].integer < 1 || arguments[8].integer > 127) return fail(call, "the codes do not fit");
-    if (!within(&arguments[3], rows->shape[0])) return fail(call, "no such row");
+    if (arguments[1].shape[1] != 5 + arguments[9].shape[0]) return fail(call, "the sizes do not fit");
+    if (!within(&arguments[3], rows->shape[0]) || !within(&arguments[9], dim)) return fail(call, "no such row or column");
     double *point = doubles(2 * dim + 8);
     if (!point) return fail(call, "out of memory");
     bool wide = rows->type == FLOAT64;
@@ -132,33 +135,33 @@ INLINE int64_t quantize(Call *call, Level level) {
         const char *values = row_of(rows, wide, i[row]);
         for (int64_t k = 0; k < dim; k++) point[k] = element(values, wide, k);
         int8_t *codes = (int8_t *)arguments[0].data + row * width;
-        quantize_row(arguments, point, point + (dim + 7) / 8 * 8, codes, (double *)arguments[1].data + row * 5);
+        quantize_row(arguments, point, point + (dim + 7) / 8 * 8, codes, (double *)arguments[1].data + row * arguments[1].shape[1]);
         memset(codes + dim, 0, width - dim);
     }
     free(point);
     return 0;
 }
-EXPORT(quantize, {"codes", INT8 | OUTPUT, "nw"}, {"sizes", FLOAT64 | OUTPUT, "n5"}, {"rows", FLOAT32 | FLOAT64, "md"},
+EXPORT(quantize, {"codes", INT8 | OUTPUT, "nw"}, {"sizes", FLOAT64 | OUTPUT, "ns"}, {"rows", FLOAT32 | FLOAT64, "md"},
        {"i", INT64, "n"}, {"normalize", INTEGER}, {"centre", FLOAT64, "d"}, {"zoom", REAL}, {"axis", FLOAT64 | OR_NONE, "d"},
-       {"top", INTEGER})
+       {"top", INTEGER}, {"outlying", INT64, "o"})
 
 /* Screening a tile. It is cut into patches of ROWS x COLUMNS pairs, whose sums fill the vector registers. */
 
 enum { ROWS = 8, COLUMNS = 48, MOST_PANELS = 10, CACHED_BYTES = 1 << 18 };
-enum { OFFSET, SCALE, ERROR, LENGTH, SLACK, TERMS };
+enum { OFFSET, SCALE, ERROR, LENGTH, SLACK, OUTLYING, MOST_TERMS = OUTLYING + 8 };
 
 typedef struct {
     const int8_t *codes;
     const float *terms;
     float *bounds, *highs;  /* `bounds` is NULL if these rows are not queries */
-    int64_t *room, start, count, depth;
+    int64_t *room, start, count, depth, term_count;
 } Side;
 
 /* Right rows, laid out for the instructions that multiply four unsigned bytes by four signed ones and add the products. */
 typedef struct {
     uint8_t *codes;  /* [width / 4][COLUMNS][4], each with a bias that makes it positive */
-    float terms[TERMS][COLUMNS], bounds[COLUMNS];
-    int64_t start, count;
+    _Alignas(64) float terms[MOST_TERMS][COLUMNS], bounds[COLUMNS];
+    int64_t start, count, term_count;
 } Panel;
 
 /* Left rows. */
@@ -189,6 +192,7 @@ INLINE float spread(const float *terms, const Panel *panel, int column) {
 
 INLINE float lower_bound(int32_t sum, const float *terms, const Panel *panel, int column) {
     float product = (float)sum * panel->terms[SCALE][column] * terms[SCALE];
+    for (int term = OUTLYING; term < panel->term_count; term++) product += terms[term] * panel->terms[term][column];
     return terms[OFFSET] + panel->terms[OFFSET][column] - (product + spread(terms, panel, column));
 }
 
@@ -210,12 +214,23 @@ INLINE float lower_bound(int32_t sum, const float *terms, const Panel *panel, in
             EACH(r, HEIGHT) EACH(v, VECTORS) *(Vector *)&sums[top + r][left + v * lanes] = totals[r][v];     \
         }
 
-/* `lower_bound` for a vector of columns, given their sums as floats. */
-#define LOWER_BOUNDS(load, sums, at)                                                                   \
-    (terms[OFFSET] + load(panel->terms[OFFSET] + at) -                                                 \
-     ((sums) * load(panel->terms[SCALE] + at) * terms[SCALE] +                                         \
-      (terms[ERROR] * load(panel->terms[LENGTH] + at) + terms[LENGTH] * load(panel->terms[ERROR] + at))))
+/* `passing`, with the arithmetic of `lower_bound` on vectors. `at_most(a, b)` has a bit for each lane. */
+#define PASSING(Vector, Integers, prefix, at_most)                                                                       \
+    enum { LANES = sizeof(Vector) / 4, VECTORS = COLUMNS / LANES };                                                      \
+    const Vector(*other)[VECTORS] = (const Vector(*)[VECTORS])panel->terms;                                              \
+    Vector products[VECTORS];                                                                                            \
+    EACH(v, VECTORS) products[v] = prefix##_cvtepi32_ps(((const Integers *)sums)[v]) * other[SCALE][v] * terms[SCALE];   \
+    for (int term = OUTLYING; term < panel->term_count; term++) EACH(v, VECTORS) products[v] += terms[term] * other[term][v]; \
+    uint64_t mask = 0;                                                                                                   \
+    EACH(v, VECTORS) {                                                                                                   \
+        Vector spreads = terms[ERROR] * other[LENGTH][v] + terms[LENGTH] * other[ERROR][v];                              \
+        Vector limits = prefix##_max_ps(prefix##_set1_ps(bound), ((const Vector *)panel->bounds)[v]);                    \
+        mask |= (uint64_t)at_most(terms[OFFSET] + other[OFFSET][v] - (products[v] + spreads), limits) << LANES * v;      \
+    }                                                                                                                    \
+    return mask;
 
+#define AT_MOST_256(a, b) _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_LE_OQ))
+#define AT_MOST_512(a, b) _mm512_cmp_ps_mask(a, b, _CMP_LE_OQ)
 #define ADD_256(sums, a, b) _mm256_add_epi32(sums, _mm256_madd_epi16(_mm256_maddubs_epi16(a, b), _mm256_set1_epi16(1)))
 #define ADD_512(sums, a, b) _mm512_add_epi32(sums, _mm512_madd_epi16(_mm512_maddubs_epi16(a, b), _mm512_set1_epi16(1)))
 
@@ -232,23 +247,11 @@ TARGET_AVX512_VNNI static void multiply_vnni(Sums sums, const Group *group, cons
 }
 
 TARGET_AVX2 static inline uint64_t passing_avx2(const int32_t *sums, const float *terms, float bound, const Panel *panel) {
-    uint64_t mask = 0;
-    EACH(v, COLUMNS / 8) {
-        __m256 low = LOWER_BOUNDS(_mm256_loadu_ps, _mm256_cvtepi32_ps(((const __m256i *)sums)[v]), 8 * v);
-        __m256 limit = _mm256_max_ps(_mm256_set1_ps(bound), _mm256_loadu_ps(panel->bounds + 8 * v));
-        mask |= (uint64_t)_mm256_movemask_ps(_mm256_cmp_ps(low, limit, _CMP_LE_OQ)) << 8 * v;
-    }
-    return mask;
+    PASSING(__m256, __m256i, _mm256, AT_MOST_256)
 }
 
 TARGET_AVX512 static inline uint64_t passing_avx512(const int32_t *sums, const float *terms, float bound, const Panel *panel) {
-    uint64_t mask = 0;
-    EACH(v, COLUMNS / 16) {
-        __m512 low = LOWER_BOUNDS(_mm512_loadu_ps, _mm512_cvtepi32_ps(((const __m512i *)sums)[v]), 16 * v);
-        __m512 limit = _mm512_max_ps(_mm512_set1_ps(bound), _mm512_loadu_ps(panel->bounds + 16 * v));
-        mask |= (uint64_t)_mm512_cmp_ps_mask(low, limit, _CMP_LE_OQ) << 16 * v;
-    }
-    return mask;
+    PASSING(__m512, __m512i, _mm512, AT_MOST_512)
 }
 #endif
 
@@ -280,12 +283,12 @@ INLINE uint64_t passing(const int32_t *sums, const float *terms, float bound, co
 INLINE float bound_of(const Side *side, int64_t row) { return side->bounds && side->bounds[row] > -INFINITY ? side->bounds[row] : -INFINITY; }
 
 INLINE void pack(Panel *panel, const Side *side, int64_t start, int64_t width, int bias) {
-    panel->start = start;
+    panel->start = start, panel->term_count = side->term_count;
     panel->count = MIN(COLUMNS, side->count - start);
     for (int column = 0; column < COLUMNS; column++) {
         int64_t row = start + MIN(column, panel->count - 1);
         for (int64_t k = 0; k < width; k += 4) memcpy(panel->codes + k * COLUMNS + column * 4, side->codes + row * width + k, 4);
-        for (int term = 0; term < TERMS; term++) panel->terms[term][column] = side->terms[row * TERMS + term];
+        for (int term = 0; term < side->term_count; term++) panel->terms[term][column] = side->terms[row * side->term_count + term];
         panel->bounds[column] = bound_of(side, row);
     }
     uint8_t *codes = panel->codes;
@@ -348,14 +351,14 @@ INLINE void screen_patch(Output *out, const Side *left, const Side *right, const
     multiply(sums, group, panel, width, level);
     uint64_t masks[ROWS], rows = 0;
     for (int r = 0; r < ROWS; r++) {
-        masks[r] = passing(sums[r], left->terms + group->rows[r] * TERMS, bound_of(left, group->rows[r]), panel, level);
+        masks[r] = passing(sums[r], left->terms + group->rows[r] * left->term_count, bound_of(left, group->rows[r]), panel, level);
         masks[r] &= (1ull << panel->count) - 1;
         rows |= (uint64_t)(masks[r] != 0) << r;
     }
     for (rows &= (1u << group->count) - 1; rows; rows &= rows - 1) {
         int r = __builtin_ctzll(rows);
         int64_t i = group->rows[r];
-        const float *terms = left->terms + i * TERMS;
+        const float *terms = left->terms + i * left->term_count;
         for (uint64_t mask = masks[r]; mask; mask &= mask - 1) {
             int column = __builtin_ctzll(mask);
             int64_t j = panel->start + column;
@@ -372,7 +375,8 @@ INLINE void screen_patch(Output *out, const Side *left, const Side *right, const
 
 INLINE Side side_of(const Argument *arguments) {
     return (Side){.codes = arguments[0].data, .terms = arguments[1].data, .start = arguments[2].integer, .bounds = arguments[3].data,
-                  .highs = arguments[4].data, .room = arguments[5].data, .count = arguments[0].shape[0], .depth = arguments[4].shape[1]};
+                  .highs = arguments[4].data, .room = arguments[5].data, .count = arguments[0].shape[0], .depth = arguments[4].shape[1],
+                  .term_count = arguments[1].shape[1]};
 }
 
 INLINE int64_t screen_tile(Call *call, Level level) {
@@ -382,6 +386,7 @@ INLINE int64_t screen_tile(Call *call, Level level) {
     const int bias = level == AVX2 || level == AVX512 ? 90 : 128;
     Output out = {arguments[0].data, arguments[1].data, 0, arguments[0].shape[0]};
     if (!width || width % 4 || width > 1 << 16) return fail(call, "the width must be a multiple of 4, up to 65,536");
+    if (left.term_count < OUTLYING || left.term_count > MOST_TERMS) return fail(call, "a row must have 5 to 13 terms");
     if (left.start < 0 || right.start < 0 || left.start > INT32_MAX - left.count || right.start > INT32_MAX - right.count)
         return fail(call, "the numbers of the rows must fit an int32");
     if (right.bounds && (!arguments[12].type || !arguments[13].type)) return fail(call, "the right side lacks some of its limits");
@@ -409,9 +414,9 @@ INLINE int64_t screen_tile(Call *call, Level level) {
     return out.count;
 }
 EXPORT(screen_tile, {"pairs", INT32 | OUTPUT, "c2"}, {"keys", FLOAT32 | OUTPUT, "c2"},
-       {"left codes", INT8, "mw"}, {"left terms", FLOAT32, "m5"}, {"left start", INTEGER},
+       {"left codes", INT8, "mw"}, {"left terms", FLOAT32, "mt"}, {"left start", INTEGER},
        {"left bounds", FLOAT32 | OUTPUT, "m"}, {"left highs", FLOAT32 | OUTPUT, "mk"}, {"left room", INT64 | OUTPUT, "m"},
-       {"right codes", INT8, "nw"}, {"right terms", FLOAT32, "n5"}, {"right start", INTEGER},
+       {"right codes", INT8, "nw"}, {"right terms", FLOAT32, "nt"}, {"right start", INTEGER},
        {"right bounds", FLOAT32 | OUTPUT | OR_NONE, "n"}, {"right highs", FLOAT32 | OUTPUT | OR_NONE, "nk"},
        {"right room", INT64 | OUTPUT | OR_NONE, "n"})
 
