@@ -45,6 +45,8 @@ def degenerate(kind, rows, dim, per_class):
                 x / x.std() - 1.9
             ).relu(),  # 3% of the elements are not 0; at 128, 90% of the products are
             "clumps": lambda: x[:5][labels % 5] + 3e-7 * x,
+            "clumps across classes": lambda: x[:5][torch.arange(rows) % 5] + 3e-7 * x,
+            "outlying dimensions": lambda: x * torch.where(torch.arange(dim) < 2, 20, 1),
         }[kind](),
         labels,
     )

@@ -17,10 +17,12 @@ from benchmarks.measure import Case, compare, sent_sizes, timed
 from exactmetrics.distributed.launch import launch
 
 KINDS = ["ordinary", "untrained", "collapsed", "nearly collapsed", "heavily duplicated", "binary"]
+SLOW_KINDS = ["ordinary", "sparse", "clumps", "clumps across classes", "outlying dimensions"]
 SEARCHES = {
     "recall@1 and @10, 30,000 x 128": (["recall@1", "recall@10"], 30_000, 5),
     "the same in 10 classes": (["recall@1", "recall@10"], 30_000, 3000),
     "full map, 10,000 x 128": (["map"], 10_000, 5),
+    "full map in 10 classes": (["map"], 10_000, 1000),
 }
 
 
@@ -30,13 +32,18 @@ def degenerate_case(key):
     return Case(kind, make, partial(cases.retrieval, names, distance=distance), {})
 
 
-def degenerate(repeats):
+def degenerate(repeats, kinds=KINDS):
     """Time relative to ordinary embeddings."""
-    yield "Search", "ordinary", *KINDS[1:]
+    yield "Search", *kinds
     for title, search in SEARCHES.items():
         for distance in ("l2", "cosine"):
-            first, *rest = (compare(degenerate_case, (kind, search, distance), repeats)["ours"] for kind in KINDS)
+            first, *rest = (compare(degenerate_case, (kind, search, distance), repeats)["ours"] for kind in kinds)
             yield f"{title}, {distance}", f"{first.seconds:.2f} s", *(f"{t.seconds / first.seconds:.1f}x" for t in rest)
+
+
+def slow_inputs(repeats):
+    """Time relative to ordinary embeddings."""
+    return degenerate(repeats, SLOW_KINDS)
 
 
 def indexed_accuracy(preds, target):
@@ -118,7 +125,7 @@ def two_ranks(repeats):
 
 
 def sharded_search(rank, memory):
-    def evaluate(gallery):
+    def updated(gallery):
         metrics = em.RetrievalMetrics(["recall@10", "map"], max_memory=memory, progress=False)
         centres = torch.randn(2000, 128, generator=data.generator())
         rng = data.generator(1 + rank)
@@ -128,19 +135,41 @@ def sharded_search(rank, memory):
                 labels = torch.where(rows < 10_000, rows % 2000, -1)
                 x = torch.randn(len(rows), 128, generator=rng) + centres[labels] * (labels[:, None] >= 0)
                 metrics.update(x, labels, index=rows, is_query=is_query)
-        return {name: float(value) for name, value in metrics.compute().items()}
+        return metrics
 
-    evaluate(12_000)  # loads the libraries
-    return timed(lambda: evaluate(1_000_000))
+    updated(12_000).compute()  # loads the libraries
+    return timed(lambda: {name: float(value) for name, value in updated(1_000_000).compute().items()})
 
 
 def sharded(repeats):
     """The fullest of 4 ranks, with 2,000 queries and a gallery of 1 million x 128, whose quarter is 128 MB."""
-    yield "max_memory", "Peak per rank", "Time on two cores"
+    yield "max_memory", "Peak per rank", "Beyond its embeddings", "Time on two cores"
     for memory in ("256MB", "64MB"):
         ranks = launch(4, sharded_search, memory)
         assert all(rank.value == ranks[0].value for rank in ranks)
-        yield memory, f"{max(rank.megabytes for rank in ranks):.0f} MB", f"{max(rank.seconds for rank in ranks):.1f} s"
+        peak = max(rank.megabytes for rank in ranks)
+        yield memory, f"{peak:.0f} MB", f"{peak - 128:.0f} MB", f"{max(rank.seconds for rank in ranks):.1f} s"
+
+
+def large_classes(rank, memory):
+    def evaluate(x, labels):
+        metrics = em.RetrievalMetrics(["map"], max_memory=memory, progress=False)
+        for rows in torch.arange(rank, len(x), 2).split(256):
+            metrics.update(x[rows], labels[rows], index=rows)
+        return float(metrics.compute()["map"])
+
+    x, labels = data.embeddings(10_000, 512, per_class=1000)
+    evaluate(x[:500], labels[:500])  # loads the libraries
+    return timed(lambda: evaluate(x, labels))
+
+
+def sharded_map(repeats):
+    """Full map of 10,000 x 512 in 10 classes, on 2 ranks. In 32 MB its 20 MB of embeddings stay sharded."""
+    yield "Gathered", "Sharded", "Ratio"
+    runs = [[launch(2, large_classes, memory)[0] for memory in (None, "32MB")] for _ in range(repeats)]
+    assert len({timing.value for run in runs for timing in run}) == 1
+    whole, apart = (statistics.median(timing.seconds for timing in side) for side in zip(*runs, strict=True))
+    yield f"{whole:.2f} s", f"{apart:.2f} s", f"{apart / whole:.1f}x"
 
 
 def traffic(way, ranks, logits, labels, rank):
@@ -178,4 +207,7 @@ def many_ranks(repeats):
     yield 2, "TorchMetrics", "", launch(2, stock_collectives)[0], "", ""
 
 
-STUDIES = {study.__name__: study for study in (degenerate, growth, backends, two_ranks, sharded, many_ranks)}
+STUDIES = {
+    study.__name__: study
+    for study in (degenerate, slow_inputs, growth, backends, two_ranks, sharded, sharded_map, many_ranks)
+}

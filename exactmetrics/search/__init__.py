@@ -10,9 +10,11 @@ beyond their proven error bounds, so block sizes, threads and backends never cha
 | exclusions | pairs that are left out of the rankings, such as a query with itself |
 | tile | estimated keys of a block of queries with a block of gallery rows |
 | slack | the most by which an estimate can lie below the true key |
+| screen | a first pass in int8, which leaves each query a few candidates |
 | part | the share of a search that one caller does, where several callers split it |
 
-There are three searches: `nearest`, `count_ahead` and `positions_by_sorting`.
+There are three searches: `nearest`, `count_ahead` and `positions_by_sorting`. For a sharded gallery, the last is
+`positions_across_shards`.
 """
 
 from .distances import DISTANCES

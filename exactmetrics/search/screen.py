@@ -56,46 +56,48 @@ class Screen:
         self.highs = np.where(np.arange(self.depth) < depths[:, None], self.bounds[:, None], -np.inf)
         # While a bound is still falling, many pairs pass that it rules out later. Those cost little.
         self.room = np.full(len(bounds), 32 + 64 * self.depth)
-        self.progress = 0.0
+        self.handed, self.progress = np.zeros(len(bounds), np.int64), 0.0
 
     def __iter__(self) -> Iterator[Found]:
-        space = self.space
-        waiting: list[Passed] = []
-        most = 32 + 8 * self.depth + _WORTHWHILE * len(space.gallery)
-        passed = np.zeros(len(self.bounds), np.int64)
-        for tiles in itertools.chain(self._rounds(), [None]):
-            if tiles is not None:
-                waiting += itertools.chain(*in_threads(self._screen, tiles))
-                self.bounds[self.bounds < self.floors] = -np.inf
-                if not self.progress and self._mostly_fails(tiles[0][0]):
-                    self.bounds[:] = np.nan
-                    return
-                self._advance(tiles)
-            if waiting and (tiles is None or sum(len(pairs) for pairs, _ in waiting) > space.memory // 128):
-                waiting = [self._within_bounds(*each) for each in waiting]
-                pairs, keys = map(np.concatenate, zip(*waiting, strict=True))
-                waiting = []
-                passed += np.bincount(pairs[:, 0], minlength=len(passed))
-                self.bounds[passed > most] = np.nan
-                for start in range(0, len(pairs), step := max(1, space.memory // 1024)):
-                    some, known = self._within_bounds(pairs[start : start + step], keys[start : start + step])
-                    yield Found(*some.T.astype(np.int64, order="C"), *known.T.astype(np.float64, order="C"))
-        space.advance(-self.progress * np.isnan(self.bounds).mean())
+        rounds = self._rounds()
+        if not (first := next(rounds, None)):
+            return
+        # The first tile is a trial. Where int8 fails for most of its queries, the rest are not tried.
+        waiting = self._run(first[:1])
+        if np.isnan(self._limits(first[0][0]).bounds).mean() > 0.6:
+            self.bounds[:] = np.nan
+        else:
+            for tiles in itertools.chain([first[1:]], rounds):
+                waiting += self._run(tiles)
+                if sum(len(pairs) for pairs, _ in waiting) > self.space.memory // 128:
+                    yield from self._hand_over(waiting)
+            yield from self._hand_over(waiting)
+        self.space.advance(-self.progress * np.isnan(self.bounds).mean())
 
-    def _within_bounds(self, pairs: np.ndarray, keys: np.ndarray) -> Passed:
-        kept = np.flatnonzero(keys[:, 0] <= self.bounds.take(pairs[:, 0]))
-        return pairs.take(kept, 0), keys.take(kept, 0)
-
-    def _mostly_fails(self, queries: Coded) -> bool:
-        bounds = self._limits(queries).bounds
-        return bool(np.isnan(bounds).sum() > 0.6 * len(bounds))
-
-    def _advance(self, tiles: Round) -> None:
-        space = self.space
+    def _run(self, tiles: Round) -> list[Passed]:
+        space, passed = self.space, list(itertools.chain(*in_threads(self._screen, tiles)))
+        self.bounds[self.bounds < self.floors] = -np.inf
         pairs = sum(len(left.codes) * len(right.codes) * (1 + self._mirrors(left, right)) for left, right in tiles)
         fraction = pairs * space.part[1] / (len(space.queries) * len(space.gallery))
         self.progress += fraction
         space.advance(fraction)
+        return passed
+
+    def _hand_over(self, waiting: list[Passed]) -> Iterator[Found]:
+        """Empties `waiting`. Queries that have had too many pairs by now are given up."""
+        if not waiting:
+            return
+        pairs, keys = map(np.concatenate, zip(*(self._within_bounds(*each) for each in waiting), strict=True))
+        waiting.clear()
+        self.handed += np.bincount(pairs[:, 0], minlength=len(self.handed))
+        self.bounds[self.handed > 32 + 8 * self.depth + _WORTHWHILE * len(self.space.gallery)] = np.nan
+        for start in range(0, len(pairs), step := max(1, self.space.memory // 1024)):
+            some, known = self._within_bounds(pairs[start : start + step], keys[start : start + step])
+            yield Found(*some.T.astype(np.int64, order="C"), *known.T.astype(np.float64, order="C"))
+
+    def _within_bounds(self, pairs: np.ndarray, keys: np.ndarray) -> Passed:
+        kept = np.flatnonzero(keys[:, 0] <= self.bounds.take(pairs[:, 0]))
+        return pairs.take(kept, 0), keys.take(kept, 0)
 
     def _mirrors(self, left: Coded, right: Coded) -> bool:
         return self.space.queries is self.space.gallery and left.start != right.start
@@ -108,7 +110,7 @@ class Screen:
         sides = [(*both, self._limits(both[0])) for both in [tile, tile[::-1]][: 1 + self._mirrors(*tile)]]
         for _, rows, limits in sides:
             limits.room[:] += math.ceil(_WORTHWHILE * len(rows.codes))
-        open_ = [(limits.bounds > -np.inf).mean() for _, _, limits in sides]
+        open_ = [np.count_nonzero(limits.bounds > -np.inf) / len(limits.bounds) for _, _, limits in sides]
         most = min(
             len(tile[0].codes) * (512 + 32 * self.depth), self.space.memory // (64 * min(available_threads(), 8))
         )

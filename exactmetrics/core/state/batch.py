@@ -190,7 +190,7 @@ class Batch:
 def _owned(value: Any) -> Any:
     if isinstance(value, Tensor):
         value = value.detach() if value.requires_grad else value
-        if value.nbytes >= 2**16 and type(value) is Tensor:
+        if value.numel() >= 2**14 and type(value) is Tensor and value.is_floating_point() and value.is_contiguous():
             return allocate(value.shape, value.dtype, value.device).copy_(value)
         return value.clone() if value.is_contiguous() else value.contiguous()
     return [_owned(row) if isinstance(row, Tensor) else row for row in value]
