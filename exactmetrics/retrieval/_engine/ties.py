@@ -1,5 +1,6 @@
 """The orders in which equal scores or distances can go, and how much that choice decides."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -16,7 +17,7 @@ ORDER_DECIDES = f"some scores or distances are tied, so the value depends on the
 
 _NOTICEABLE = 0.01  # the least change of a query's value that counts; a deep `map` moves a little with any tie
 MANY = 0.05  # of the queries
-_SAMPLE = 256  # queries
+_SAMPLE = 200  # queries, at first
 
 
 def trec_order(ids: Any) -> np.ndarray:
@@ -54,17 +55,14 @@ class TieCheck:
         queries = np.flatnonzero(counted)
         if job.is_batch or job.partial or self.tied[queries].sum() <= MANY * len(queries):
             return
-
-        def share_of(some: np.ndarray) -> float:
-            return (self._changes(some) > _NOTICEABLE).any(1).sum() / len(some)
-
-        # A sample settles a clear case: at a true 5%, it falls outside these limits less than once in 10,000 times.
-        share = MANY
-        if len(queries) > 2 * _SAMPLE:
-            share = share_of(np.random.default_rng(0).choice(queries, _SAMPLE, replace=False))
-        if MANY / 10 < share < MANY * 2.5:
-            share = share_of(queries)
-        if share > MANY:
+        # Ever larger samples, until the share is clearly on one side: more than 3 standard errors from the limit.
+        queries, decided, seen = np.random.default_rng(0).permutation(queries), 0, 0
+        while seen < len(queries):
+            some = queries[seen : max(seen * 3 // 2, _SAMPLE)]
+            decided, seen = decided + (self._changes(some) > _NOTICEABLE).any(1).sum(), seen + len(some)
+            if abs(decided - MANY * seen) > 3 * math.sqrt(seen * MANY * (1 - MANY) * (1 - seen / len(queries))):
+                break
+        if (share := decided / seen) > MANY:
             warn(
                 f"{name}: ties decide the values of about {share:.0%} of the queries, and they went to the lower id. "
                 'If the model has collapsed, ties="pessimistic" shows it. If such ties are expected, as with binary '
