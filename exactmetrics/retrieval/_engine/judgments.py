@@ -1,6 +1,6 @@
 """`qrels` and `ignore`: lists of ids for each query, read once into flat arrays."""
 
-import contextlib
+import array
 import functools
 import hashlib
 import itertools
@@ -168,15 +168,13 @@ def _matrix_rows(name: str) -> str:
 
 def _numbered(parts: list[Any], name: str) -> tuple[list[Any], np.ndarray]:
     """The distinct ids in all parts as plain values, in order, and the place of each id among them."""
-    if parts and all(type(part) is np.ndarray and part.ndim == 1 and part.dtype.kind == "i" for part in parts):
-        return _numbered_array(np.concatenate(parts))
+    if (integers := _as_integers(parts)) is not None:
+        distinct, places = packed_ids.numbered_integers(integers)
+        return distinct.tolist(), places
     ids = list(itertools.chain.from_iterable(parts))
     types = set(map(type, ids))
     if any(issubclass(kind, (bool, np.bool_, float, np.floating)) for kind in types):
         raise InputError(_matrix_rows(name))
-    if all(kind is int or issubclass(kind, np.signedinteger) for kind in types):
-        with contextlib.suppress(OverflowError):
-            return _numbered_array(np.fromiter(ids, np.int64, len(ids)))
     if types == {str}:
         distinct, places = packed_ids.numbered(packed_ids.as_array(packed_ids.packed(ids)))
         return packed_ids.as_text(distinct).tolist(), places
@@ -185,9 +183,18 @@ def _numbered(parts: list[Any], name: str) -> tuple[list[Any], np.ndarray]:
     return numbered(ids)
 
 
-def _numbered_array(ids: np.ndarray) -> tuple[list[int], np.ndarray]:
-    distinct, places = packed_ids.numbered_integers(ids.astype(np.int64, copy=False))
-    return distinct.tolist(), places
+def _as_integers(parts: list[Any]) -> np.ndarray | None:
+    """All ids in one array, if they fit int64. None also if all are 0 or 1, since those may be bools."""
+    if parts and all(type(part) is np.ndarray and part.ndim == 1 and part.dtype.kind == "i" for part in parts):
+        return np.concatenate(parts, dtype=np.int64)
+    integers = array.array("q")
+    try:
+        for part in parts:
+            integers.fromlist(part if type(part) is list else list(part))
+    except (TypeError, OverflowError, RuntimeError):  # the last is torch's for an overflow
+        return None
+    ids = np.array(integers, np.int64)
+    return ids if len(ids) and (ids.max() > 1 or ids.min() < 0) else None
 
 
 def _refuse_mixed_kinds(ids: list[Any], name: str) -> None:

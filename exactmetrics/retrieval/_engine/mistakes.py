@@ -23,7 +23,7 @@ _MOST = 0.8  # of a sample
 def unmatched_ids(listed: Listed, lists: Judgments, name: str, table: Table) -> Iterator[str]:
     """Ids in `qrels` or `ignore` that match no row. That is normal for some documents, and for ignored queries."""
     sides = [("query", lists.queries, table.query_ids), ("gallery", lists.documents, table.gallery_ids)]
-    for (side, ids, present), unmatched, count in zip(sides, listed.unmatched, listed.ids_listed, strict=True):
+    for (side, ids, present), (unmatched, count) in zip(sides, listed.unmatched, strict=True):
         if not len(unmatched):
             continue
         missing = [ids[place] for place in unmatched.tolist()]

@@ -94,8 +94,8 @@ class Listed(Positives):
     Attributes:
         grades: the grade that each gain stands for.
         absent: (query, grade) of the listed rows that are not in the gallery, by query.
-        unmatched: the places in `lists.queries`, and in `lists.documents`, of the listed ids that no row has.
-        ids_listed: how many ids are listed on each side.
+        unmatched: the places in `lists.queries`, and in `lists.documents`, of the listed ids that no row has; each
+            with the number of ids that are listed on that side.
     """
 
     graded = True
@@ -107,25 +107,18 @@ class Listed(Positives):
         asked, shown = _Rows(table, lists.queries, table.ids[0]), _Rows(table, lists.documents, table.ids[1])
         self.matched = bool(asked.counts.any()), bool(shown.counts.any())
         entry, numbers = asked.of(query)
-        listed = [
-            np.bincount(query, minlength=len(asked.counts)),
-            np.bincount(document[entry], None, len(shown.counts)),
-        ]
-        self.unmatched = [
-            np.flatnonzero(n * (side.counts == 0)) for n, side in zip(listed, (asked, shown), strict=True)
-        ]
-        self.ids_listed = [*map(np.count_nonzero, listed)]
-        missing = np.flatnonzero(shown.counts[document[entry]] == 0)
+        document, grade = document[entry], grade[entry]
+        self.unmatched = asked.unmatched(query), shown.unmatched(document)
+        missing = np.flatnonzero((shown.counts == 0)[document])
         missing = missing[np.argsort(numbers[missing], kind="stable")]
-        self.absent = numbers[missing], grade[entry[missing]]
-        which, rows = shown.of(document[entry])
-        keys = numbers[which] * self.size + rows
-        order = np.argsort(keys, kind="stable")  # quick if they are in order, as they mostly are
+        self.absent = numbers[missing], grade[missing]
+        entry, rows = shown.of(document)
+        keys = numbers[entry] * self.size + rows
+        order = slice(None) if (keys[1:] > keys[:-1]).all() else np.argsort(keys)
         self.grades = np.append(0.0, np.unique(grade))
-        gains = self.grades[1:].searchsorted(grade[entry[which[order]]]) + 1
         # A sentinel at the end keeps every lookup within the arrays.
-        self.keys, self.gains = np.append(keys[order], 2**62), np.append(gains, 0)
-        self.rows = rows[order]
+        self.keys, self.rows = np.append(keys[order], 2**62), rows[order]
+        self.gains = np.append(self.grades[1:].searchsorted(grade[entry][order], "right"), 0)
         self.starts = np.searchsorted(self.keys, np.arange(len(table.queries) + 1) * self.size)
 
     def sizes(self, queries: np.ndarray) -> np.ndarray:
@@ -165,10 +158,15 @@ class _Rows:
         self.starts, counts = runs_of(codes, ids[self.order])
         self.counts = counts * known
 
-    def of(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def unmatched(self, places: np.ndarray) -> tuple[np.ndarray, int]:
+        """Which of these places in `wanted` hold an id that no row has, and how many distinct places there are."""
+        listed = np.bincount(places, minlength=len(self.counts)) > 0
+        return np.flatnonzero(listed & (self.counts == 0)), int(listed.sum())
+
+    def of(self, places: np.ndarray) -> tuple[np.ndarray | slice, np.ndarray]:
         """All rows of the ids at these places in `wanted`, as (which of `places`, row)."""
         if (self.counts == 1).all():
-            return np.arange(len(places)), self.order[self.starts][places]
+            return slice(None), self.order[self.starts][places]
         which, at = ranges(self.starts[places], self.counts[places])
         return which, self.order[at]
 
