@@ -19,6 +19,7 @@ class KeyMatrices:
     def __init__(self, space: Space) -> None:
         self.space = space
         self.last: tuple[np.ndarray, Tensor, Tensor] | None = None  # the gallery block that was last converted
+        self.mirror: tuple[np.ndarray, np.ndarray, Tensor] | None = None  # the last `disjoint`, transposed
 
     def __call__(self, queries: np.ndarray, rows: np.ndarray) -> Tensor | None:
         """The keys of all these pairs. Returns None when exact products would be slower than rescoring."""
@@ -46,8 +47,12 @@ class KeyMatrices:
 
     def disjoint(self, queries: np.ndarray, rows: np.ndarray) -> Tensor:
         """For all these pairs, whether there is no element at which both rows are non-zero."""
+        if self.mirror is not None and self.mirror[0] is queries and self.mirror[1] is rows:
+            return self.mirror[2]
         left, right = self.space.queries.take(queries) != 0, self.space.gallery.take(rows) != 0
-        return left.float() @ right.float().T == 0
+        disjoint = (left.float() @ right.float().T).bool().logical_not_()
+        self.mirror = (rows, queries, disjoint.T) if self.space.queries is self.space.gallery else None
+        return disjoint
 
     @functools.cached_property
     def grid(self) -> tuple[float, float] | None:

@@ -5,7 +5,7 @@ as soon as all its probes are known to lie too far down the ranking to matter.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -205,7 +205,7 @@ class _Counter:
             refined = tile.refined(self.estimator)
             self._count(refined._replace(values=refined.values.masked_fill_(zero, far)), force=True)
         width = int(self._live(tile.queries).max())
-        zero &= on(zero.device, ~self.exclusions.holds(tile.queries[:, None], tile.rows))
+        zero = zero & on(zero.device, ~self.exclusions.holds(tile.queries[:, None], tile.rows))
         keys, cuts = self.probes.keys[tile.queries, :width], self.probes.cuts[tile.queries, :width]
         ends = np.where(keys == key, places_among(tile.rows, cuts), (keys > key) * len(tile.rows))
         before = zero.cumsum(1, dtype=torch.int32).gather(1, on(zero.device, (ends - 1).clip(min=0)))
@@ -261,9 +261,13 @@ class _Counter:
             return counts, np.stack([some[i], rows, after])[:, ~own]
 
         step = max(1, 2 * CACHE // len(tile.rows))
-        found = in_threads(place, [slice(start, start + step) for start in range(0, len(queries), step)])
-        if sum(np.inf if unsure is None else unsure.size // 3 for _, unsure in found) > doubts:
-            return False
+        parts = [slice(start, start + step) for start in range(0, len(queries), step)]
+        found: list[tuple[np.ndarray, Any]] = []
+        for some in parts[:1], parts[1:]:  # the first part usually shows whether too much is in doubt
+            found += in_threads(place, some)
+            unsure = sum(np.inf if each is None else each.size // 3 for _, each in found)
+            if unsure > doubts * len(found) / len(parts):
+                return False
         self._add(queries, np.concatenate([counts[:, :-1] for counts, _ in found]).cumsum(1))
         if not exact:
             self._defer(*np.hstack([unsure for _, unsure in found]))

@@ -72,6 +72,8 @@ class Ranking:
         shortlist = product + 0.3 * rows + depths * (pair + 800 if may_shortlist else np.inf)
         may_sort = (placement.may_gather or is_host(placement.tuned_for)) and not self.relevance.positives.graded
         sorting = rows * (dim / 30 + 9) if may_sort else np.inf
+        if not placement.may_gather:  # each step prepares the gallery again, and waits for the other ranks
+            sorting += (3 * rows * dim + 2e6) / self._step(positives)
         # Queries with many positives use another strategy, if that saves more than a second search costs.
         saved = counting - np.minimum(shortlist, sorting)
         heavy = saved > 0
@@ -131,8 +133,7 @@ class Ranking:
     def _across_shards(self, chosen: np.ndarray) -> Blocks:
         """Sorts the positives alone. The queries for which that is not enough are counted afterwards."""
         relevance, placement = self.relevance, self.placement
-        longest = max(np.diff(placement.table.starts).max(), 2 * relevance.positives.sizes(chosen).max())
-        step, done = max(1, placement.memory // (64 * int(longest))), np.zeros(len(self.tied), np.int64)
+        step, done = self._step(relevance.positives.sizes(chosen)), np.zeros(len(self.tied), np.int64)
         for span in spans(len(chosen), placement.most_queries()):
             queries = chosen[span]
 
@@ -147,6 +148,12 @@ class Ranking:
                     yield self._sorted(queries[block], *found)
         if len(rest := chosen[placement.peers.reduce(done[chosen]) == 0]):
             yield from self.by_counting(rest)
+
+    def _step(self, positives: np.ndarray) -> int:
+        """How many queries with these numbers of positives fit into memory at once, in every shard."""
+        placement = self.placement
+        each = 32 * np.diff(placement.table.starts).max() + 128 * positives.max()
+        return min(placement.most_queries(), max(1, placement.memory // int(each)))
 
     def _sorted(self, queries: np.ndarray, *found: np.ndarray) -> tuple[np.ndarray, Hits]:
         place, position, self.tied[queries] = found
