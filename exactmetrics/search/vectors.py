@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.arrays import allocate
+from ..kernels.arrays import allocate, has_array
 from ..kernels.dispatch import send, tuned
 from ..kernels.neighbors import Rows
 from .pairs import places_among, without_repeats
@@ -37,7 +37,7 @@ class Vectors:
         dtypes = {piece.dtype for piece in pieces}
         self.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float64
         self.float_dtype = torch.float32 if self.dtype == torch.float32 or self.dtype.itemsize < 4 else torch.float64
-        self.is_one_matrix = len(pieces) == 1 and self.dtype == self.float_dtype and pieces[0].is_contiguous()
+        self.is_one_matrix = len(pieces) == 1 and self.dtype == self.float_dtype and _is_c_array(pieces[0])
         self._block_rows = max(1, tuned(self.device, host=CACHE, accelerator=2**21) // self.dim)
 
     def __len__(self) -> int:
@@ -175,6 +175,11 @@ class PackedBits(Vectors):
     def take(self, numbers: np.ndarray) -> Tensor:
         shifts = torch.arange(7, -1, -1, dtype=torch.uint8, device=self.device)
         return (super().take(numbers)[:, :, None] >> shifts).bitwise_and_(1).flatten(1)
+
+
+def _is_c_array(rows: Tensor) -> bool:
+    """Whether the C extension can read them in place. Rows that were mapped from a file may be unaligned."""
+    return has_array(rows) and rows.is_contiguous() and rows.data_ptr() % rows.itemsize == 0
 
 
 def _hash(rows: Tensor) -> np.ndarray:

@@ -99,6 +99,13 @@ def test_calibration_error_refuses_bad_batches_at_every_level(preds, target, mes
             )
 
 
+def test_calibration_error_takes_labels_that_the_extension_cannot():
+    preds, target = torch.tensor([0.25, 0.5, 0.75]), torch.tensor([0, 1, 1])
+    expected = em.BinaryCalibrationError()(preds, target)
+    assert em.BinaryCalibrationError(ignore_index=2**64 - 1)(preds, target) == expected
+    assert em.BinaryCalibrationError(validate_args=False)(preds, target.to(torch.float8_e5m2)) == expected
+
+
 @pytest.mark.parametrize("name", ["AUROC", "AveragePrecision", "ROC", "EER"])
 @pytest.mark.parametrize("task", ["binary", "multiclass", "multilabel"])
 def test_curves_have_the_same_bits_at_every_level_and_on_several_ranks(name, task):

@@ -140,3 +140,12 @@ def test_ordinary_queries_are_not_given_up(given_up):
     lengths = torch.logspace(-3, 0, 3000)[:, None]
     em.nearest_neighbors(x, x * lengths, 10, "dot")
     assert max(given_up) < 0.01
+
+
+@EVERY_DISTANCE
+def test_rows_that_the_extension_cannot_read_in_place(distance):
+    x = embeddings.make("ordinary", 100, 16).float()
+    unaligned = torch.frombuffer(bytearray(b"\0" + x.numpy().tobytes()), dtype=x.dtype, offset=1).view(x.shape)
+    expected = bits(em.nearest_neighbors(x, x, 3, distance, "torch"))
+    for rows in unaligned, torch._neg_view(-x):
+        assert bits(em.nearest_neighbors(rows, rows, 3, distance, "torch")) == expected

@@ -59,6 +59,21 @@ def test_tensors_that_numpy_cannot_view(ones):
     assert metric.compute() == 4
 
 
+@pytest.mark.parametrize("odd_first", [False, True])
+def test_products_of_tensors_that_numpy_cannot_view(odd_first):
+    plain, other = torch.tensor([1.0, 2.0, 4.0]), torch.tensor([0.5, 3.0, 2.0])
+
+    def correlation(values, **keywords):
+        metric = em.PearsonCorrCoef()
+        for _ in range(3):
+            metric.update(*(values, other)[:: 1 if odd_first else -1], **keywords)
+        return metric.compute()
+
+    assert correlation((plain * -1j).conj().imag) == correlation(plain)
+    weights = {"sample_weight": other}
+    assert correlation(plain.to(torch.float8_e5m2), **weights) == correlation(plain, **weights)
+
+
 @pytest.mark.parametrize("stride", [1, -1, 2**40])
 @pytest.mark.parametrize("again", [[], [0], [5], [9]])
 def test_a_copy_is_found_among_ordered_close_and_scattered_ids(stride, again):

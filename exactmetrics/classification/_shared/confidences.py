@@ -16,8 +16,8 @@ from ...core.checks import ValidateArgs, check
 from ...core.state.columns import moved
 from ...core.state.totalling import BinnedArrays, Spec, Term
 from ...kernels import extension
-from ...kernels.arrays import Array, native, tensor, winners
-from ...kernels.dispatch import can_read, kernel
+from ...kernels.arrays import Array, has_array, native, tensor, winners
+from ...kernels.dispatch import kernel
 from . import batches, logit_rules
 
 _MOST_BINS = 253  # with the two that follow and one for ignored entries, they fit a byte
@@ -26,7 +26,9 @@ _LIMITS = logit_rules.LOWEST, logit_rules.HIGHEST, logit_rules.HUGE
 
 def _compiled(preds: Tensor, target: Tensor, metric: Any) -> dict[str, Term]:
     """It leaves to the reference all that a check might refuse, images with a score for each class, and many bins."""
-    if not (type(preds) is type(target) is Tensor and can_read(preds) and can_read(target)):
+    if not (type(preds) is type(target) is Tensor and has_array(preds) and has_array(target)):
+        return NotImplemented
+    if (ignore := metric.ignore_index) is not None and not -(2**63) <= ignore < 2**63:
         return NotImplemented
     scores, labels, classes, n_bins = native(preds), native(target), metric.num_classes, metric.n_bins
     shape, size = labels.shape, labels.size
@@ -42,7 +44,7 @@ def _compiled(preds: Tensor, target: Tensor, metric: Any) -> dict[str, Term]:
     if target.dtype is not torch.int64 and not np.array_equal(labels, labels := target.long().numpy()):
         return NotImplemented
 
-    scores, ignore, from_logits = scores.ravel().reshape(size, -1), metric.ignore_index, metric.from_logits
+    scores, from_logits = scores.ravel().reshape(size, -1), metric.from_logits
     spec, edges = _layout(n_bins, classes is None, scores.itemsize)
     powers, outcomes = None if from_logits is False else np.empty(scores.shape), np.empty(size, np.uint8)
     gaps, bins = np.empty(size), np.empty(size, np.uint8)

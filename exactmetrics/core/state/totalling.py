@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...kernels import compiled_sums, differences, extension, floats, maxima
-from ...kernels.arrays import Array, host, native, tensor
+from ...kernels.arrays import Array, has_array, host, native, tensor
 from ...kernels.dispatch import can_read
 from ...kernels.floats import ONE, X, Y
 from ...kernels.histograms import check_bins, histogram
@@ -154,7 +154,8 @@ class Term:
         """Whether `add_compiled` can take this term: floats on the host, and for products without a mask."""
         kind, values = self.spec.kind, self.values
         is_sum = kind == "float" or (kind in _PAIRS and self.bins is None)
-        return is_sum and values is not None and can_read(values) and values.is_floating_point()
+        are_floats = is_sum and values is not None and has_array(values) and values.is_floating_point()
+        return are_floats and (self.factors is None or has_array(self.factors))
 
     def add_compiled(self, total: np.ndarray, repeats: np.ndarray | None = None) -> None:
         """For compiled versions of kernels: adds the elements to a total in place, each row `repeats` times."""
