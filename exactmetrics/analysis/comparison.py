@@ -55,7 +55,7 @@ def compare(
     | `compare(a, b, by="task")` | `SliceComparisons`: one for each key of `slices={"task": ...}`, and their `macro` |
 
     Several names in `by` cross, as in `by_slice`. The p-values of several pairs or slices have Holm's correction.
-    Collections give a dict with a result for each member.
+    Two collections, or two dicts of metrics, give a dict with a result for each member.
 
     Examples:
         >>> import exactmetrics as em
@@ -66,7 +66,7 @@ def compare(
         +0.0800 (95% interval +0.0143 to +0.1580; p = 0.021; wilson, 100 samples)
     """
     models, pairs = _models(baseline, candidate)
-    several = _is_dict_of_models(baseline) or _is_dict_of_models(candidate)
+    several = _is_dict_of_models(baseline) != _is_dict_of_models(candidate)  # two dicts are two models' metrics
     names = [] if by is None else _slice_names(by, several)
     run = Run("compare", level, method, replicates, seed, max_memory, progress, details=[*map(str, models), *names])
     found = {name: subjects(model, "compare") for name, model in models.items()}
@@ -106,12 +106,12 @@ def _models(baseline: Any, candidate: Any) -> tuple[dict[Any, Any], Pairs]:
     if candidate is None and _is_dict_of_models(baseline):
         models = dict(baseline.items())
         pairs: Pairs = {pair: pair for pair in itertools.combinations(list(models)[: MOST_MODELS + 1], 2)}
-    elif candidate is None or _is_dict_of_models(baseline):
+    elif candidate is None or (_is_dict_of_models(baseline) and not _is_dict_of_models(candidate)):
         raise InputError(
-            "compare() takes two metrics, or a baseline and a dict of candidates, or one dict of models. To compare "
-            "several metrics of two models, put each model's in a MetricCollection."
+            "compare() takes two metrics, two collections or two dicts of metrics; or a baseline and a dict of "
+            "candidates; or one dict of models."
         )
-    elif _is_dict_of_models(candidate):
+    elif _is_dict_of_models(candidate) and not _is_dict_of_models(baseline):
         if _BASELINE in candidate:
             raise InputError(f"The name {_BASELINE!r} is taken by the first argument. Give the candidate another.")
         models = {_BASELINE: baseline, **dict(candidate.items())}

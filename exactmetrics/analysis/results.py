@@ -360,6 +360,19 @@ class Slices(dict[Any, Any]):
         return forest(lines, name, ax, reference=summaries[0] if len(summaries) == 1 else None)
 
 
+class Tables(dict[str, Any]):
+    """The results of a collection's members, where those are tables. It prints each under its key."""
+
+    def __repr__(self) -> str:
+        return "\n\n".join(f"{key}:\n{result!r}" for key, result in self.items())
+
+
+def printable(results: dict[str, Any]) -> dict[str, Any]:
+    """As `Tables` if any result is a table, which a plain dict would print out of line."""
+    has_table = any(isinstance(each, (Comparisons, SliceComparisons, Slices)) for each in results.values())
+    return Tables(results) if has_table else results
+
+
 def _left_out(keys: list[Any]) -> list[str]:
     """The note under a table, if the macro mean leaves out any slices."""
     return [f"undefined, so left out: {', '.join(map(label, keys[:10]))}{' and more' * (len(keys) > 10)}"] * bool(keys)

@@ -16,6 +16,7 @@ from ..core.identity.marks import Mark
 from ..errors import InputError, warn
 from ..wrappers import Exact
 from .population import Population, population_of
+from .results import printable
 from .run import Run
 
 # Called as `listener(metric, result)` after each metric's analysis. The Lightning callback sets it during a batch.
@@ -108,7 +109,7 @@ def merged(members: Mapping[str, Subject], results: Mapping[str, Any]) -> dict[s
             continue
         for key, item in result.items():
             flat[member.rename(key if len(set(keys)) == len(keys) else f"{member.base_name}_{key}")] = item
-    return flat
+    return printable(flat)
 
 
 @contextmanager

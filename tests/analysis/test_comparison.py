@@ -208,3 +208,20 @@ def test_a_standard_error_of_zero_is_no_certainty():
     with pytest.warns(UserWarning, match="standard error is 0"):
         em.interval(perfect)
     assert em.compare(perfect, perfect).p_value == 1
+
+
+def test_two_dicts_of_metrics_are_two_models():
+    slices = {"half": torch.arange(len(scored()[1])) % 2}
+    old, new = (
+        {"acc": model(em.BinaryAccuracy, seed, slices=slices), "auc": model(em.BinaryAUROC, seed, slices=slices)}
+        for seed in (0, 1)
+    )
+    whole, tables = em.compare(old, new), em.compare(old, new, by="half")
+    for name in old:  # the results differ only in their names
+        assert str(whole[name]) == str(em.compare(old[name], new[name]))
+        assert str(tables[name][1]) == str(em.compare(old[name], new[name], by="half")[1])
+    assert str(tables) == f"acc:\n{tables['acc']}\n\nauc:\n{tables['auc']}"
+    with pytest.raises(em.InputError, match="the same metrics for every model"):
+        em.compare(old, {"acc": new["acc"]})
+    with pytest.raises(em.InputError, match="takes two metrics"):
+        em.compare(old, new["acc"])
