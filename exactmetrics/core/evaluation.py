@@ -28,13 +28,14 @@ NO_SAMPLE_IDS = (
     "sample of its batch, pass owner=; with presharded=True or without tracking, pass index=."
 )
 _UNTRACKED = (
-    "rows came on several ranks with nothing to say who they are: they have no sample ids. So the samples that a "
-    "DistributedSampler repeats as padding count twice, and the order of the rows depends on the number of ranks. To "
-    "give them ids, loop over em.track(loader, metric), with presharded=True if each rank has its own data. In "
-    "Lightning, add the ExactEvaluation() callback instead. Or pass each sample's id to update as index=. If you "
-    "already use track, check that the metric exists before the loop begins, and that a module holds it directly or in "
-    "a ModuleList or ModuleDict, not in a plain list or dict. Call update inside the loop, with no prefetcher reading "
-    "ahead of it, and pass each rank's own rows without gathering them."
+    "rows came on several ranks with nothing to say who they are, so samples that a DistributedSampler repeats as "
+    "padding count twice, and the order of the rows depends on the number of ranks. Call update inside a loop over "
+    "em.track(loader, metric), on this rank's own rows, without gathering them. Other cases:\n"
+    "- Each rank has its own data: pass presharded=True to track.\n"
+    "- In Lightning: add the ExactEvaluation() callback instead.\n"
+    "- You update after the loop, or a prefetcher reads ahead of it: pass each sample's id to update as index=.\n"
+    "- You already use track: check that the metric exists before the loop begins, and that a module holds it directly "
+    "or in a ModuleList or ModuleDict, not in a plain list or dict."
 )
 
 

@@ -55,4 +55,6 @@ def takes_any_keyword(signature: inspect.Signature) -> bool:
 
 def no_argument(callee: str, name: str, known: Sequence[str]) -> InputError:
     """The error for an unknown keyword, with the closest of the `known` ones."""
-    return _ArgumentError(f"{callee} has no argument `{name}`.{suggestion(name, known)}")
+    last_word = name.rpartition("_")[2]  # the k of top_k, which is too short to look alike
+    hint = suggestion(name, known) or (suggestion(last_word, known) if last_word in known else "")
+    return _ArgumentError(f"{callee} has no argument `{name}`.{hint}")

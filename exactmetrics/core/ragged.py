@@ -45,8 +45,9 @@ def update_by_entry(
             )
         except InputError as error:
             error.args = (
-                f"In entry {entry} of a list, which stands for one sample: {error} If the entries hold rows of their "
-                "own, such as a graph's nodes, join them with torch.cat and pass owner=.",
+                f"In entry {entry} of a list, which stands for one sample and gets a batch axis added: {error} If the "
+                "entries have a batch axis already, remove it. If they hold rows of their own, such as a graph's "
+                "nodes, join them with torch.cat and pass owner=.",
             )
             raise
 

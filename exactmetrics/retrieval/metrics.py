@@ -40,8 +40,13 @@ class RankMetric(NamedMetric, QueryMetric):
         named = Measure.named(measure, has_qrels=options.get("qrels") is not None)
         super().__init__(**options)
         if self.qrels is None and named.needs_qrels:
-            fix = "" if named.formula.all_judged else " Without them, ask for 'hit_rate@k' or 'ir_recall@k'."
-            raise InputError(f"{measure!r} needs relevance judgments: pass `qrels`.{fix}")
+            fix = (
+                f" With labels, ask for 'recall@{named.k}' in lower case, which is the recall of metric learning: "
+                f"whether any positive is in the top k. For the fraction of them, ask for 'ir_recall@{named.k}'."
+            )
+            raise InputError(
+                f"{measure!r} needs relevance judgments: pass `qrels`.{'' if named.formula.all_judged else fix}"
+            )
         self.measure = measure
         if named.formula.is_position:
             self._set(higher_is_better=False, plot_lower_bound=None, plot_upper_bound=None)

@@ -44,9 +44,12 @@ class Perplexity(ExactMetric):
         if not len(target):
             return {"loss": Sum(torch.zeros(0, dtype=torch.float64, device="cpu"))}
         if preds.ndim != 3 or preds.shape[:2] != target.shape or not preds.shape[2]:
+            fix = "Keep the vocabulary last, and do not flatten the tokens."
+            if preds.ndim == 3 and target.ndim == 2 and abs(preds.shape[1] - target.shape[1]) == 1:
+                fix += " To predict the next token, shift both: logits[:, :-1] and tokens[:, 1:]."
             raise InputError(
                 f"Perplexity takes `preds` of shape (B, T, V) and `target` of shape (B, T), got {tuple(preds.shape)} "
-                f"and {tuple(target.shape)}. Keep the vocabulary last, and do not flatten the tokens."
+                f"and {tuple(target.shape)}. {fix}"
             )
         preds = where_float64_works(preds)
         target, vocabulary = target.to(preds.device), preds.shape[2]
@@ -55,7 +58,8 @@ class Perplexity(ExactMetric):
         )
         if self.validate_args or can_read(target):
             given, target = target, target.clamp(0, vocabulary - 1)
-            expected, fix = f"`target` must lie in 0 to {vocabulary - 1}", "Name padding as ignore_index."
+            expected = f"`target` must lie in 0 to {vocabulary - 1}"
+            fix = "If that marks padding, build the metric with it as ignore_index=."
             check(self.validate_args, counted & (given != target), given, expected, fix)
         loss = token_losses(preds, target, counted)
         if self.validate_args:

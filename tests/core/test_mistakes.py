@@ -26,6 +26,14 @@ def test_a_misspelt_keyword_of_update_gets_the_right_one(call):
     assert metric.update_count == 0
 
 
+def test_other_spellings_of_recall_at_k_get_the_right_one():
+    with pytest.raises(em.InputError, match="Did you mean 'k'"):
+        em.RecallAtK(top_k=5)
+    for name in "R@5", "Recall@5":
+        with pytest.raises(em.InputError, match="'recall@5' in lower case"):
+            em.RetrievalMetrics([name])
+
+
 def test_other_type_errors_of_update_stay_as_they_are():
     with pytest.raises(TypeError, match="target") as caught:
         em.BinaryAccuracy().update(SCORES, index=range(5))

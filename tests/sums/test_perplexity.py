@@ -84,6 +84,8 @@ def test_bad_input():
     logits, target = tokens(3, 4, 6)
     with pytest.raises(em.InputError, match=r"\(3, 6, 4\) and \(3, 4\).*vocabulary last"):
         em.Perplexity().update(logits.mT, target)
+    with pytest.raises(em.InputError, match="shift both"):
+        em.Perplexity().update(logits, target[:, 1:])
     logits[1, 2, 5] = math.nan
     with pytest.raises(em.InputError, match=r"NaN.*row 1"):
         em.Perplexity().update(logits, target)
