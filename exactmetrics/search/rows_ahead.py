@@ -51,7 +51,8 @@ def count_ahead(space: Space, probes: Probes, exclusions: Exclusions) -> tuple[n
     if not (clumps := find_clumps(space)):
         return _count_ahead(space, probes, exclusions)
     counts, tied = np.zeros(probes.keys.shape, np.int64), np.zeros(len(probes.keys), bool)
-    enough, of_query, of_row = probes.enough.copy(), np.full(len(space.queries), -1), np.full(len(space.gallery), -2)
+    of_query, of_row = np.full(len(space.queries), -1), np.full(len(space.gallery), -2)
+    beyond = np.ones(probes.keys.shape, bool)  # whether a row outside its query's clump can be ahead of a probe
     for number, (queries, rows, reach) in enumerate(clumps):
         of_query[queries], of_row[rows] = number, number
         keys, own, cuts, wanted = (column[queries] for column in probes)
@@ -60,11 +61,11 @@ def count_ahead(space: Space, probes: Probes, exclusions: Exclusions) -> tuple[n
         counts[queries], tied[queries] = _count_ahead(
             space.within(queries, rows), inner, exclusions.within(queries, rows)
         )
-        enough[queries] = np.where(keys < reach, 0, wanted - counts[queries])
+        beyond[queries] = keys >= reach
     most = exclusions.most + max(len(clump.rows) for clump in clumps)
     counted = Exclusions(lambda q, g: (of_query[q] == of_row[g]) | exclusions.holds(q, g), most)
-    more, tied_too = _count_ahead(space, probes._replace(enough=enough), counted)
-    return counts + more, tied | tied_too
+    more, tied_too = _count_ahead(space, probes._replace(enough=(probes.enough - counts) * beyond), counted)
+    return counts + more * beyond, tied | tied_too
 
 
 def _count_ahead(space: Space, probes: Probes, exclusions: Exclusions) -> tuple[np.ndarray, np.ndarray]:

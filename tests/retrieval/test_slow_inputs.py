@@ -7,7 +7,7 @@ import torch
 import exactmetrics as em
 from exactmetrics.kernels import extension
 from exactmetrics.retrieval._engine.strategies import Ranking
-from exactmetrics.search import Space, clumps
+from exactmetrics.search import Space, clumps, screen
 from exactmetrics.search.matrices import KeyMatrices
 from tests.helpers import alone, assert_close, bits, feed
 from tests.retrieval import embeddings, naive
@@ -30,7 +30,8 @@ def sparse(labels):
 
 @pytest.fixture(autouse=True)
 def rescored(monkeypatch):
-    """Looks for clumps in small searches too. Lists how many true keys each call computed."""
+    """Looks for clumps in small searches too, and screens them. Lists how many true keys each call computed."""
+    monkeypatch.setattr(screen, "_FEWEST_PAIRS", 0)
     monkeypatch.setattr(clumps, "_PAIRS_A_SAMPLE", 1)
     monkeypatch.setattr(clumps, "_MOST_SAMPLES", 40)
     counts, keys = [], Space.keys
@@ -61,7 +62,8 @@ def test_many_close_keys_are_put_in_their_true_order(make, distance, classes, ti
 
 
 @pytest.mark.parametrize(("make", "distance"), [(clumped, "l2"), (sparse, "dot")])
-def test_many_close_keys_need_few_true_ones(make, distance, rescored):
+def test_many_close_keys_need_few_true_ones(make, distance, rescored, monkeypatch):
+    monkeypatch.setattr(screen, "_FEWEST_PAIRS", ROWS**3)  # the pairs that a screen lets pass would be most of so few
     labels = torch.arange(ROWS) % 60
     for names in NAMES:
         rescored.clear()
