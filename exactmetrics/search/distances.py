@@ -147,7 +147,7 @@ class Cosine(Distance):
     def points(self, rows: Tensor) -> Tensor:
         # Dividing by the largest element first makes parallel rows equal, bit for bit.
         rows = rows.double()
-        rows /= rows.abs().amax(1, keepdim=True).clamp_(min=5e-324)
+        rows /= _or_one(rows.abs().amax(1, keepdim=True))
         return rows.div_(square_roots(row_sums(rows * rows).clamp_(min=1))[:, None])
 
     def element_bound(self, largest: float) -> float:
@@ -177,12 +177,17 @@ class Cosine(Distance):
         return keys
 
     def from_products(self, products: Tensor, left: Tensor, right: Tensor) -> Tensor:
-        cosines = square_roots((products * products).div_((left * right).clamp_(min=5e-324))).copysign_(products)
+        cosines = square_roots((products * products).div_(_or_one(left) * _or_one(right))).copysign_(products)
         keys = cosines.mul_(-2).add_(2)
         return keys.masked_fill_(keys < self._NEAR, torch.nan)
 
     def measure(self, keys: np.ndarray) -> np.ndarray:
         return np.maximum(1 - keys / 2, -1)
+
+
+def _or_one(sizes: Tensor) -> Tensor:
+    """Divisors, with 1 for a zero row. A subnormal floor would be 0 under `torch.set_flush_denormal(True)`."""
+    return sizes.masked_fill(sizes == 0, 1)
 
 
 def _rescaled(rows: Tensor) -> Tensor:

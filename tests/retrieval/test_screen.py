@@ -149,3 +149,17 @@ def test_rows_that_the_extension_cannot_read_in_place(distance):
     expected = bits(em.nearest_neighbors(x, x, 3, distance, "torch"))
     for rows in unaligned, torch._neg_view(-x):
         assert bits(em.nearest_neighbors(rows, rows, 3, distance, "torch")) == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("level", [None, *extension.LEVELS[-1:]])
+def test_a_zero_row_has_cosine_0_while_subnormals_are_flushed(dtype, level):
+    x = embeddings.make("ordinary", 100, 4).to(dtype)
+    x[::5] = 0
+    expected = bits(em.nearest_neighbors(x, x, 60, "cosine", "torch"))
+    torch.set_flush_denormal(True)
+    try:
+        with extension.using(level):
+            assert bits(em.nearest_neighbors(x, x, 60, "cosine", "torch")) == expected
+    finally:
+        torch.set_flush_denormal(False)
