@@ -16,7 +16,7 @@ from .errors import InexactWarning as InexactWarning
 from .errors import InputError as InputError
 from .errors import SyncError as SyncError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _mirror.install()
 _pickles.register_former_modules()

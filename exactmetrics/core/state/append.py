@@ -6,7 +6,7 @@ import torch
 
 from ...distributed.transport import has_process_group
 from ..identity.cursor import Cursor
-from ..identity.ids import id_kind
+from ..identity.ids import ID_KIND, id_kind
 from ..identity.marks import Mark
 from ..identity.placing import tracked_stream
 from . import columns
@@ -28,7 +28,7 @@ def appended(state: State, batch: Batch, cursor: Cursor | None, on_cpu: bool, ne
     elif not batch.size:
         return state
     elif batch.ids is not None:
-        state = state.admit("indexed", batch.specs, {**batch.facts, "kind of id": id_kind(batch.ids)})
+        state = state.admit("indexed", batch.specs, {**batch.facts, ID_KIND: id_kind(batch.ids)})
         stream = _indexed(batch, _PARTIAL if cursor is not None and cursor.origin.partial else _UNMARKED)
     else:
         state = state.admit("anonymous", batch.specs, batch.facts)

@@ -15,6 +15,7 @@ from torch import Tensor
 from ...kernels.dispatch import can_read, kernel
 from ..identity.cursor import Cursor
 from ..identity.hashing import MODULUS, digest_rows
+from ..identity.ids import ID_KIND
 from ..identity.marks import Mark
 from ..identity.probes import FIRST_ROWS
 from .append import LARGE_BATCH
@@ -24,7 +25,7 @@ from .streams import NO_IDS, PACK_EVERY, StreamState, as_total
 from .totalling import Term, settled
 
 _FEW_BINS, _FEW_LIMBS = 1024, 2**12
-_INTEGER_IDS = {"kind of id": "integers"}
+_INTEGER_IDS = {ID_KIND: "integers"}
 _new = tuple.__new__  # a NamedTuple's own constructor is a call in Python
 
 
