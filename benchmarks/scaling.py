@@ -138,17 +138,19 @@ def sharded_search(rank, memory):
         return metrics
 
     updated(12_000).compute()  # loads the libraries
-    return timed(lambda: {name: float(value) for name, value in updated(1_000_000).compute().items()})
+    updating = timed(lambda: updated(1_000_000))
+    computing = timed(lambda: {name: float(value) for name, value in updating.value.compute().items()})
+    return updating.megabytes, computing
 
 
 def sharded(repeats):
     """The fullest of 4 ranks, with 2,000 queries and a gallery of 1 million x 128, whose quarter is 128 MB."""
-    yield "max_memory", "Peak per rank", "Beyond its embeddings", "Time on two cores"
+    yield "max_memory", "Peak of the updates", "Added by compute", "Its time on two cores"
     for memory in ("256MB", "64MB"):
-        ranks = launch(4, sharded_search, memory)
+        stored, ranks = zip(*launch(4, sharded_search, memory), strict=True)
         assert all(rank.value == ranks[0].value for rank in ranks)
         peak = max(rank.megabytes for rank in ranks)
-        yield memory, f"{peak:.0f} MB", f"{peak - 128:.0f} MB", f"{max(rank.seconds for rank in ranks):.1f} s"
+        yield memory, f"{max(stored):.0f} MB", f"{peak:.0f} MB", f"{max(rank.seconds for rank in ranks):.1f} s"
 
 
 def large_classes(rank, memory):

@@ -79,6 +79,11 @@ def largest(values: Array) -> Any:
     return values.max().item() if values.size else 0
 
 
+def is_large(values: Tensor) -> bool:
+    """Whether these are so many plain floats that a copy which is kept should come from `allocate`."""
+    return values.numel() >= SMALL and type(values) is Tensor and values.is_floating_point() and values.is_contiguous()
+
+
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """`torch.empty`, but on the host with memory from NumPy, for large tensors.
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.arrays import Array
+from ..kernels.arrays import Array, allocate
 from ..kernels.dispatch import matmul_settings, tuned
 from ..kernels.sorting import kth_smallest
 from .distances import ROUNDING
@@ -114,7 +114,7 @@ class Estimator:
         space, zoom, is_query = self.space, self.zoom, side == "queries"
         dim, axes = space.dim, self.axes if dtype == torch.float32 else None
         roundoff = _roundoff(dtype, space.device, dim + 1) + (0 if axes is None else 4 * SKEW)
-        matrix = torch.empty(len(numbers), dim + 2 if axes is None else self.width, dtype=dtype, device=space.device)
+        matrix = allocate((len(numbers), dim + 2 if axes is None else self.width), dtype, space.device)
         slack = matrix.new_empty(len(numbers), dtype=torch.float64)
         elements = min(tuned(space.tuned_for, host=4 * CACHE, accelerator=2**26), space.memory // 256)
         for span in spans(len(numbers), max(1, elements // dim)):

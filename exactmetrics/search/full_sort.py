@@ -1,5 +1,6 @@
 """The positions of many given pairs, found by sorting the whole gallery for each query."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import extension
-from ..kernels.arrays import Array, beside, host, native, tensor
+from ..kernels.arrays import Array, allocate, beside, host, native, tensor
 from ..kernels.dispatch import is_host, tuned
 from ..kernels.neighbors import place_values
 from ..kernels.sorting import flat_nonzero, sort_rows
@@ -65,7 +66,8 @@ def positions_across_shards(
     most are.
     """
     size = len(space.gallery)
-    sorter = _Sorter(space, "index") if size else None
+    half = dataclasses.replace(space, memory=space.memory // 2)  # the rest is for the pooled pairs
+    sorter = _Sorter(half, "index") if size else None
     for queries in spans(len(space.queries), step):
         place, rows = marked(queries)
         own = np.flatnonzero(rows >= 0)
@@ -263,4 +265,7 @@ def _runs_that_differ(close: Tensor, differs: Tensor) -> np.ndarray:
 
 
 def _side_by_side(parts: list[Any]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+    if len(parts) == 1:
+        return parts[0]
+    shape = len(parts[0]), sum(part.shape[1] for part in parts)
+    return torch.cat(parts, 1, out=allocate(shape, parts[0].dtype, parts[0].device))

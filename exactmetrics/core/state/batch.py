@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...errors import InputError
-from ...kernels.arrays import allocate, beside
+from ...kernels.arrays import allocate, beside, is_large
 from ...kernels.histograms import add_by_bin
 from ..checks import Invalid
 from ..identity.fingerprints import Fingerprints, fingerprints
@@ -190,7 +190,7 @@ class Batch:
 def _owned(value: Any) -> Any:
     if isinstance(value, Tensor):
         value = value.detach() if value.requires_grad else value
-        if value.numel() >= 2**14 and type(value) is Tensor and value.is_floating_point() and value.is_contiguous():
+        if is_large(value):
             return allocate(value.shape, value.dtype, value.device).copy_(value)
         return value.clone() if value.is_contiguous() else value.contiguous()
     return [_owned(row) if isinstance(row, Tensor) else row for row in value]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._nested import map_leaves
 from ...distributed.gather import common_dtype
-from ...kernels.arrays import host
+from ...kernels.arrays import allocate, host, is_large
 from ...kernels.dispatch import moved_exactly, send, where_float64_works
 from ..identity.ids import numbered
 
@@ -96,7 +96,10 @@ def pack(chunks: Iterable[Chunk], largest: int = _SMALL) -> tuple[Chunk, ...]:
     def joined(pieces: list[Any]) -> Column:
         if len(pieces) == 1:
             return pieces[0]
-        return list(itertools.chain.from_iterable(pieces)) if isinstance(pieces[0], list) else torch.cat(pieces)
+        if isinstance(first := pieces[0], list):
+            return list(itertools.chain.from_iterable(pieces))
+        shape = sum(piece.shape[0] for piece in pieces), *first.shape[1:]
+        return torch.cat(pieces, out=allocate(shape, first.dtype, first.device) if is_large(first) else None)
 
     runs = [list(run) for _, run in itertools.groupby(chunks, form)]
     return tuple({name: joined([chunk[name] for chunk in run]) for name in run[0]} for run in runs)

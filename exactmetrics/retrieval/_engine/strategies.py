@@ -152,7 +152,7 @@ class Ranking:
     def _step(self, positives: np.ndarray) -> int:
         """How many queries with these numbers of positives fit into memory at once, in every shard."""
         placement = self.placement
-        each = 32 * np.diff(placement.table.starts).max() + 128 * positives.max()
+        each = 48 * np.diff(placement.table.starts).max() + 192 * positives.max()
         return min(placement.most_queries(), max(1, placement.memory // int(each)))
 
     def _sorted(self, queries: np.ndarray, *found: np.ndarray) -> tuple[np.ndarray, Hits]:
