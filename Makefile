@@ -55,7 +55,7 @@ test-oldest test-newest: BIN = .venv-$*/bin
 test-oldest test-newest: test-%:
 	$(PYTHON) -m venv .venv-$*
 	$(BIN)/pip install --quiet uv
-	$(BIN)/python tests/versions.py $* | $(BIN)/uv pip install --quiet --python $(BIN)/python --upgrade --requirement - --editable .
+	$(BIN)/python tests/versions.py $* | $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --upgrade --requirement - --editable .
 	$(PYTEST) $(ARGS)
 
 lint: .venv/ready
