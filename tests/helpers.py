@@ -9,6 +9,9 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import exactmetrics as em
 
+needs_torchscript = pytest.mark.xfail(
+    not hasattr(torch.jit, "script"), reason="this torch has no TorchScript", raises=AttributeError, strict=True
+)
 # For tests of what happens to copies, which feed them to one process in place of a second rank.
 with_copies = pytest.mark.filterwarnings("ignore:.*one process has no padding")
 

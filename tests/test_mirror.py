@@ -1,6 +1,7 @@
 """Every public path of the installed TorchMetrics imports under our name."""
 
 import importlib
+import importlib.util
 import inspect
 import pkgutil
 import re
@@ -53,14 +54,17 @@ def test_a_function_is_not_hidden_by_the_module_of_its_name():
     assert callable(importlib.import_module("exactmetrics.functional.text").perplexity)
 
 
+NEEDS = {
+    "FrechetInceptionDistance": "torch-fidelity",
+    "IntersectionOverUnion": "torchvision",
+    "LearnedPerceptualImagePatchSimilarity": "torchvision",
+    "VideoMultiMethodAssessmentFusion": "vmaf",
+}
+HAS_TORCHVISION = importlib.util.find_spec("torchvision") is not None  # as under `make test-newest`
+
+
 @pytest.mark.parametrize(
-    ("name", "package"),
-    [
-        ("FrechetInceptionDistance", "torch-fidelity"),
-        ("IntersectionOverUnion", "torchvision"),
-        ("LearnedPerceptualImagePatchSimilarity", "torchvision"),
-        ("VideoMultiMethodAssessmentFusion", "vmaf"),
-    ],
+    ("name", "package"), [each for each in NEEDS.items() if not HAS_TORCHVISION or each[1] != "torchvision"]
 )
 def test_a_class_that_needs_an_absent_package_says_which(name, package):
     with pytest.raises((ModuleNotFoundError, RuntimeError), match=f"(?i){package}"):

@@ -8,6 +8,7 @@ import torchmetrics
 from torch.utils.data import DataLoader, TensorDataset
 
 import exactmetrics as em
+from tests.helpers import needs_torchscript
 
 SCORES, LABELS = torch.tensor([0.9, 0.8, 0.3, 0.7, 0.2]), torch.tensor([0, 1, 0, 1, 0])
 
@@ -162,5 +163,6 @@ class Model(torch.nn.Module):
 @pytest.mark.parametrize(
     "make", [em.BinaryAccuracy, em.MeanMetric, em.RecallAtK, lambda: em.Exact(torchmetrics.MeanMetric())]
 )
+@needs_torchscript
 def test_a_model_that_holds_a_metric_can_be_scripted(make):
     assert torch.jit.script(Model(make()))(torch.ones(1)) == 2

@@ -22,7 +22,7 @@ from tests.custom.subclasses import (
     pair,
     stock,
 )
-from tests.helpers import bits
+from tests.helpers import bits, needs_torchscript
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -89,6 +89,7 @@ def test_merge_state():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@needs_torchscript
 def test_a_model_that_holds_one_can_be_scripted():
     class Model(torch.nn.Module):
         def __init__(self):

@@ -19,6 +19,7 @@ from torchmetrics.wrappers import ClasswiseWrapper
 import exactmetrics as em
 from exactmetrics.analysis import bootstrap
 from tests.frameworks.modules import Trainable, agreed, both_packages, module, trainer
+from tests.helpers import needs_torchscript
 
 # Rows of (score, label, weight, site, patient). 61 rows are padded on 2 and on 3 ranks. The site "rare" lies on one
 # rank alone, and beyond the sanity check.
@@ -281,6 +282,7 @@ def test_a_copy_of_the_module_views_its_own_metric(copied):
     assert not twin.state_dict()
 
 
+@needs_torchscript
 def test_a_module_with_a_view_can_be_scripted():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)

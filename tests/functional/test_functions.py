@@ -20,13 +20,14 @@ from tests.helpers import assert_close, bits
 
 # These take strings, and are tested in tests/text.
 OF_TEXTS = ("bleu_score", "char_error_rate", "chrf_score", "rouge_score", "sacre_bleu_score", "word_error_rate")
+NOT_TENSORS = (*OF_TEXTS, "mean_average_precision")  # which exists with torchvision; see tests/detection
 STOCK = {
     name: (domain, getattr(module, name))
     for domain in _mirror.domains()
     if hasattr(F, domain)
     for module in [importlib.import_module(f"torchmetrics.functional.{domain}")]
     for name in module.__all__
-    if getattr(getattr(F, domain), name) is not getattr(module, name) and name not in OF_TEXTS
+    if getattr(getattr(F, domain), name) is not getattr(module, name) and name not in NOT_TENSORS
 }
 TASKS = ("binary", "multiclass", "multilabel")
 REQUIRED = {"num_classes": 3, "num_labels": 3, "num_groups": 2, "beta": 2.0, "p": 3.0, "data_range": 2.0}

@@ -6,7 +6,7 @@ import torchmetrics.functional as stock
 from torch.autograd import forward_ad
 
 import exactmetrics.functional as F
-from tests.helpers import bits
+from tests.helpers import bits, needs_torchscript
 
 _GENERATOR = torch.Generator().manual_seed(0)
 PREDS, TARGET = torch.rand(2, 6, 3, generator=_GENERATOR)
@@ -45,7 +45,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit", "ignore::FutureWarning")
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[needs_torchscript] * (n == "trace")) for n in TRANSFORMS])
 def test_the_stock_result(name):
     found = TRANSFORMS[name](lambda preds, target: F.mean_squared_error(preds, target, squared=False))(PREDS, TARGET)
     expected = TRANSFORMS[name](lambda preds, target: stock.mean_squared_error(preds, target, False).double())

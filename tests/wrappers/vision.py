@@ -7,6 +7,7 @@ operators that the library would have declared. They are declared here, without 
 
 import importlib.util
 import json
+import os
 import tempfile
 import warnings
 from pathlib import Path
@@ -19,7 +20,7 @@ def import_torchvision():
     found = importlib.util.find_spec("torchvision")
     assert found, "torchvision is missing: `make test` installs it in the folder `vision` of the environment"
     try:
-        torch.ops.load_library(next(Path(found.origin).parent.glob("_C.*")))
+        torch.ops.load_library(next(Path(found.origin).parent.glob("_C*.so")))
     except OSError:
         for name in ("nms", "qnms"):
             torch.library.define(f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
@@ -125,6 +126,8 @@ def with_random_weights():
 
 
 def main():
+    # TorchMetrics ships the weights of LPIPS in an old format, which torch 2.16 loads only with this setting.
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
     import_torchvision()  # before TorchMetrics, which imports it if it is there
     with_random_weights()
 
