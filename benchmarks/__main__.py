@@ -33,7 +33,7 @@ PACKAGES = [
 
 
 def as_factor(ratio):
-    return f"{ratio:.1f}x" if ratio >= 0.1 else f"{ratio:.1g}x"
+    return f"{ratio:.1f}x" if ratio >= 1 else f"{ratio:.2f}x"
 
 
 def beside_peers(names, repeats, ratios):
@@ -43,7 +43,7 @@ def beside_peers(names, repeats, ratios):
         ours, peer = timings["ours"], min(case.peers, key=lambda side: timings[side].seconds)
         ratios[f"{case.title} ({peer})"] = ratio = timings[peer].seconds / ours.seconds
         shown = [f"{timings[side].seconds:.3g} s, {timings[side].megabytes:,.0f} MB" for side in ("ours", peer)]
-        target = "" if case.target is None else f"{case.target:g}x" + ", missed" * (ratio < case.target)
+        target = "" if case.target is None else f"{case.target:.3g}x" + ", missed" * (ratio < case.target)
         floor = f"{ours.seconds / timings['floor'].seconds:.2f}" if case.floor else ""
         others = [f"{side} {as_factor(timings[side].seconds / ours.seconds)}" for side in case.peers if side != peer]
         yield case.title, shown[0], peer, shown[1], as_factor(ratio), target, ", ".join(others), floor

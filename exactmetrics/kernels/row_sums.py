@@ -11,6 +11,8 @@ from .arrays import has_array
 from .dispatch import kernel, send
 
 _LANES, _LONGEST_RUN = 8, 128  # of NumPy's pairwise summation
+# Before 2.3, NumPy adds up a long row in pieces of the size of its buffer, one after another.
+_LONGEST_PIECE = 8192 if np.lib.NumpyVersion(np.__version__) < "2.3.0" else 2**62
 _WORTH_THREADS = 2**19  # entries; torch shares more than these among its threads
 
 
@@ -40,6 +42,8 @@ def row_sums(rows: Tensor) -> Tensor:
 
 def _pairwise_sum_on_device(values: Tensor) -> Tensor:
     """NumPy halves a row until the runs are short. It adds a run up in eight lanes, joins those, and adds the rest."""
+    if values.shape[-1] > _LONGEST_PIECE:
+        return functools.reduce(torch.add, map(_pairwise_sum_on_device, values.split(_LONGEST_PIECE, -1)))
     padded = torch.nn.functional.pad(values, (0, 1))
     in_lanes, rest = (padded[..., places] for places in _pairwise_order(values.shape[-1], values.device))
     runs = functools.reduce(torch.add, rest.unbind(-1), _in_pairs(functools.reduce(torch.add, in_lanes.unbind(-2))))

@@ -68,6 +68,8 @@ def test_torchmetrics_signature(cls):
         return [(p.name, p.default) for p in found if p.kind == p.POSITIONAL_OR_KEYWORD]
 
     stock = stock_class(cls)
+    if cls is em.segmentation.DiceScore and torchmetrics.__version__.startswith("1.8."):
+        pytest.xfail('its default average is "macro", as from TorchMetrics 1.9 on')
     if "task" in inspect.signature(stock.__new__).parameters:
         assert arguments(cls.__new__) == arguments(stock.__new__)
     else:

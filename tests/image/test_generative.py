@@ -56,7 +56,10 @@ def test_fid_equals_scipy_with_more_or_fewer_images_than_features(counts):
     assert_close(value, fid_by_singular_values(real, fake))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of a singular matrix
-        assert_close(value, reference.fid(real, fake), 1e-12 if min(counts) > 100 else 1e-6)
+        expected = reference.fid(real, fake)
+    if np.isnan(expected) and scipy.__version__.startswith("1.11."):
+        pytest.xfail("this SciPy finds no square root of a singular matrix")
+    assert_close(value, expected, 1e-12 if min(counts) > 100 else 1e-6)
 
 
 HARD = {

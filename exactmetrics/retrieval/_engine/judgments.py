@@ -137,7 +137,7 @@ def _ids_and_grades(query: Any, listed: Any, name: str) -> tuple[Any, Any]:
 
 
 def _is_series(listed: Any) -> bool:
-    return hasattr(listed, "to_frame") and hasattr(listed, "index")
+    return hasattr(listed, "to_frame") and hasattr(listed, "iloc")
 
 
 def _holds_grades(query: Any, series: Any) -> bool:

@@ -133,10 +133,22 @@ class Listed(Positives):
         at = np.searchsorted(self.keys, keys)
         return self.gains[at] * (self.keys[at] == keys)
 
+    @functools.cached_property
+    def _bits(self) -> np.ndarray | None:
+        """A bit for every pair, which is far quicker to look up than a key; None if that would take more memory."""
+        if (size := (len(self.starts) - 1) * self.size // 8 + 1) > self.keys.nbytes:
+            return None
+        bits, keys = np.zeros(size, np.uint8), self.keys[:-1]
+        np.add.at(bits, keys >> 3, np.uint8(1) << (keys & 7).astype(np.uint8))
+        return bits
+
     def holds(self, queries: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Whether each pair is listed. For a column of one side and a row of the other, it marks the listed pairs."""
         if queries.ndim == rows.ndim == 1:
-            return self.gain(queries, rows) > 0
+            if self._bits is None:
+                return self.gain(queries, rows) > 0
+            keys = queries * np.int64(self.size) + rows
+            return (self._bits[keys >> 3] >> (keys & 7).astype(np.uint8) & 1).view(bool)
         if queries.ndim == 1:
             return self.holds(queries[:, None], rows.ravel()).T
         place, listed = self.pairs(queries.ravel())

@@ -69,6 +69,7 @@ class Ranking:
         product, pair = rows * (dim / 60 + 0.1), 1.2 * dim + 150
         probes = 1 if self.first_only else np.minimum(positives, depths)
         counting = product + positives * pair + np.minimum(0.4 * probes * rows, 80 * np.minimum(rows, 2 * depths))
+        counting += 1000 * (probes - 1)  # ordering the probes, and placing the rows of the first tiles among them
         shortlist = product + 0.3 * rows + depths * (pair + 800 if may_shortlist else np.inf)
         may_sort = (placement.may_gather or is_host(placement.tuned_for)) and not self.relevance.positives.graded
         sorting = rows * (dim / 30 + 9) if may_sort else np.inf
