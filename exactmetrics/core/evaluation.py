@@ -30,12 +30,11 @@ NO_SAMPLE_IDS = (
 _UNTRACKED = (
     "rows came on several ranks with nothing to say who they are, so samples that a DistributedSampler repeats as "
     "padding count twice, and the order of the rows depends on the number of ranks. Call update inside a loop over "
-    "em.track(loader, metric), on this rank's own rows, without gathering them. Other cases:\n"
-    "- Each rank has its own data: pass presharded=True to track.\n"
-    "- In Lightning: add the ExactEvaluation() callback instead.\n"
-    "- You update after the loop, or a prefetcher reads ahead of it: pass each sample's id to update as index=.\n"
-    "- You already use track: check that the metric exists before the loop begins, and that a module holds it directly "
-    "or in a ModuleList or ModuleDict, not in a plain list or dict."
+    "em.track(loader, metric), on this rank's own rows, without gathering them. If each rank has its own data, give "
+    "track presharded=True. In Lightning, add the ExactEvaluation() callback instead. If you update after the loop, or "
+    "a prefetcher is reading ahead of it, pass index= to update, with each sample's id. If you already use track, "
+    "check that the metric exists before the loop begins, and that a module holds it directly or in a ModuleList or "
+    "ModuleDict, not in a plain list or dict."
 )
 
 

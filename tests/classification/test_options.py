@@ -120,7 +120,7 @@ def test_the_code_for_other_devices_gives_the_same_bits(name, monkeypatch):
     runs = list(cases(name, 5, [20]))
     expected = [bits(alone(getattr(em, name)(**options), inputs)) for options, inputs in runs]
     monkeypatch.setattr(batches, "_are_plain", lambda *batch: False)
-    monkeypatch.setattr(confidences, "can_read", lambda values: False)
+    monkeypatch.setattr(confidences, "has_array", lambda values: False)
     for module in (batches, confidences, counting):
         monkeypatch.setattr(module, "native", lambda values: values)
     assert [bits(alone(getattr(em, name)(**options), inputs)) for options, inputs in runs] == expected

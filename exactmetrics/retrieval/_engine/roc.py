@@ -222,7 +222,8 @@ class _Histogram(Window):
         room: int,
     ) -> None:
         super().__init__(*ends)
-        self.first, self.width = span[0], (span[1] - span[0]) or 2.0**-1022
+        # The span may be empty or reversed, and the least float is 0 if subnormal numbers are flushed.
+        self.first, self.width = span[0], max(span[1] - span[0], 5e-324) or 2.0**-1022
         self.kinds, self.exact, self.refine, self.room, self.is_exact = kinds, exact, earlier is not None, room, True
         self.counts = np.zeros((2, 2, _BINS + 3), np.int64)  # by bound, kind and bin
         # By bin: minus its least lower bound, its greatest upper bound, and the greatest lower bound that goes with
