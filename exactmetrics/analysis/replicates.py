@@ -20,7 +20,7 @@ from ..kernels.dispatch import widest_float
 from . import bootstrap
 from .population import population_of
 from .run import Run
-from .spread import MANY_UNDEFINED
+from .spread import often_undefined
 from .subjects import subjects
 from .values import Layout
 
@@ -100,8 +100,8 @@ def _of_one(metric: ExactMetric, run: Run, is_batch: bool) -> Resampled:
             # If a NaN or an infinity among the samples has spoilt the value, replicates that miss it say nothing.
             spoilt = ~np.isfinite(layout.row(layout.value))
             rows[:, spoilt] = np.nan
-            undefined = int(np.isnan(rows[:, ~spoilt]).sum(0).max(initial=0))
-            if undefined > MANY_UNDEFINED * run.replicates and not population.job.partial:
+            undefined = often_undefined(np.isnan(rows[:, ~spoilt]).sum(0), run.replicates)
+            if undefined and not population.job.partial:
                 run.warn(
                     f"the value is undefined in {undefined:,} of {run.replicates:,} replicates, which drew no sample, "
                     "or none of some class. BootStrapper's results rest on the others. Evaluate on more samples."

@@ -16,7 +16,7 @@ from .unit_values import known_values
 from .values import Field, Layout
 
 FEW_CLUSTERS = 20  # with this many, a 95% interval covers about 90%
-MANY_UNDEFINED = 0.01  # of the replicates
+_MANY_UNDEFINED = 0.01  # of the replicates
 _ENOUGH_REPLICATES = 100  # to tell a shift of the replicates from chance
 _LARGE_SHIFT = 0.5  # in standard errors. The value has that bias itself, so a 95% interval would cover 83%.
 
@@ -39,6 +39,17 @@ def counted(population: Population) -> int:
     """Collective. The number of samples, or that of the units which are not skipped."""
     known = known_values(population.unweighted()) if isinstance(population, DerivedUnits) else None
     return population.size if known is None else int(np.count_nonzero(~np.isnan(known.values)))
+
+
+def often_undefined(undefined: np.ndarray, replicates: int) -> int:
+    """The most replicates in which a number of the value is undefined, or 0 if those are too few to warn of.
+
+    Beside numbers that have an interval, one that is never defined needs no warning: its bounds are NaN. COCO's entries
+    for a size of object that the dataset lacks are such numbers.
+    """
+    has_interval = undefined < replicates
+    most = int((undefined[has_interval] if has_interval.any() else undefined).max(initial=0))
+    return most if most > _MANY_UNDEFINED * replicates else 0
 
 
 class Summary(NamedTuple):
@@ -103,7 +114,7 @@ class Summary(NamedTuple):
             )
         chance = 4 / math.sqrt(run.replicates)  # the replicates' median is itself a little off
         is_shifted = self.shift > _LARGE_SHIFT + chance
-        if (undefined := int(self.undefined.max(initial=0))) > MANY_UNDEFINED * run.replicates:
+        if undefined := often_undefined(self.undefined, run.replicates):
             doubts.append(
                 f"the value is undefined in {undefined:,} of {run.replicates:,} replicates, which drew no sample, or "
                 "none of some class. The interval rests on the others, so it may be too narrow. Evaluate on more "

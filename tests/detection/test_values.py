@@ -184,3 +184,12 @@ def test_slices_and_samples_have_the_classes_of_the_whole_dataset():
     assert worst["map"] == found["map"].worst and "map_per_class" not in worst
     alone_values = [by_pycocotools(**take(day, [number]))["map"] for number in range(9)]
     assert_close(em.per_sample(metric)["map"][:9].nan_to_num(-1), alone_values)
+
+
+def test_sizes_that_the_dataset_lacks_have_no_interval_and_give_no_warning():
+    inputs, metric = scenes(np.random.default_rng(12), 30), em.MeanAveragePrecision()
+    small = [{**image, "area": torch.full([len(image["boxes"])], 100.0)} for image in inputs["target"]]
+    metric.update(inputs["preds"], small)
+    for found in em.interval(metric, replicates=20), em.compare(metric, metric, replicates=20):
+        assert found["map_large"].low.isnan() and found["map_large"].undefined == 20
+        assert found["map_small"].low <= found["map_small"].high
