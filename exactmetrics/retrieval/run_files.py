@@ -19,8 +19,9 @@ from ..errors import InputError
 from ..kernels.arrays import host
 from ..search.pairs import places
 from ._engine import run_rows
+from ._engine.layouts import SHORT, TREC_QRELS, TREC_RUN
 from ._engine.packed_ids import as_text, numbered, starts_of_runs, unpacked
-from ._engine.pair_file import SHORT, TREC_QRELS, TREC_RUN, PairFile
+from ._engine.pair_file import PairFile
 from ._engine.run_inputs import as_scored_pairs
 from ._engine.run_rows import DOCUMENT, QUERY, SCORE, STATUS
 
@@ -31,8 +32,8 @@ _BREAKS_A_LINE = re.compile(r"[\s\0\ufeff\ud800-\udfff]")
 def read_qrels(path: str | os.PathLike[str]) -> dict[str, dict[str, Any]]:
     """Reads judgments as `{query id: {document id: grade}}`. Ids stay strings, and whole grades are integers.
 
-    The file may have TREC's lines, `query iteration document grade`; or BEIR's, `query document grade`, with or without
-    a header; or hold such a dict as JSON. It is UTF-8, and may be compressed with gzip.
+    The file may have TREC's lines, `query iteration document grade`; or BEIR's, `query document grade`; or any columns
+    that a header names; or hold such a dict as JSON. It is UTF-8, and may be compressed with gzip.
     """
     file, qrels = PairFile(path, TREC_QRELS), dict[str, dict[str, Any]]()
     for rows in file:
@@ -70,20 +71,20 @@ def read_run(path: str | os.PathLike[str]) -> tuple[np.ndarray, np.ndarray, Tens
     """Reads a run for `RunMetrics.update`: arrays of the query and document ids as strings, and the float64 scores.
 
     The file may have TREC's lines, `query Q0 document rank score tag`, whose rank is ignored; or MS MARCO's,
-    `query document rank`, which get minus the rank as their score; or `query document score`; or hold
-    `{query: {document: score}}` as JSON. It is UTF-8, and may be compressed with gzip.
+    `query document rank`, which get minus the rank as their score; or `query document score`; or any columns that a
+    header names; or hold `{query: {document: score}}` as JSON. It is UTF-8, and may be compressed with gzip.
     """
     file = PairFile(path, TREC_RUN)
     parts = [(np.zeros(0, "S1"), np.zeros(0, "S1"), np.zeros(0)), *(rows[1:] for rows in file)]
     queries, documents, values = map(np.concatenate, zip(*parts, strict=True))
     del parts
-    is_rank = file.layout is SHORT and _holds_ranks(file, queries, values)
+    is_rank = file.heading == "rank" or (file.layout is SHORT and _holds_ranks(file, queries, values))
     return as_text(queries), as_text(documents), torch.from_numpy(-values if is_rank else values)
 
 
 def _holds_ranks(file: PairFile, queries: np.ndarray, values: np.ndarray) -> bool:
-    if file.heading is not None or (values != np.floor(values)).any():
-        return file.heading == "rank"
+    if (values != np.floor(values)).any():
+        return False
     query = numbered(queries)[1]
     order = np.argsort(query, kind="stable")
     if values[0] not in (0, 1) or (values[order] != values[0] + places(query[order])).any():

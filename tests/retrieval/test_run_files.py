@@ -4,6 +4,7 @@ import gzip
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 import pytrec_eval
 import torch
@@ -97,6 +98,40 @@ def test_other_layouts_of_runs(saved, text, scores):
 
 
 @pytest.mark.parametrize(
+    "options",
+    [{"sep": "\t"}, {"sep": "\t", "index": False}, {"sep": " ", "index": False}],
+    ids=["index", "tabs", "spaces"],
+)
+@pytest.mark.parametrize(
+    ("read", "header", "names"),
+    [
+        (em.read_run, "qid docid rank score", "qid docid score"),
+        (em.read_run, "query_id Q0 doc_id score rank tag", "query_id doc_id score"),
+        (em.read_run, "qid query docid docno rank label score", "qid docno score"),
+        (em.read_run, "Score Item-Id User-Id", "User-Id Item-Id Score"),
+        (em.read_run, "asked Q0 found rank sim tag", "asked found sim"),
+        (em.read_qrels, "qid docid annotator relevance", "qid docid relevance"),
+        (em.read_qrels, "query_id doc_id score rank", "query_id doc_id score"),
+        (em.read_qrels, "doc_id query_id score label", "query_id doc_id label"),
+    ],
+)
+def test_a_header_says_where_the_columns_are(saved, read, header, names, options):
+    numbers = np.arange(3 * len(header.split())).reshape(3, -1)
+    frame = pd.DataFrame(numbers, columns=header.split())
+    expected = [(str(q), str(d), value) for q, d, value in frame[names.split()].to_numpy().tolist()]
+    frames = [frame]
+    if options["sep"] == "\t":  # the other columns may then be empty, or hold spaces
+        others = [name for name in frame if name not in names.split()]
+        frames += [frame.assign(**dict.fromkeys(others[:1], text)) for text in ("", "two words")]
+    for each in frames:
+        path = saved(each.to_csv(**options))
+        if read is em.read_run:
+            assert rows(path) == expected
+        else:
+            assert read(path) == {q: {d: grade} for q, d, grade in expected}
+
+
+@pytest.mark.parametrize(
     ("read", "content", "message"),
     [
         (em.read_run, "# note\n\nq Q0 a 1 2 t\nq Q0 b 2 1.\n", "line 4: got 5 fields"),
@@ -115,7 +150,13 @@ def test_other_layouts_of_runs(saved, text, scores):
         (em.read_run, '{"q": {"a": 1, "a": 2}}', "'a' has two values"),
         (em.read_qrels, "q 0 a 1\nq 0 7\n", "line 2: got 3 fields.*as in line 1"),
         (em.read_qrels, "q 0 7\nq 0 a 1\n", "line 2: got 4 fields.*as in line 1"),
-        (em.read_qrels, "\tquery-id\tcorpus-id\tscore\n0\t5\t7\t1\n", "line 2: got 4 fields"),
+        (em.read_qrels, "query-id\tcorpus-id\tscore\n0\t5\t7\t1\n", "line 2: got 4 fields"),
+        (em.read_qrels, "qid\tdocid\tlabel\nq\t\t1\n", "line 2: an id is missing"),
+        (em.read_qrels, "qid\tdocid\tlabel\tnote\nq\ta\t\t1\n", "line 2: the label '' is not a number"),
+        (em.read_qrels, "0\t1\t2\nq\ta\t1\n", "line 1: .*pandas' numbering"),
+        (em.read_qrels, "doc_id asked relevance\n7 1 2\n", "line 1: the header does not say"),
+        (em.read_qrels, "qid docid rank\nq a 1\n", "line 1: the value 'rank' is not a number"),
+        (em.read_run, "asked found rank score\nq a 1 2.5\n", "line 1: the header does not say"),
         (em.read_qrels, "q 0 a yes\n", "line 1: the grade 'yes'"),
         (em.read_qrels, "q 0 a 1\nq 0 b inf\n", "line 2: a grade must be finite"),
         (em.read_qrels, "q 0 a 1\n\nq 1 a 2\n", "line 3: the document 'a' has the grade 2"),
