@@ -318,7 +318,7 @@ class EmbeddingMetric(ExactMetric):
             if isinstance(listed, Listed):
                 yield from mistakes.unmatched_ids(listed, getattr(self, name), name, table)
         yield from mistakes.queries_in_gallery(relevance, placement)
-        if self.distance == "hamming" and self.dims is not None:
+        if self.distance == "hamming":
             yield from mistakes.unpacked_bits(job, self.dims)
 
     def _forget(self) -> None:

@@ -112,6 +112,20 @@ def test_dims_of_an_integer_for_each_bit_warn(unpacked):
     assert recall(PACKED, dims=64) == recall(BITS, dims=64)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("wide", [np.ndarray.tolist, lambda codes: codes.astype(np.int16)], ids=["lists", "int16"])
+def test_bytes_in_wider_integers_warn_where_that_changes_the_value(wide):
+    def recall(codes, **options):
+        return alone(em.RecallAtK(distance="hamming", ties="index", **options), {"embeddings": codes, "labels": LABELS})
+
+    with pytest.warns(UserWarning, match="all its bits are read, so dims=64 keeps far fewer"):
+        recall(wide(PACKED), dims=64)
+    with pytest.warns(UserWarning, match="all its bits are read, so a byte's sign"):
+        recall(signed := wide(PACKED.view(np.int8)))
+    assert recall(wide(PACKED)) == recall(torch.as_tensor(signed).to(torch.uint8)) == recall(PACKED)
+    assert recall(PACKED.view(np.int64), dims=64) == recall(PACKED, dims=64)
+
+
 def test_verification_takes_several_dims_and_nests_with_dots_in_its_names():
     options = {"distance": "hamming", "dims": [64, 256]}
     faces = em.VerificationMetrics(["tar@0.01"], prefix="faces/", **options)

@@ -4,12 +4,12 @@ Each function is collective and yields the same warnings on every rank.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from ...core import Job
 from ...core.identity.ids import as_id
+from ...kernels.arrays import host
 from .judgments import Judgments, spelt_differently
 from .placement import GalleryPlacement
 from .positives import Listed
@@ -71,17 +71,36 @@ def queries_in_gallery(relevance: Relevance, placement: GalleryPlacement) -> Ite
         )
 
 
-def unpacked_bits(job: Job, dims: int) -> Iterator[str]:
-    """Codes with an integer for each bit. Whole, they rank as packed ones would, but `dims` cuts them too short."""
-    if job.facts["dtype of the bits"] == "bool" or job.samples * job.facts["embedding size"] < _SAMPLE:
+def unpacked_bits(job: Job, dims: int | None) -> Iterator[str]:
+    """Codes with an integer for each bit, or a wide one for each byte, as lists give.
+
+    Whole, they rank as packed ones would, unless bytes are negative. But `dims` cuts them too short.
+    """
+    dtype = job.facts["dtype of the bits"]
+    if dtype == "bool" or job.samples * job.facts["embedding size"] < _SAMPLE:
         return
-    # 0, 1 and -1, in an integer of any width, consist of the bytes 0, 1 and 255.
-    stored: list[Any] = [chunk["embeddings"] for chunk in job.chunks()]
-    is_packed = any(((codes > 1) & (codes < 255)).any() for codes in stored)
-    if not any(job.gather(is_packed)):
+    if (width := np.dtype(dtype).itemsize) == 1 and dims is None:
+        return
+    seen = np.zeros((2, 256), bool)  # the values of each integer's lowest byte, and of its other bytes
+    for chunk in job.chunks():
+        codes = host(chunk["embeddings"][:_SAMPLE]).reshape(-1, width)
+        seen[0, codes[:, 0]] = seen[1, codes[:, 1:]] = True
+        if seen[int(width > 1), 2:255].any():
+            break
+    lowest, others = np.any(job.gather(seen), 0)
+    if others[1:255].any():
+        return
+    if not lowest[2:255].any():
+        if dims is not None:
+            yield (
+                "the embeddings seem to hold 0 and 1, or -1 and 1, but integers are read as packed bits, so "
+                f"dims={dims} keeps far fewer entries than that. Pass bools, such as embeddings > 0."
+            )
+    elif others[255] or (others[0] and dims is not None):
+        effect = "a byte's sign counts many times" if others[255] else f"dims={dims} keeps far fewer bytes than meant"
         yield (
-            f"the embeddings seem to hold 0 and 1, or -1 and 1, but integers are read as packed bits, so dims={dims} "
-            "keeps far fewer entries than that. Pass bools, such as embeddings > 0."
+            f"the embeddings seem to hold a byte in each {dtype}, but all its bits are read, so {effect}. Convert them "
+            "first, as with torch.as_tensor(embeddings).to(torch.uint8)."
         )
 
 
