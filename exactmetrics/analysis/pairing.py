@@ -37,7 +37,8 @@ def check_same_arguments(models: dict[Any, Subject]) -> None:
     for name, (other_kind, other) in others:
         if other_kind != kind:
             raise InputError(
-                f"compare() needs one metric for all models, but {first} is a {kind} and {name} a {other_kind}."
+                f"compare() needs one metric for all models, but {first} is a {kind} and {name} a {other_kind}. "
+                "Evaluate them with one class. For a search of embeddings, RunMetrics takes its neighbors(k)."
             )
         for key in {**arguments, **other}:
             if arguments.get(key) != other.get(key):
