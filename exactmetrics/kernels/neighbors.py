@@ -4,11 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from . import extension
 from .dispatch import kernel
+from .powers import square_roots
 from .row_sums import row_sums
-from .threads import in_threads
+from .threads import available_threads, in_threads
 
 Rows = tuple[np.ndarray, np.ndarray]  # a float32 or float64 matrix, and the int64 places of some of its rows
 
@@ -46,6 +48,48 @@ def squared_lengths(rows: Rows) -> np.ndarray:
     if len(places) <= len(matrix):
         return sums_of_pairs(rows, rows)
     return squared_lengths((matrix, np.arange(len(matrix))))[places]
+
+
+def _all_pair_sums_in_c(left: np.ndarray, right: np.ndarray, differences: bool) -> np.ndarray:
+    sums = np.empty((len(left), len(right)))
+    parts = _shares(len(left))
+    in_threads(lambda part: extension.functions.all_pair_sums(sums[part], left[part], right, differences), parts)
+    return sums
+
+
+@kernel(compiled=_all_pair_sums_in_c)
+def all_pair_sums(left: np.ndarray, right: np.ndarray, differences: bool) -> np.ndarray:
+    """`pair_sums` of every left row with every right row, as a matrix. Both are in float64."""
+    i, j = np.indices((len(left), len(right))).reshape(2, -1)
+    return pair_sums(left, i, right, j, differences).reshape(len(left), len(right))
+
+
+def _cosine_keys_in_c(products: Tensor, left: Tensor, right: Tensor, near: float) -> Tensor:
+    if products.ndim != 2 or not products.is_contiguous():
+        return NotImplemented
+    matrix, down, across = products.numpy(), left.numpy().flatten(), right.numpy().flatten()
+    in_threads(lambda part: extension.functions.cosine_keys(matrix[part], down[part], across, near), _shares(len(down)))
+    return products
+
+
+def _cosine_keys_in_torch(products: Tensor, left: Tensor, right: Tensor, near: float) -> Tensor:
+    keys = square_roots((products * products).div_(left * right)).copysign_(products).mul_(-2).add_(2)
+    return keys.masked_fill_(keys < near, torch.nan)
+
+
+@kernel(device=_cosine_keys_in_torch, compiled=_cosine_keys_in_c)
+def cosine_keys(products: Tensor, left: Tensor, right: Tensor, near: float) -> Tensor:
+    """`2 - 2 cos` from float64 products, which it may overwrite, and squared lengths; NaN where it is below `near`.
+
+    For a matrix of products, `left` is a column and `right` a row.
+    """
+    return _cosine_keys_in_torch(products, left, right, near)
+
+
+def _shares(rows: int) -> list[slice]:
+    """A run of a matrix's rows for each thread."""
+    step = max(32, -(-rows // available_threads()))
+    return [slice(start, start + step) for start in range(0, rows, step)]
 
 
 class Rounding(NamedTuple):

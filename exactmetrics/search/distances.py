@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.neighbors import Rows, squared_lengths, sums_of_pairs
+from ..kernels.neighbors import Rows, all_pair_sums, cosine_keys, squared_lengths, sums_of_pairs
 from ..kernels.powers import divided, square_roots
 from ..kernels.row_sums import row_sums
 
@@ -68,6 +68,10 @@ class Distance:
         """The key of each row of `queries` with the same row of `gallery`."""
         raise NotImplementedError
 
+    def key_matrix(self, queries: Tensor, gallery: Tensor) -> Tensor:
+        """The same keys for every query with every gallery row. On the host, and fast only with the C extension."""
+        raise NotImplementedError
+
     def keys_from_sums(self, queries: Rows, gallery: Rows) -> np.ndarray:
         """The same keys by the C extension, if `unit` is 1; NaN where the points' squared distance is needed."""
         raise NotImplementedError
@@ -97,6 +101,9 @@ class L2(Distance):
         difference = self.points(queries).sub_(self.points(gallery))
         return row_sums(difference.mul_(difference))
 
+    def key_matrix(self, queries: Tensor, gallery: Tensor) -> Tensor:
+        return _all_sums(self.points(queries), self.points(gallery), differences=True)
+
     def from_products(self, products: Tensor, left: Tensor, right: Tensor) -> Tensor:
         return products.mul_(-2).add_(left).add_(right)
 
@@ -125,6 +132,9 @@ class Dot(Distance):
 
     def keys(self, queries: Tensor, gallery: Tensor) -> Tensor:
         return 0.0 - 2 * row_sums(self.points(queries).mul_(self.points(gallery)))
+
+    def key_matrix(self, queries: Tensor, gallery: Tensor) -> Tensor:
+        return _all_sums(self.points(queries), self.points(gallery)).mul_(-2).add_(0.0)
 
     def from_products(self, products: Tensor, left: Tensor, right: Tensor) -> Tensor:
         return 0.0 - 2 * products
@@ -169,20 +179,35 @@ class Cosine(Distance):
         return self.from_products(*map(torch.from_numpy, sums)).numpy()
 
     def keys(self, queries: Tensor, gallery: Tensor) -> Tensor:
-        left, right = (rows.double().sign_() if self.signs else _rescaled(rows) for rows in (queries, gallery))
+        left, right = self._scaled(queries), self._scaled(gallery)
         keys = self.from_products(row_sums(left * right), row_sums(left * left), row_sums(right * right))
         if (near := keys.isnan()).any():
             difference = self.points(left[near]).sub_(self.points(right[near]))
             keys[near] = row_sums(difference.mul_(difference))
         return keys
 
+    def key_matrix(self, queries: Tensor, gallery: Tensor) -> Tensor:
+        left, right = self._scaled(queries), self._scaled(gallery)
+        keys = self.from_products(_all_sums(left, right), row_sums(left * left)[:, None], row_sums(right * right))
+        near = np.isnan(matrix := keys.numpy())
+        columns = np.flatnonzero(near.any(0))
+        if len(columns):
+            distances = _all_sums(self.points(left), self.points(right[columns]), differences=True)
+            matrix[near] = distances.numpy()[near[:, columns]]
+        return keys
+
+    def _scaled(self, rows: Tensor) -> Tensor:
+        return rows.double().sign_() if self.signs else _rescaled(rows)
+
     def from_products(self, products: Tensor, left: Tensor, right: Tensor) -> Tensor:
-        cosines = square_roots((products * products).div_(_or_one(left) * _or_one(right))).copysign_(products)
-        keys = cosines.mul_(-2).add_(2)
-        return keys.masked_fill_(keys < self._NEAR, torch.nan)
+        return cosine_keys(products, _or_one(left), _or_one(right), self._NEAR)
 
     def measure(self, keys: np.ndarray) -> np.ndarray:
         return np.maximum(1 - keys / 2, -1)
+
+
+def _all_sums(left: Tensor, right: Tensor, differences: bool = False) -> Tensor:
+    return torch.from_numpy(all_pair_sums(left.contiguous().numpy(), right.contiguous().numpy(), differences))
 
 
 def _or_one(sizes: Tensor) -> Tensor:

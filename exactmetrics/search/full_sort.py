@@ -13,19 +13,16 @@ from torch import Tensor
 from ..kernels import extension
 from ..kernels.arrays import Array, allocate, beside, host, native, tensor
 from ..kernels.dispatch import is_host, tuned
-from ..kernels.neighbors import place_values
 from ..kernels.sorting import flat_nonzero, sort_rows
 from ..kernels.threads import in_threads
 from .clumps import find_clumps
 from .estimates import Estimator, Operand
+from .marked_pairs import Block, Marked, by_estimates, by_keys, decided, rows_between, skipped
 from .matrices import KeyMatrices
 from .pairs import Exclusions, Pairs
 from .space import Space
 from .tiles import Tile
 from .vectors import CACHE, on, spans
-
-Marked = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
-Block = tuple[np.ndarray, ...]
 
 
 def positions_by_sorting(space: Space, marked: Marked, exclusions: Exclusions, ties: str) -> Iterator[Block]:
@@ -80,27 +77,27 @@ def positions_across_shards(
         # As integers, the bits of a float add up with zeros to the same bits, and positive floats keep their order.
         estimates = shards.reduce(estimates.view(np.int64)).view(np.float64)
         slack = shards.reduce(slack.view(np.int64), "max").view(np.float64)
-        skip = np.ascontiguousarray(exclusions.holds(queries[:, None], np.arange(size)))
-        skip.reshape(-1)[at] = True
-        counts = shards.reduce(_counts(values, skip, slack, place, estimates))
+        counts = shards.reduce(rows_between(values, skipped(exclusions, queries, size, at), slack, place, estimates))
         mostly_unsure = 2 * np.count_nonzero(counts[:, -1]) > len(queries)
         space.advance(np.count_nonzero(counts[:, -1] == 0) / len(space.queries))
         counts[queries % shards.size != shards.rank, -1] = 1
-        yield _block(queries, place, counts)
+        yield decided(queries, place, counts)
         if mostly_unsure:
             return
 
 
 def suits_sorting(space: Space) -> bool:
-    """False on the host for sparse or clumped rows. So many of their estimates are close that counting is faster."""
-    return not is_host(space.tuned_for) or (KeyMatrices(space).zero_key is None and not find_clumps(space))
+    """False for sparse or clumped rows on a host without the C extension, where sorting would rescore most pairs."""
+    if not is_host(space.tuned_for) or extension.level:
+        return True
+    return KeyMatrices(space).zero_key is None and not find_clumps(space)
 
 
 class _Sorter:
     """Replaces the lowest bits of each key with its row's number and mark, so that one integer sort orders all."""
 
     def __init__(self, space: Space, ties: str) -> None:
-        self.space = space
+        self.space, self.ties = space, ties
         size = len(space.gallery)
         self.bits = size.bit_length() + 1
         self.row_shift = int(ties == "index")
@@ -109,7 +106,9 @@ class _Sorter:
         self.tags = on(space.device, np.arange(size) << self.row_shift | self.mark * self.inverted)
         self.rows, self.stand_in = space.gallery.distinct(np.arange(size))
         self.estimator, self.matrices = Estimator(space), KeyMatrices(space)
-        self.counts_first = is_host(space.device) and extension.level is not None
+        self.compiled = is_host(space.device) and extension.level is not None
+        self.counts_estimates = self.compiled  # until they leave most queries in doubt
+        self.crowded = False  # once so many estimates are close that all true keys are computed
         self.block = max(16, space.memory // (32 * (space.dim + 2)))
 
     @functools.cached_property
@@ -118,15 +117,19 @@ class _Sorter:
         return self.estimator.operand("gallery", self.rows[: self.block], torch.float64)
 
     def values(self, queries: np.ndarray) -> tuple[Tensor, np.ndarray | None]:
-        """The true keys if those are fast to compute. Otherwise estimates (equal for equal rows) and their slack."""
-        space = self.space
-        matrices = (self.matrices(queries, rows) for rows in spans(len(space.gallery), self.block))
+        """The true keys if those are fast to compute, or needed. Otherwise estimates and their slack."""
+        size = len(self.space.gallery)
+        if self.crowded:
+            blocks = spans(size, self.block // 4)  # the formula makes several copies of the rows
+            return _side_by_side([self.matrices.by_formula(queries, rows) for rows in blocks]), None
+        matrices = (self.matrices(queries, rows) for rows in spans(size, self.block))
         parts = list(itertools.takewhile(lambda keys: keys is not None, matrices))
-        if len(parts) * self.block >= len(space.gallery):
+        if len(parts) * self.block >= size:
             return _side_by_side(parts), None
         return self.estimates(queries)
 
     def estimates(self, queries: np.ndarray) -> tuple[Tensor, np.ndarray]:
+        """Estimates, which are equal for equal rows, and their slack."""
         space = self.space
         left = self.estimator.operand("queries", queries, torch.float64)
         tiles = [Tile.of(left, self.first_operand)]
@@ -138,18 +141,31 @@ class _Sorter:
         return values, np.max([tile.slack() for tile in tiles], axis=0)
 
     def blocks(self, queries: np.ndarray, marked: Marked, exclusions: Exclusions) -> Iterator[Block]:
+        """With the C extension, counting comes first, and only what it leaves in doubt is sorted."""
         values, slack = self.values(queries)
-        if slack is not None and self.counts_first:
-            step = max(1, 8 * CACHE // values.shape[1])
-            parts = [slice(start, start + step) for start in range(0, len(queries), step)]
-            jobs = [(queries[part], values[part].numpy(), slack[part]) for part in parts]
-            counted = in_threads(lambda job: _by_counting(marked, exclusions, *job), jobs)
+        if slack is not None and self.counts_estimates:
+            counted = _in_parts(functools.partial(by_estimates, marked, exclusions), queries, values.numpy(), slack)
             yield from (block for block in counted if len(block[0]))
             rest = np.flatnonzero(~np.isin(queries, np.concatenate([block[0] for block in counted])))
-            self.counts_first = 2 * len(rest) <= len(queries)
+            self.counts_estimates = 2 * len(rest) <= len(queries)
             queries, values, slack = queries[rest], values[rest], slack[rest]
-        if len(queries):
+        if slack is not None and self.compiled and not self.counts_estimates and self._are_crowded(values, slack):
+            self.crowded = True
+            values, slack = self.values(queries)
+        if slack is None and self.compiled:
+            yield from _in_parts(functools.partial(by_keys, marked, exclusions, self.ties), queries, values.numpy())
+        elif len(queries):
             yield queries, *self._by_sorting(queries, values, slack, marked, exclusions)
+
+    def _are_crowded(self, values: Tensor, slack: np.ndarray) -> bool:
+        """Whether sorting would have to rescore so many pairs that it is faster to compute every true key."""
+        ordered = np.sort(values.numpy()[::64, self.rows])
+        close = np.diff(ordered) <= (self._lost_to_tags(np.ptp(ordered, 1)) + slack[::64])[:, None]
+        return bool(close.sum() > ordered.size / 8)
+
+    def _lost_to_tags(self, span: Array) -> Array:
+        """The most by which replacing their lowest bits changes values from 0 to `span`."""
+        return span * 2.0 ** (self.bits - 50) + 2.0**-1000
 
     def _by_sorting(
         self, queries: np.ndarray, values: Tensor, slack: np.ndarray | None, marked: Marked, exclusions: Exclusions
@@ -164,7 +180,7 @@ class _Sorter:
         place, rows = marked(queries)
         packed.view(-1)[on(device, place * size + rows)] ^= self.mark
         # Adjacent values are in their true order unless they are closer than the slack plus the replaced bits.
-        tolerance = (high - low) * 2.0 ** (self.bits - 50) + 2.0**-1000
+        tolerance = self._lost_to_tags(high - low)
         tolerance = native(tolerance if slack is None else tolerance + on(device, slack)[:, None])
         ordered, tied = sort_rows(packed), native(torch.zeros(len(queries), dtype=torch.bool, device=device))
 
@@ -210,46 +226,11 @@ class _Sorter:
         flat[at] = beside(packed[Pairs(run, packed & (2**self.bits - 1), true).order()], flat)
 
 
-def _by_counting(
-    marked: Marked, exclusions: Exclusions, queries: np.ndarray, values: np.ndarray, slack: np.ndarray
-) -> Block:
-    place, rows = marked(queries)
-    at = place * values.shape[1] + rows
-    skip = np.ascontiguousarray(exclusions.holds(queries[:, None], np.arange(values.shape[1])))
-    skip.reshape(-1)[at] = True
-    return _block(queries, place, _counts(values, skip, slack, place, values.take(at)))
-
-
-def _counts(
-    values: np.ndarray, skip: np.ndarray, slack: np.ndarray, place: np.ndarray, marked: np.ndarray
-) -> np.ndarray:
-    """Sorts only each query's marked estimates, and counts the values before each that are not before the last.
-
-    The last column is positive for the queries that have a value too close to a marked one to tell which comes first.
-    """
-    used = _filled(place, len(values))
-    levels = np.full(used.shape, np.inf)
-    levels[used] = marked
-    levels.sort()
-    # Both keys of a comparison are uncertain. Twice the slack also covers the rounding of the estimates here.
-    levels += 2 * slack[:, None]
-    counts, doubts = place_values(values, skip, 4 * slack, levels, None, 16 * len(values))
-    counts[:, -1] = 1 if doubts is None else np.bincount(doubts[:, 0], minlength=len(values))
-    return counts
-
-
-def _block(queries: np.ndarray, place: np.ndarray, counts: np.ndarray) -> Block:
-    """The result for those queries whose `_counts` are not in doubt."""
-    sure = counts[:, -1] == 0
-    used, counts = _filled(place, len(queries), counts.shape[1] - 1)[sure], counts[sure, :-1] + 1
-    place = np.repeat(np.arange(len(used)), used.sum(1))
-    return queries[sure], place, counts.cumsum(1, out=counts)[used], np.zeros(len(used), bool)
-
-
-def _filled(place: np.ndarray, queries: int, width: int | None = None) -> np.ndarray:
-    """A mask with a row for each query, which starts with as many true entries as the query has marked pairs."""
-    sizes = np.diff(np.searchsorted(place, np.arange(queries + 1)))
-    return np.arange(sizes.max(initial=0) if width is None else width) < sizes[:, None]
+def _in_parts(count: Callable[..., Block], queries: np.ndarray, values: np.ndarray, *more: np.ndarray) -> list[Block]:
+    """Counts in threads, for as many queries at a time as stay in the cache."""
+    step = max(1, 8 * CACHE // values.shape[1])
+    parts = [slice(start, start + step) for start in range(0, len(queries), step)]
+    return in_threads(lambda part: count(*(each[part] for each in (queries, values, *more))), parts)
 
 
 def _flat_places(mask: Array) -> Array:

@@ -35,6 +35,10 @@ class KeyMatrices:
             keys = keys.index_select(1, on(space.device, right_of))
         return keys if space.queries.first_equal is None else keys.index_select(0, on(space.device, left_of))
 
+    def by_formula(self, queries: np.ndarray, rows: np.ndarray) -> Tensor:
+        """The keys of all these pairs, for any embeddings, at a few times the cost of float64 estimates in C."""
+        return self.space.distance.key_matrix(self.space.queries.take(queries), self.space.gallery.take(rows))
+
     @functools.cached_property
     def zero_key(self) -> float | None:
         """The key of rows whose product is 0, if the rows are so sparse that many pairs tie at it."""

@@ -184,7 +184,8 @@ class _Counter:
 
     def _looks_up(self, width: int, values: Tensor) -> bool:
         """Whether `_place` is faster than passes over the values, which cost more in float64."""
-        return self.on_host and width * (4 if values.dtype == torch.float64 else 1) > self.most_passes
+        passes = width * (4 if values.dtype == torch.float64 else 1)
+        return self.on_host and (extension.level is not None or passes > _MOST_PASSES)
 
     def _record(self, found: Found, doubts: float) -> bool:
         """Counts these pairs, unless more than `doubts` of them are in doubt."""

@@ -210,6 +210,20 @@ def row_pairs() -> Iterator[tuple[Any, ...]]:
         yield left, rng.integers(9, size=60), right, rng.integers(9, size=60), differences
 
 
+def two_matrices() -> Iterator[tuple[Any, ...]]:
+    for left, i, right, j, differences in row_pairs():
+        for queries, rows in (40, 35), (1, 16), (0, 3), (3, 0):
+            yield left[i[:queries]].astype(np.float64), right[j[:rows]].astype(np.float64), differences
+
+
+def products_and_lengths() -> Iterator[tuple[Any, ...]]:
+    for left, _, right, _, _ in itertools.islice(row_pairs(), 0, None, 4):
+        left, right = (torch.from_numpy(rows).double().repeat(5, 1) for rows in (left, right))
+        squares = [rows.square().sum(1).where(rows.any(1), 1) for rows in (left, right)]
+        yield left @ right.T, squares[0][:, None], squares[1], 2.0**-9
+        yield (left * right).sum(1), *squares, 2.0**-9
+
+
 def rows_to_quantize() -> Iterator[tuple[Any, ...]]:
     for rows, i, other, _, flag in row_pairs():
         rows = np.tanh(rows / 1e9) * 1e9
@@ -242,7 +256,7 @@ def in_any_order(found: tuple[np.ndarray, np.ndarray]) -> Any:
 
 def values_and_levels() -> Iterator[tuple[Any, ...]]:
     rng = np.random.default_rng(0)
-    for size, scale, dtype in itertools.product([0, 1, 5, 300], [1e-320, 1, 1e30], ["f4", "f8"]):
+    for size, scale, dtype in itertools.product([0, 1, 5, 12, 13, 300], [1e-320, 1, 1e30], ["f4", "f8"]):
         values = (rng.normal(size=(6, 603)) ** 3 * scale).astype(dtype)
         values[1], values[2] = np.sign(values[1]), np.round(values[2], 1)
         levels, cuts = (
@@ -258,6 +272,8 @@ def values_and_levels() -> Iterator[tuple[Any, ...]]:
 
 CASES = {
     "pair_sums": Case(row_pairs),
+    "all_pair_sums": Case(two_matrices),
+    "cosine_keys": Case(products_and_lengths),
     "quantize": Case(rows_to_quantize),
     "screen_tile": Case(coded_tiles, in_any_order),
     "place_values": Case(values_and_levels, lambda found: [each is None or raw(each) for each in found]),

@@ -6,8 +6,9 @@ import torch
 
 import exactmetrics as em
 from exactmetrics.kernels import extension
+from exactmetrics.retrieval._engine import strategies
 from exactmetrics.retrieval._engine.strategies import Ranking
-from exactmetrics.search import Space, clumps, screen
+from exactmetrics.search import DISTANCES, Space, Vectors, clumps, screen
 from exactmetrics.search.matrices import KeyMatrices
 from tests.helpers import alone, assert_close, bits, feed
 from tests.retrieval import embeddings, naive
@@ -59,6 +60,41 @@ def test_many_close_keys_are_put_in_their_true_order(make, distance, classes, ti
     for names in NAMES:
         result = alone(em.RetrievalMetrics(names, distance=distance, ties=ties), inputs)
         assert_close(result, naive.one_set(names, *inputs.values(), distance=distance, ties=ties))
+
+
+@pytest.mark.parametrize("distance", ["l2", "cosine", "dot"])
+@pytest.mark.parametrize("kind", embeddings.KINDS)
+def test_a_matrix_of_keys_has_the_bits_of_its_pairs(kind, distance):
+    x = embeddings.make(kind, 40, 19)
+    for rows in x, x.double() * 1e-250, x.clamp(-9, 9).bfloat16():
+        vectors = Vectors([rows])
+        space = Space(vectors, vectors, DISTANCES[distance]([(*vectors.extent, vectors.signs_only)]), 2**24, x.device)
+        with extension.using(None):
+            expected = space.keys(*np.indices((35, 40)).reshape(2, -1))
+        assert KeyMatrices(space).by_formula(np.arange(35), np.arange(40)).numpy().tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("ties", ["index", "pessimistic", "optimistic"])
+@pytest.mark.parametrize(("make", "distance"), [(clumped, "l2"), (clumped, "cosine"), (sparse, "dot")])
+def test_sorting_crowded_estimates_rescores_no_single_pairs(make, distance, ties, rescored, monkeypatch):
+    labels = torch.arange(ROWS) % 3
+    inputs = {"embeddings": make(labels).roll(100, 0), "labels": torch.arange(ROWS) % 4}
+    monkeypatch.setattr(Ranking, "__iter__", lambda self: self.by_sorting(self.queries))
+    result = alone(em.RetrievalMetrics(["map", "mrr"], distance=distance, ties=ties, max_memory="2MB"), inputs)
+    assert not rescored or not extension.level
+    assert_close(result, naive.one_set(["map", "mrr"], *inputs.values(), distance=distance, ties=ties))
+
+
+def test_ranks_with_and_without_the_extension_take_one_way(monkeypatch):
+    inputs = {"embeddings": sparse(labels := torch.arange(ROWS) % 3), "labels": labels}
+    monkeypatch.setattr(Ranking, "__iter__", lambda self: self.by_sorting(self.queries))
+
+    def evaluate(rank=0, ranks=1):
+        return bits(feed(em.RetrievalMetrics(["map"], distance="dot", ties="index"), inputs, rank, ranks).compute())
+
+    expected = evaluate()
+    monkeypatch.setattr(strategies, "suits_sorting", lambda space: space.part[0] == 0)
+    assert em.testing.simulate(2, lambda rank: evaluate(rank, 2)) == [expected] * 2
 
 
 @pytest.mark.parametrize(("make", "distance"), [(clumped, "l2"), (sparse, "dot")])

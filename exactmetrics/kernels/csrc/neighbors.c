@@ -88,6 +88,58 @@ INLINE int64_t pair_sums(Call *call, Level level) {
 EXPORT(pair_sums, {"sums", FLOAT64 | OUTPUT, "p"}, {"left", FLOAT32 | FLOAT64, "md"}, {"i", INT64, "p"},
        {"right", FLOAT32 | FLOAT64, "nd"}, {"j", INT64, "p"}, {"differences", INTEGER})
 
+/* The sums of all pairs. Each vector lane follows one right row, so `fold` becomes additions of whole vectors. */
+
+enum { SIDE_BY_SIDE = 16 };
+typedef double Lanes[SIDE_BY_SIDE];
+
+INLINE void sum_panel(Lanes *restrict sums, const double *restrict row, const Lanes *restrict panel, int64_t width, bool differences) {
+#define OF_LANE(k) (differences ? (row[k] - panel[k][lane]) * (row[k] - panel[k][lane]) : row[k] * panel[k][lane])
+    const int64_t half = width / 2, rest = width - half;
+    for (int lane = 0; lane < SIDE_BY_SIDE; lane++) sums[rest - 1][lane] = OF_LANE(rest - 1);
+    for (int64_t k = 0; k < half; k++)
+        _Pragma("GCC unroll 1") for (int lane = 0; lane < SIDE_BY_SIDE; lane++) sums[k][lane] = OF_LANE(k) + OF_LANE(k + rest);
+    for (width = rest; width > 1; width -= width / 2) add_to(sums[0], sums[width - width / 2], width / 2 * SIDE_BY_SIDE);
+}
+
+INLINE int64_t all_pair_sums(Call *call, Level level) {
+    const Argument *arguments = call->arguments;
+    const double *left = arguments[1].data, *right = arguments[2].data;
+    const int64_t rows = arguments[1].shape[0], columns = arguments[2].shape[0], width = arguments[1].shape[1];
+    if (!width) return fail(call, "the rows must have an element");
+    Lanes *panel = (Lanes *)doubles(2 * width * SIDE_BY_SIDE);
+    if (!panel) return fail(call, "out of memory");
+    Lanes *sums = panel + width;
+    for (int64_t first = 0; first < columns; first += SIDE_BY_SIDE) {
+        const int count = MIN(SIDE_BY_SIDE, columns - first);
+        for (int lane = 0; lane < SIDE_BY_SIDE; lane++)
+            for (int64_t k = 0; k < width; k++) panel[k][lane] = lane < count ? right[(first + lane) * width + k] : 0;
+        for (int64_t row = 0; row < rows; row++) {
+            arguments[3].integer ? sum_panel(sums, left + row * width, panel, width, true) : sum_panel(sums, left + row * width, panel, width, false);
+            double *out = (double *)arguments[0].data + row * columns + first;
+            count == SIDE_BY_SIDE ? memcpy(out, sums, sizeof *sums) : memcpy(out, sums, count * sizeof *out);
+        }
+    }
+    free(panel);
+    return 0;
+}
+EXPORT(all_pair_sums, {"sums", FLOAT64 | OUTPUT, "mn"}, {"left", FLOAT64, "md"}, {"right", FLOAT64, "nd"}, {"differences", INTEGER})
+
+INLINE int64_t cosine_keys(Call *call, Level level) {
+    const Argument *arguments = call->arguments;
+    const double *left = arguments[1].data, *restrict right = arguments[2].data, near = arguments[3].real;
+    const int64_t columns = arguments[0].shape[1];
+    for (int64_t row = 0; row < arguments[0].shape[0]; row++) {
+        double *restrict values = (double *)arguments[0].data + row * columns;
+        for (int64_t k = 0; k < columns; k++) {
+            double key = copysign(sqrt(values[k] * values[k] / (left[row] * right[k])), values[k]) * -2 + 2;
+            values[k] = key < near ? NAN : key;
+        }
+    }
+    return 0;
+}
+EXPORT(cosine_keys, {"products", FLOAT64 | OUTPUT, "mn"}, {"left", FLOAT64, "m"}, {"right", FLOAT64, "n"}, {"near", REAL})
+
 /* Quantizing */
 
 INLINE void quantize_row(const Argument *arguments, double *restrict point, double *restrict scratch, int8_t *restrict codes, double *sizes) {
@@ -422,7 +474,7 @@ EXPORT(screen_tile, {"pairs", INT32 | OUTPUT, "c2"}, {"keys", FLOAT32 | OUTPUT, 
 
 /* Placing values among sorted levels. A table of evenly spaced buckets leaves few levels to compare a value with. */
 
-enum { BATCH = 256 };
+enum { BATCH = 256, FEW_LEVELS = 12 };
 
 typedef struct {
     double low, scale, last;
@@ -480,6 +532,26 @@ INLINE void bisect(int32_t *restrict places, int32_t *restrict sizes, const doub
     }
 }
 
+/* Among few levels, a pass over the values for each is faster than the table. A value that is NaN passes no level.
+ * Returns whether a value may be in doubt. */
+INLINE bool count_in_passes(int32_t *counts, const double *values, int64_t batch, int64_t counted, double slack, const double *levels,
+                            const int64_t *cuts, int64_t size, int64_t first) {
+    int64_t close = 0;
+    for (int64_t place = 0; place < size; place++) {
+        const double level = levels[place];
+        int64_t passed = 0, cut = cuts ? MIN(MAX(cuts[place], first), first + batch) - first : 0;
+        for (int64_t k = 0; k < cut; k++) passed += level < values[k];
+        for (int64_t k = cut; k < batch; k++) passed += level <= values[k] + slack;
+        if (!cuts) {
+            close += passed;
+            for (int64_t k = 0; k < batch; k++) close -= level < values[k];
+        }
+        counts[place] += counted - passed, counted = passed;
+    }
+    counts[size] += counted;
+    return close;
+}
+
 INLINE int64_t place_values(Call *call, Level level) {
     const Argument *arguments = call->arguments, *values = &arguments[2], *skip = &arguments[3];
     const int64_t size = arguments[5].shape[1], columns = values->shape[1], most = arguments[1].shape[0];
@@ -508,6 +580,17 @@ INLINE int64_t place_values(Call *call, Level level) {
             int32_t homes[BATCH], places[BATCH], sizes[BATCH], hard_ones = 0;
             int64_t hard[BATCH];
             for (int64_t k = 0; k < batch; k++) lows[k] = element(values->data, values->type == FLOAT64, at + k);
+            if (size <= FEW_LEVELS && level >= AVX2) {
+                int64_t counted = batch;
+                for (int64_t k = 0; k < batch; k++) lows[k] = skipped[k] ? NAN : lows[k], counted -= skipped[k] != 0;
+                if (!count_in_passes(counts, lows, batch, counted, slack, levels, cuts, size, first)) continue;
+                for (int64_t k = 0; k < batch; k++) {
+                    int64_t place = 0;
+                    for (int64_t at = 0; at < size; at++) place += levels[at] <= lows[k] + slack;
+                    if (levels[place - 1] >= lows[k] && doubtful++ < most) *doubts++ = row, *doubts++ = first + k, *doubts++ = place;
+                }
+                continue;
+            }
             for (int64_t k = 0; k < batch; k++) highs[k] = lows[k] + slack, homes[k] = bucket(buckets, highs[k]);
             uint8_t unsure[BATCH] = {0};
             for (int64_t k = 0; k < batch; k++) {

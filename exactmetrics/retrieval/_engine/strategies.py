@@ -125,7 +125,7 @@ class Ranking:
             return
         placement.gather()
         space, exclusions = placement.space(chosen), relevance.exclusions.within(chosen, placement.rows)
-        if not suits_sorting(space):
+        if not all(placement.peers.gather(suits_sorting(space))):  # some ranks may lack the C extension
             yield from self.by_counting(chosen)
             return
         for block, *found in positions_by_sorting(space, lambda b: relevance.pairs(chosen[b]), exclusions, self.ties):
