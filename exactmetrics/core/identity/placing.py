@@ -191,9 +191,11 @@ def _refusal(rows: int, size: int, fault: str | None, needs_ids: bool, missed_ba
         cause, fix = f"The rows of this loader cannot be tracked: {fault}", "pass index= with ids from the batch itself"
     else:
         cause, fix = f"This update has {rows} rows, but the tracked batch has {size}", f"{owner}, or index="
-    gathered = fault is None and rows > size and rows == size * world_size()
-    if gathered:
-        cause += ", as if they were gathered from all ranks"
+    if fault is None and rows > size and rows == size * world_size():
+        cause += (
+            ", as if they were gathered from all ranks. Do not gather other ranks' rows first: compute() combines the "
+            "ranks. If you do not gather, the rows are not one for each sample"
+        )
     if needs_ids:
         message = (
             f"{cause}. This metric lists its samples in id order, so it must know which sample each row belongs to: "
@@ -201,8 +203,6 @@ def _refusal(rows: int, size: int, fault: str | None, needs_ids: bool, missed_ba
         )
     else:
         message = f"{cause}, so the sampler's padding cannot be told from the samples. {USE_TRIM}; or {fix}."
-    if gathered:
-        message += " Do not gather other ranks' rows first, even with those: compute() combines the ranks."
     if fault is None and missed_batch:
         message += " A batch got no update: if a prefetcher is reading ahead of the loop, remove that instead."
     return InputError(message)

@@ -20,7 +20,6 @@ from .packed_ids import WIDEST, as_array, packed
 _BLOCK = 2**18  # characters
 _BLANK = " \t\ufeff\f\v"  # files that were joined may each have brought a byte order mark
 _JSON = re.compile(r'\s*\{\s*(["}]|$)')
-_JSON_FORM = "{query id: {document id: number}}, and JSON Lines are not read"
 _NOT_UTF8 = re.compile(r"[\0\udc80-\udcff]")
 # BEIR's files come from a CSV writer, which quotes an id that holds a quote. Any other id keeps its quotes, unless the
 # header shows that the writer has quoted all text.
@@ -158,7 +157,8 @@ class PairFile:
         try:
             table = json.loads(text, object_pairs_hook=self._without_repeats)
         except json.JSONDecodeError as error:
-            raise self.error(error.lineno, f"this is not one JSON dict, {_JSON_FORM}: {error.msg}.") from None
+            expected = "Expected {query id: {document id: number}}, and not JSON Lines."
+            raise self.error(error.lineno, f"this is not one JSON dict: {error.msg}. {expected}") from None
         for query, own in table.items():
             is_valid = isinstance(own, dict) and set(map(type, own.values())) <= {int, float, bool}
             if not is_valid or np.isnan(values := np.fromiter(own.values(), float, len(own))).any():
