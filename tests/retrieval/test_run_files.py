@@ -111,7 +111,7 @@ def test_other_layouts_of_runs(saved, text, scores):
         (em.read_run, "Score Item-Id User-Id", "User-Id Item-Id Score"),
         (em.read_run, "asked Q0 found rank sim tag", "asked found sim"),
         (em.read_qrels, "qid docid annotator relevance", "qid docid relevance"),
-        (em.read_qrels, "query_id doc_id score rank", "query_id doc_id score"),
+        (em.read_qrels, "query_id doc_id score iteration", "query_id doc_id score"),
         (em.read_qrels, "doc_id query_id score label", "query_id doc_id label"),
     ],
 )
@@ -155,6 +155,9 @@ def test_a_header_says_where_the_columns_are(saved, read, header, names, options
         (em.read_qrels, "qid\tdocid\tlabel\tnote\nq\ta\t\t1\n", "line 2: the label '' is not a number"),
         (em.read_qrels, "0\t1\t2\nq\ta\t1\n", "line 1: .*pandas' numbering"),
         (em.read_qrels, "doc_id asked relevance\n7 1 2\n", "line 1: the header does not say"),
+        (em.read_run, "qid docid rank ce_score\nq a 1 2.5\n", "line 1: .* holds the scores. Call that one score"),
+        (em.read_run, "qid docid label pred\nq a 1 2.5\n", "line 1: .* holds the scores"),
+        (em.read_qrels, "qid docid score judgment\nq a 2.5 1\n", "line 1: .* holds the grades"),
         (em.read_qrels, "qid docid rank\nq a 1\n", "line 1: the value 'rank' is not a number"),
         (em.read_run, "asked found rank score\nq a 1 2.5\n", "line 1: the header does not say"),
         (em.read_qrels, "q 0 a yes\n", "line 1: the grade 'yes'"),
