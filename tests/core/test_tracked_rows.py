@@ -177,7 +177,7 @@ def test_an_update_must_line_up_with_its_batch_where_the_pass_has_padding():
     def run(rank):
         metric = Total()
         for x, y in em.track(sharded(numbers(7), rank, 2, batch_size=4), metric):
-            with pytest.raises(em.InputError, match=r"8 rows.*has 4.*trim=True.*owner=.*Do not gather"):
+            with pytest.raises(em.InputError, match=r"8 rows.*has 4.*Do not gather.*trim=True.*owner="):
                 metric.update(x.repeat(2), y.repeat(2))
             with pytest.raises(em.InputError, match=r"1 rows.*has 4.*trim=True"):
                 metric.update(x[:1], y[:1])
