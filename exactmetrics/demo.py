@@ -145,7 +145,7 @@ def main() -> int:
     distinct = {str([each.exact, each.comparison.to_dict(), each.by_digit.to_dict()]) for each in reports}
     error = np.abs(np.array([each.exact for each in reports]) - expected).max()
     verdict = "the same bits on every rank of every run" if len(distinct) == 1 else "DIFFERENT values between runs"
-    print(f"\nAll three answers have {verdict}. The scores are at most {error:.0e} from scikit-learn's.")
+    print(f"\nAll three answers have {verdict}. The scores are at most {error:.1g} from scikit-learn's.")
     return 0 if len(distinct) == 1 and error <= 1e-12 else 1
 
 
