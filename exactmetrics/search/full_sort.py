@@ -14,7 +14,7 @@ from ..kernels import extension
 from ..kernels.arrays import Array, allocate, beside, host, native, tensor
 from ..kernels.dispatch import is_host, tuned
 from ..kernels.sorting import flat_nonzero, sort_rows
-from ..kernels.threads import in_threads
+from ..kernels.threads import available_threads, in_threads
 from .clumps import find_clumps
 from .estimates import Estimator, Operand
 from .marked_pairs import Block, Marked, by_estimates, by_keys, decided, rows_between, skipped
@@ -227,8 +227,8 @@ class _Sorter:
 
 
 def _in_parts(count: Callable[..., Block], queries: np.ndarray, values: np.ndarray, *more: np.ndarray) -> list[Block]:
-    """Counts in threads, for as many queries at a time as stay in the cache."""
-    step = max(1, 8 * CACHE // values.shape[1])
+    """Counts in threads. A part stays in the cache, and those in progress hold at most half of the queries."""
+    step = max(1, min(8 * CACHE // values.shape[1], len(queries) // (2 * available_threads())))
     parts = [slice(start, start + step) for start in range(0, len(queries), step)]
     return in_threads(lambda part: count(*(each[part] for each in (queries, values, *more))), parts)
 
